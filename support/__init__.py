@@ -1,0 +1,40 @@
+"""Other people's formats, and the disk. Nothing in this folder imports from the top level."""
+
+import importlib
+import json
+from pathlib import Path
+from typing import Any
+
+VERSION = "0.1.0"
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. It is printed once, with no traceback, and the exit status is 2."""
+
+
+class BadRow(UserError):
+    """A row that cannot be trained on. Whoever knows the file and line adds them, or counts the row as skipped."""
+
+
+def need(module: str, purpose: str) -> Any:
+    """Import an optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.split(".")[0]
+        raise UserError(f"{purpose} needs {package} ({error}). Install it: pip install {package}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one where there is no such file."""
+    try:
+        value = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
