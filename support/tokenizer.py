@@ -14,10 +14,12 @@ from support import UserError, read_json, write_json
 from support.options import Options
 
 END = "<|endoftext|>"
-CHATML = (
-    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
+CHATML = r"""{% if tools %}{{ '<|im_start|>system\n<tools>\n' + tools | tojson + '\n</tools><|im_end|>\n' }}{% endif %}
+{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' -}}
+  {{ '<think>\n' + m['reasoning_content'] + '\n</think>\n\n' if 'reasoning_content' in m and m['reasoning_content'] -}}
+  {{ m['content'] or '' }}{% if 'tool_calls' in m %}{% for call in m['tool_calls'] or [] -%}
+  {{ '<tool_call>' + call['function'] | tojson + '</tool_call>' }}{% endfor %}{% endif %}{{ '<|im_end|>\n' -}}
+{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 RESERVED = re.compile(r"[<\[]\|?(reserved|unused|control|dummy|placeholder|extra|special)[a-z_]*\d+\|?[>\]]", re.I)
 ESCAPE = "\ufdd0\ufdd1"  # Unicode noncharacters. Put inside a token's spelling, they keep it plain text: see `variant`
 

@@ -1,0 +1,439 @@
+"""A row to token sequences with targets.
+
+A shape's function turns a row into drafts: lists of texts, each with a weight. `encode` tokenizes the texts of many
+rows in one batch, joins them, and applies the length rules. To add a shape, write its function and list it in SHAPES.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from support import BadRow, UserError, chat
+from support.options import Options
+from support.tokenizer import ESCAPE, Tokenizer
+
+ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+FIELD = re.compile(r"\{\{\s*(.+?)\s*\}\}")
+SURROGATE = re.compile("[\ud800-\udfff]")
+FLAGS = ("true", "false")
+
+
+class Sequence(NamedTuple):
+    ids: np.ndarray  # uint32
+    weights: np.ndarray  # float32; above 0 where the token is a target
+    side: int = 0  # 1 for a pair's rejected reply
+
+
+class Encoded(NamedTuple):
+    sequences: list[Sequence]  # none if the row is dropped, and then notes[0] is the reason
+    notes: tuple[str, ...] = ()
+
+
+class Shape(NamedTuple):
+    name: str
+    kind: str  # text, sft or pairs
+    ignored: tuple[str, ...] = ()
+    chat: bool = False  # its rows go through the chat template
+
+
+class Part(NamedTuple):
+    text: Any  # a string, or a list of ids
+    weight: Any = 0.0  # a number, or one for each id
+    joined: bool = False  # it continues other text, so the tokenizer must not put a space before it
+    skip: int = 0  # leading ids that are there only as context
+
+
+class Draft(NamedTuple):
+    parts: list[Part]
+    bos: bool = True  # start with the tokenizer's BOS; a template writes its own
+    side: int = 0
+
+
+class Dropped(Exception):
+    """A sound row with nothing to train on. The message is the reason under which it is counted."""
+
+
+@dataclass
+class Job:
+    """One row on its way through `encode`."""
+
+    row: dict[str, Any]  # under the first of the names that SHAPES gives each key
+    shape: Shape
+    tok: Tokenizer
+    options: Options
+    first: bool = True  # false in the later pieces of a text file
+    last: bool = True
+    notes: list[str] = field(default_factory=list)
+
+    def text(self, key: str) -> str:
+        if not isinstance(value := self.row.get(key, ""), str | int | float):
+            raise BadRow(f"'{key}' should be text, not {value!r:.60}")
+        return str(value)
+
+
+def joined(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, bos: bool = True) -> Draft:
+    """Texts and their weights, one after another; then the end token, unless the last one spells it."""
+    parts: list[Part] = []
+    for text, weight in texts:
+        parts.append(Part(text, weight, not bos or any(part.text for part in parts[:2])))
+    if end and (text := parts[-1].text.rstrip()).endswith(job.tok.eos_token):
+        parts[-1] = parts[-1]._replace(text=text.removesuffix(job.tok.eos_token))
+    return Draft([*parts, Part([job.tok.eos_id], parts[-1].weight)] if end else parts, bos)
+
+
+def plain(job: Job) -> list[Draft]:
+    pattern, marker, question = (
+        getattr(job.options, f"{name}_template").replace("\\n", "\n")
+        for name in ("data_formatter", "response", "instruction")
+    )
+    if job.shape.name == "your own template":
+        if missing := [key for key in FIELD.findall(pattern) if key.lower() not in job.row]:
+            raise BadRow(f"--data_formatter_template needs '{missing[0]}', which is missing or null")
+        job.row["text"] = FIELD.sub(lambda found: job.text(found[1].lower()), pattern)
+    text = job.text("text")
+    if job.first and job.last and not text.replace(job.tok.eos_token, "").strip():
+        raise Dropped("empty")
+    if not marker:
+        return [joined(job, [(text, 1.0)], job.last, job.first)]
+    if not (job.first and job.last):
+        raise Dropped("too long")
+    if marker not in text:
+        raise Dropped("no --response_template in it")
+    until = f"(?={re.escape(question)})|\\Z" if question else "\\Z"
+    pieces = re.findall(f"(?s)(.*?{re.escape(marker)})(.*?)(?:{until})", text)
+    texts = [(piece, float(index)) for pair in pieces for index, piece in enumerate(pair)]
+    rest = text[sum(len(piece) for piece, _ in texts) :]
+    return [joined(job, texts + [(rest, 0.0)] * bool(rest))]
+
+
+def conversation(job: Job, messages: list[chat.Message], start: int = 0) -> list[Draft]:
+    """A draft for each assistant turn from `start` on. `merged` joins those that continue one another."""
+    template, drafts = chat.template(job.tok), []
+    messages, tools, count = template.escaped(messages, chat.read_tools(job.row.get("tools")))
+    job.notes += ["markers kept as text"] * bool(count)
+    for index, message in enumerate(messages):
+        weight = message.get("weight", 1.0)
+        if not isinstance(weight, int | float) or not 0 <= weight < 1e30:
+            raise BadRow(f"a message's weight should be a number, 0 or more, not {weight!r:.60}")
+        if message["role"] not in ("system", "user", "assistant", "tool"):
+            job.notes.append(f"unknown role '{message['role']:.20}', kept as context")
+        if message["role"] != "assistant" or index < max(start, 1) or not weight:
+            continue
+        prompt, reply = template.turn(messages[:index], tools, message)
+        # Cut at the ends of turns, so that a turn is tokenized once however many prompts of the batch hold it.
+        end = template.end
+        pieces = prompt.split(end) if template.splits else [prompt]
+        texts = [end * (n > 0) + piece + end * (n < len(pieces) - 1) for n, piece in enumerate(pieces)]
+        parts = [Part(text, 0.0, False, min(n, 1)) for n, text in enumerate(texts)]
+        drafts.append(Draft([*parts, Part(reply, weight, True), Part([template.end_id], weight)], False))
+        if len(prompt) > 200 * (job.options.max_seq_length or len(prompt)):
+            break  # no token is that long, so neither this turn nor a later one fits
+    if messages and messages[-1]["role"] != "assistant":
+        job.notes.append("messages after the last reply left out")
+    return drafts
+
+
+def spoken(job: Job, value: Any, role: str) -> list[chat.Message]:
+    """Messages, from messages or from one speaker's text."""
+    if isinstance(value, dict) and "messages" in value:  # OpenAI's preference rows
+        job.row.setdefault("tools", value.get("tools"))
+        value = value["messages"]
+    value = value if isinstance(value, list | dict) else [{"role": role, "content": value}]
+    return chat.read_messages(value, job.text("system") if role == "user" else "")
+
+
+def completion(job: Job, prompt: Any, reply: Any, spaced: bool = False) -> list[Draft]:
+    if job.shape.chat or (job.shape.name.startswith("Alpaca") and is_chat_model(job.tok, job.options)):
+        context = spoken(job, prompt, "user")
+        return conversation(job, context + spoken(job, reply, "assistant"), len(context))
+    if isinstance(prompt, list | dict) or isinstance(reply, list | dict):
+        raise BadRow("its prompt and reply should be text, as in the first row; or give --prompt_style chat")
+    prompt, reply = str(prompt), str(reply)
+    space = " " if spaced and prompt[-1:].strip() and reply[:1].strip() else ""
+    job.notes += ["empty reply"] * (not reply.strip())
+    return [joined(job, [(prompt, 0.0), (space + reply, 1.0)])]
+
+
+def is_chat_model(tok: Tokenizer, options: Options) -> bool:
+    return options.prompt_style == "chat" or (options.prompt_style == "auto" and bool(tok.template))
+
+
+def alpaca_prompt(job: Job) -> str:
+    system, instruction, given = job.text("system"), job.text("instruction"), job.text("input")
+    if job.shape.chat or is_chat_model(job.tok, job.options):
+        return f"{instruction}\n\n{given}" if given.strip() else instruction
+    head = ALPACA.format(", paired with an input that provides further context" if given.strip() else "")
+    sections = [system, head, f"### Instruction:\n{instruction}", given.strip() and f"### Input:\n{given}"]
+    return "\n\n".join([*filter(None, sections), "### Response:\n"])
+
+
+def preference(job: Job) -> list[Draft]:
+    replies, start = [job.row["chosen"], job.row["rejected"]], 0
+    prompt = alpaca_prompt(job) if "instruction" in job.row else job.row.get("prompt", job.row.get("question"))
+    if job.shape.chat:
+        context, replies = spoken(job, prompt or [], "user"), [spoken(job, reply, "assistant") for reply in replies]
+        asked = [message for message in context if message["role"] != "system"]
+        if replies[0][:1] and replies[0][0]["role"] != "assistant" and all(m in replies[0] for m in asked):
+            context = [] if replies[0][0]["role"] == "system" else context[: len(context) - len(asked)]
+        start = len(commonprefix([[chat.as_json(sorted(m.items())) for m in reply] for reply in replies]))
+        prompt, replies = context + replies[0][:start], [reply[start:] for reply in replies]
+        if any(reply and reply[0]["role"] != "assistant" for reply in replies):
+            raise BadRow("chosen and rejected should part at an assistant's message")
+    elif prompt is None:
+        replies = [job.text("chosen"), job.text("rejected")]
+        prompt = commonprefix(replies)
+        if any(reply[len(prompt) :][:1].strip() for reply in replies) and prompt[-1:].strip():
+            prompt = prompt[: -len(prompt.rsplit(None, 1)[-1])]  # they part inside a word
+        prompt = prompt.rstrip(" ")
+        replies = [reply[len(prompt) :] for reply in replies]
+    if replies[0] == replies[1] and (job.shape.kind == "pairs" or not replies[0]):
+        raise Dropped("chosen and rejected are identical")
+    replies = replies if job.shape.kind == "pairs" else replies[:1]
+    if any(map(is_empty, replies)):
+        raise Dropped("an empty reply")
+    sides = [completion(job, prompt, reply, "question" in job.row) for reply in replies]
+    return [draft._replace(side=side) for side, drafts in enumerate(sides) for draft in drafts]
+
+
+def is_empty(reply: Any) -> bool:
+    if isinstance(reply, list):
+        return not any(isinstance(m, dict) and (m.get("content", "").strip() or m.get("tool_calls")) for m in reply)
+    return not str(reply).strip()
+
+
+def flag(value: Any) -> bool:
+    if (word := str(value).strip().lower()) not in (*FLAGS, "0", "1"):
+        raise BadRow(f"a label should be true or false, not {value!r:.60}")
+    return word in ("true", "1")
+
+
+def labelled(job: Job) -> list[Draft]:
+    if not flag(job.row["label"]):
+        raise Dropped("labelled false")
+    if "messages" not in job.row:
+        return completion(job, job.row["prompt"], job.row["completion"])
+    messages = chat.read_messages(job.row["messages"], job.text("system"))
+    return conversation(job, messages, max((n for n, m in enumerate(messages) if m["role"] == "assistant"), default=0))
+
+
+def segments(job: Job) -> list[Draft]:
+    found = [chat.lowered(segment, "a segment") for segment in chat.listed(job.row["segments"], "segments")]
+    if not all(isinstance(segment.get("text"), str) for segment in found):
+        raise BadRow("each segment needs a text and a label")
+    texts = [(segment["text"], float(flag(segment.get("label")))) for segment in found]
+    job.notes += ["no end token among its targets"] * (not any(w and job.tok.eos_token in text for text, w in texts))
+    return [joined(job, texts, end=False)]
+
+
+def tokenized(job: Job) -> list[Draft]:
+    ids = chat.listed(job.row["input_ids"], "input_ids")
+    labels = chat.listed(job.row.get("labels", ids), "labels")
+    mask = chat.listed(job.row.get("attention_mask", [1] * len(ids)), "attention_mask")
+    if not len(ids) == len(labels) == len(mask) or not set(map(type, ids + labels + mask)) <= {int, bool}:
+        raise BadRow("input_ids, labels and attention_mask should be lists of whole numbers, all of one length")
+    kept = [(index, label) for index, label, seen in zip(ids, labels, mask) if seen]
+    if outside := [index for index, _ in kept if not 0 <= index < job.tok.size]:
+        raise BadRow(f"id {outside[0]} is outside the vocabulary of {job.tok.size:,}; is it from another tokenizer?")
+    if any(label not in (index, -100) for index, label in kept):
+        raise BadRow("each label should be its own input id or -100; labels must not be shifted")
+    return [Draft([Part([index for index, _ in kept], [label != -100 for _, label in kept])], False)]
+
+
+MESSAGES, PROMPT, REPLY = "messages|conversations|conversation", "prompt|context", "completion|response|target"
+PAIR = "chosen|preferred_output rejected|non_preferred_output"
+# The first that fits wins. name: (keys it needs, keys it may have, its function); "a|b" reads b as a.
+SHAPES: dict[str, tuple[str, str, Callable[[Job], list[Draft]]]] = {
+    "tokenized": ("input_ids", "labels attention_mask", tokenized),
+    "Alpaca preference": (f"instruction {PAIR}", "input|context system", preference),
+    "preference": (PAIR, f"prompt|{MESSAGES} question|input system tools", preference),
+    "labelled": (f"{PROMPT} {REPLY} label", "system tools", labelled),
+    "labelled chat": (f"{MESSAGES} label", "system tools", labelled),
+    "segments": ("segments", "", segments),
+    "chat": (MESSAGES, "system tools", lambda job: conversation(job, chat.read_messages(job.row["messages"], job.text("system")))),
+    "Alpaca": ("instruction output|response", "input|context system", lambda job: completion(job, alpaca_prompt(job), job.text("output"))),
+    "prompt and reply": (f"{PROMPT} {REPLY}", "system tools", lambda job: completion(job, job.row["prompt"], job.row["completion"])),
+    "input and output": ("input|question output|answer", "system", lambda job: completion(job, job.row["input"], job.row["output"], True)),
+    "plain text": ("text", "", plain),
+    "your own template": ("", "", plain),
+}  # fmt: skip
+
+
+def renames(options: Options) -> dict[str, str]:
+    pairs = [[name.strip().lower() for name in pair.split("=", 1)] for pair in options.columns]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise UserError("--columns takes known=yours pairs, such as: --columns prompt=Q completion=A")
+    field = options.dataset_text_field.strip().lower()
+    return ({} if field == "text" else {"text": field}) | {known: yours for known, yours in pairs}
+
+
+def keyed(value: Any, names: dict[str, str]) -> dict[str, Any]:
+    row = {"messages": value} if isinstance(value, list) else chat.lowered(value)
+    return row | {known: row[yours] for known, yours in names.items() if yours in row}
+
+
+def found(keys: str, row: dict[str, Any]) -> dict[str, str | None]:
+    """For each key of a shape, the spelling that the row has."""
+    choices = [key.split("|") for key in keys.split()]
+    return {names[0]: next((name for name in names if name in row), None) for names in choices}
+
+
+def detect(value: Any, options: Options) -> Shape:
+    names, every = renames(options), {key: "" for key in value} if isinstance(value, dict) else value
+    row, with_nulls = keyed(value, names), keyed(every, names)
+    mapped = {known: yours for known, yours in names.items() if yours in with_nulls}
+    name, used = "your own template", {key.lower() for key in FIELD.findall(options.data_formatter_template)}
+    if options.data_formatter_template and not used:
+        raise UserError("--data_formatter_template names no key. Write them as {{key}}.")
+    if not used or (list(row) == ["text"] and "text" not in used):
+        fits = {}
+        for candidate in (row, with_nulls | row):  # a needed key that is null is an error for `encode` to place
+            for name, (needs, extras, _) in SHAPES.items():
+                is_flag = "label" not in needs.split() or str(row.get("label")).strip().lower() in FLAGS
+                if needs and is_flag and all(found(needs, candidate).values()):
+                    fits[name] = {key for key in found(f"{needs} {extras}", with_nulls).values() if key}
+        if not fits:
+            keys = [*map(str, value), "KEY", "KEY"]
+            raise BadRow(
+                f"no known row shape has the keys {', '.join(keys[:-2])}. Name the ones to use, as in: --columns "
+                f"{shlex.quote('prompt=' + keys[0])} {shlex.quote('completion=' + keys[1])} (or text=, messages=, chosen= and rejected=)"
+            )
+        if options.response_template and "plain text" in fits:
+            mapped.setdefault("text", "text")
+        name = max(fits, key=lambda name: len(fits[name] & mapped.keys()))
+        used = fits[name]
+    is_text, is_pair = SHAPES[name][2] is plain, SHAPES[name][2] is preference
+    has_prompt = not is_text and name not in ("tokenized", "segments")
+    is_chat = any(isinstance(row.get(key), list | dict) or key in MESSAGES.split("|") for key in used - {"tools"})
+    is_chat = has_prompt and (is_chat or options.prompt_style == "chat")
+    if has_prompt and not is_chat and not name.startswith("Alpaca"):
+        used -= {"system", "tools"}
+    used = {mapped.get(key, key) for key in used}
+    ignored = [str(key) for key in value if str(key).strip().lower() not in used] if isinstance(value, dict) else []
+    kind = "text" if is_text and not options.response_template else "sft"
+    return Shape(name, "pairs" if is_pair and options.objective != "sft" else kind, tuple(ignored), is_chat)
+
+
+def needs_template(shape: Shape, options: Options) -> bool:
+    return shape.chat
+
+
+def advice(shape: Shape, tok: Tokenizer, options: Options) -> list[str]:
+    lines, is_wrapped = [], shape.chat or (shape.name.startswith("Alpaca") and is_chat_model(tok, options))
+    if tok.template and not is_wrapped and shape.name.split()[0] in ("prompt", "input", "preference", "labelled"):
+        lines.append("The model has a chat template, and these prompts go in raw. --prompt_style chat applies it.")
+    if is_wrapped and (unknown := chat.template(tok).unknown):
+        lines.append(f"The template's markers are not tokens. Add them: --add_special_tokens {shlex.join(unknown)}")
+    if shape.kind == "sft" and "label" in [key.strip().lower() for key in shape.ignored]:
+        lines.append("'label' is not true or false, so it is ignored and every row is trained on.")
+    return lines
+
+
+def encode(rows: Iterable[Any], shape: Shape, tok: Tokenizer, options: Options) -> list[Encoded | BadRow]:
+    """One result for each row. Safe to call from several threads."""
+    names, (needs, extras, draft) = renames(options), SHAPES[shape.name]
+    spellings: dict[tuple[str, ...], dict[str, str | None]] = {}
+    results: list[Any] = []
+    for source in rows:
+        try:
+            row = keyed(source.value, names)
+            if (keys := tuple(row)) not in spellings:
+                if missing := [key for key, name in found(needs, row).items() if not name]:
+                    raise BadRow(f"'{missing[0]}' is missing or null, and this source's rows are '{shape.name}'")
+                spellings[keys] = found(f"{needs} {extras}", row)
+            row = {key: row[name] for key, name in spellings[keys].items() if name} if needs else row
+            job = Job(row, shape, tok, options, source.first, source.last)
+            results.append((job, draft(job)))
+        except Dropped as reason:
+            results.append(Encoded([], (str(reason),)))
+        except BadRow as error:
+            results.append(error)
+    pending = [(index, *result) for index, result in enumerate(results) if type(result) is tuple]
+    ids = tokenize((part for _, _, drafts in pending for draft in drafts for part in draft.parts), tok)
+    for index, job, drafts in pending:
+        try:
+            results[index] = Encoded(fitted(job, drafts, ids), tuple(dict.fromkeys(job.notes)))
+        except Dropped as reason:
+            results[index] = Encoded([], (str(reason),))
+        except BadRow as error:
+            results[index] = error
+    return results
+
+
+def tokenize(parts: Iterable[Part], tok: Tokenizer) -> dict[tuple[str, bool], list[int]]:
+    """The ids of each distinct (text, joined), but for texts that are not valid Unicode."""
+    groups: dict[Any, list[tuple[str, bool]]] = {}
+    for text, is_joined in {(part.text, part.joined) for part in parts if isinstance(part.text, str)}:
+        if text.isascii() or not SURROGATE.search(text):
+            groups.setdefault(tok.variant(is_joined, ESCAPE in text), []).append((text, is_joined))
+    ids = {}
+    for backend, keys in groups.items():
+        encodings = backend.encode_batch_fast([text for text, _ in keys], add_special_tokens=False)
+        ids.update({key: encoding.ids for key, encoding in zip(keys, encodings)})
+    return ids
+
+
+def assembled(job: Job, draft: Draft, known: dict[tuple[str, bool], list[int]]) -> Sequence:
+    ids: list[int] = []
+    spans = []
+    for text, weight, is_joined, skip in draft.parts:
+        if (more := known.get((text, is_joined)) if isinstance(text, str) else text) is None:
+            raise BadRow("its text holds a lone surrogate, which is not valid Unicode")
+        ids += more[skip:]
+        if weight:
+            spans.append((len(ids) - len(more), len(ids), weight))
+    whole = job.tok.opened(ids) if draft.bos else ids
+    weights = np.full(len(whole), job.options.train_on_inputs and job.shape.kind != "pairs", np.float32)
+    for start, stop, weight in spans:
+        weights[len(whole) - len(ids) :][start:stop] = (
+            np.maximum(weight, weights[0]) if isinstance(weight, list) else weight
+        )
+    weights[: int(job.first)] = 0
+    return Sequence(np.array(whole, np.uint32), weights, draft.side)
+
+
+def merged(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -> None:
+    """Let a turn extend the last sequence if that is how its prompt starts; else it starts another."""
+    if sequences and (old := sequences[-1]).side == new.side:
+        size = min(len(old.ids), len(new.ids))
+        common = int(np.append(old.ids[:size] == new.ids[:size], False).argmin())
+        if common == len(old.ids) and (train_on_inputs or not new.weights[:common].any()):
+            new.weights[:common] = sequences.pop().weights
+        elif train_on_inputs:
+            new.weights[:common] = 0  # the last sequence trains them already
+    sequences.append(new)
+
+
+def fitted(job: Job, drafts: list[Draft], known: dict[tuple[str, bool], list[int]]) -> list[Sequence]:
+    """A row's sequences, within the limits on length."""
+    options, is_pair = job.options, job.shape.kind == "pairs"
+    limit = options.max_seq_length if job.shape.kind != "text" else None
+    sequences: list[Sequence] = []
+    is_cut = False
+    for draft in drafts:
+        new = assembled(job, draft, known)
+        if limit and len(new.ids) > limit:
+            if options.overlong == "error":
+                raise BadRow(f"it has {len(new.ids):,} tokens or more, over --max_seq_length {limit:,}; see --overlong")
+            if sequences and not is_pair:
+                job.notes.append("truncated to the turns that fit")
+                break
+            if options.overlong != "truncate":
+                raise Dropped("too long")
+            job.notes.append("truncated")
+            new, is_cut = Sequence(new.ids[:limit], new.weights[:limit], new.side), True
+        if new.weights.any() or job.shape.kind == "text":
+            merged(sequences, new, options.train_on_inputs and not is_pair)
+    if len({sequence.side for sequence in sequences}) < 1 + is_pair:
+        raise Dropped("too long: no target within the limit" if is_cut else "no target")
+    if is_pair and np.array_equal(sequences[0].ids, sequences[-1].ids):
+        raise Dropped(
+            "too long: the replies differ only past the limit" if is_cut else "chosen and rejected are identical"
+        )
+    if job.first and job.last and max(len(sequence.ids) for sequence in sequences) < options.min_length:
+        raise Dropped("too short")
+    return sequences
