@@ -4,8 +4,10 @@ Each assistant turn is trained in the context in which it would be generated. It
 prompt for the messages before it. Its reply is what the template writes for it after a stub user turn.
 """
 
+import ast
 import json
 import re
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from os.path import commonprefix
@@ -21,12 +23,13 @@ Message = dict[str, Any]
 Outline = tuple[tuple[str, bool, bool, int], ...]  # for each message: role, has content, has reasoning, tool calls
 MAX_MESSAGES = 1000
 TODAY = datetime(2025, 1, 1)  # fixed, so that a resume on another day sees the same data
+USUAL = ("system", "user", "assistant", "tool")
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"}
 KEYS = {"from": "role", "value": "content", "text": "content", "function_call": "tool_calls"}
 KEYS |= {"reasoning": "reasoning_content", "thinking": "reasoning_content"}
 STUB = {"role": "user", "content": "Zq0Zq"}
-as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
+as_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 
 def lowered(value: Any, what: str = "a row") -> dict[str, Any]:
@@ -45,14 +48,16 @@ def listed(value: Any, what: str) -> list[Any]:
 
 
 def parsed(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadRow(f"{what} should be JSON ({error}): {text!r:.60}") from None
+    for parse in (json.loads, ast.literal_eval):  # pandas writes a list in a CSV cell as Python
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    raise BadRow(f"{what} should be valid JSON, not {text!r:.60}")
 
 
 def read_message(value: Any) -> Message:
     """A message in anyone's spelling, to the keys that templates expect."""
+    if type(value) is dict and len(value) == 2 and value.get("role") in USUAL and type(value.get("content")) is str:
+        return value
     message = lowered(value, "a message")
     for key in KEYS.keys() & message.keys():
         message.setdefault(KEYS[key], message.pop(key))
@@ -99,9 +104,16 @@ def read_messages(value: Any, system: Any = "") -> list[Message]:
 
 
 def read_tools(value: Any) -> list[Any] | None:
-    tools = [tool if "name" not in lowered(tool, "a tool") else {"type": "function", "function": tool}
-             for tool in listed(value or [], "tools")]  # fmt: skip
-    return tools or None
+    tools = listed(value, "tools") if value else []
+    return [{"type": "function", "function": t} if "name" in lowered(t, "a tool") else t for t in tools] or None
+
+
+class Namespace(jinja2.utils.Namespace):
+    """Templates are untrusted. With underscore attributes of its own, one could pose as another object."""
+
+    def __getattribute__(self, name: str) -> Any:
+        lookup = object.__getattribute__ if name.startswith("_") else jinja2.utils.Namespace.__getattribute__
+        return lookup(self, name)
 
 
 def compiled(source: str) -> jinja2.Template:
@@ -117,7 +129,8 @@ def compiled(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols]
     )
     jinja.filters["tojson"] = tojson
-    jinja.globals.update(raise_exception=refuse, strftime_now=TODAY.strftime)
+    jinja.globals.update(raise_exception=refuse, strftime_now=TODAY.strftime, namespace=Namespace)
+    jinja.globals["dict"] = lambda *items, **named: dict(*items, **named)  # the class would expose its methods
     try:  # {% generation %} only marks the replies, which are found without it; `with` is a block that does nothing
         template = jinja.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source))
     except jinja2.TemplateSyntaxError as error:
@@ -149,9 +162,8 @@ class Template:
 
         turns = prompt + whole + self.attempt(["system", "user", "assistant", "user"])
         tools = self.attempt(["user", "call", "tool"])
-        special = {token.content for token in tok.backend.get_added_tokens_decoder().values() if token.special}
         self.written = [token for token in added if token in turns or token in tools]
-        markers = [token for token in self.written if token in turns or token in special]
+        markers = [token for token in self.written if token in turns or token in tok.special]
         markers = [token for token in markers if not re.search("think|tool.?call", token, re.I)]
         markers = sorted({*markers, *self.stops, tok.named.get("bos_token", self.end)}, key=len, reverse=True)
         self.markers = re.compile("|".join(map(re.escape, markers)))
@@ -180,7 +192,7 @@ class Template:
             raise BadRow(f"the chat template would lose {' and '.join(lost)}; --chat_template takes another, or chatml")
 
     def prompt(self, messages: list[Message], tools: Any, reply: list[Message]) -> str:
-        """The generation prompt, once it is known that nothing of it is lost, nor of the reply (one message or none)."""
+        """The generation prompt, if the template loses nothing of it, nor of `reply` (one message or none)."""
         outline = [(m["role"], bool(m["content"]), bool(m.get("reasoning_content")), len(m.get("tool_calls", ())))
                    for m in messages + reply]  # fmt: skip
         text = self.render(messages, tools)
@@ -258,7 +270,7 @@ def ensure_template(tok: Tokenizer) -> None:
 def prompt_ids(tok: Tokenizer, row: Any) -> tuple[list[int], int]:
     """The ids that ask for a chat's next reply (or its last one again), and how many markers were kept as text."""
     row = {"messages": row} if isinstance(row, list) else lowered(row)
-    found = next((row[key] for key in ("messages", "conversations", "conversation") if key in row), [])
+    found: Any = next((row[key] for key in ("messages", "conversations", "conversation") if key in row), [])
     messages = read_messages(found, row.get("system"))
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()

@@ -6,8 +6,9 @@ rows in one batch, joins them, and applies the length rules. To add a shape, wri
 
 import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -20,7 +21,10 @@ from support.tokenizer import ESCAPE, Tokenizer
 ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 FIELD = re.compile(r"\{\{\s*(.+?)\s*\}\}")
 SURROGATE = re.compile("[\ud800-\udfff]")
+IDENTICAL = "chosen and rejected are identical"
 FLAGS = ("true", "false")
+WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # as in a CSV cell
+WORD = re.compile(r"[^\s\u3000-\u9fff\uff00-\uffef]*")  # Chinese and Japanese need no space to end one
 
 
 class Sequence(NamedTuple):
@@ -120,10 +124,14 @@ def conversation(job: Job, messages: list[chat.Message], start: int = 0) -> list
         weight = message.get("weight", 1.0)
         if not isinstance(weight, int | float) or not 0 <= weight < 1e30:
             raise BadRow(f"a message's weight should be a number, 0 or more, not {weight!r:.60}")
-        if message["role"] not in ("system", "user", "assistant", "tool"):
+        if message["role"] not in chat.USUAL:
             job.notes.append(f"unknown role '{message['role']:.20}', kept as context")
-        if message["role"] != "assistant" or index < max(start, 1) or not weight:
+        if message["role"] != "assistant" or index < start or not weight:
             continue
+        if not index:
+            job.notes.append("an opening reply, with no prompt, kept as context")
+            continue
+        job.notes += ["empty reply"] * is_empty([message])
         prompt, reply = template.turn(messages[:index], tools, message)
         # Cut at the ends of turns, so that a turn is tokenized once however many prompts of the batch hold it.
         end = template.end
@@ -172,38 +180,46 @@ def alpaca_prompt(job: Job) -> str:
     return "\n\n".join([*filter(None, sections), "### Response:\n"])
 
 
-def preference(job: Job) -> list[Draft]:
-    replies, start = [job.row["chosen"], job.row["rejected"]], 0
-    prompt = alpaca_prompt(job) if "instruction" in job.row else job.row.get("prompt", job.row.get("question"))
-    if job.shape.chat:
-        context, replies = spoken(job, prompt or [], "user"), [spoken(job, reply, "assistant") for reply in replies]
-        asked = [message for message in context if message["role"] != "system"]
-        if replies[0][:1] and replies[0][0]["role"] != "assistant" and all(m in replies[0] for m in asked):
-            context = [] if replies[0][0]["role"] == "system" else context[: len(context) - len(asked)]
-        start = len(commonprefix([[chat.as_json(sorted(m.items())) for m in reply] for reply in replies]))
-        prompt, replies = context + replies[0][:start], [reply[start:] for reply in replies]
-        if any(reply and reply[0]["role"] != "assistant" for reply in replies):
-            raise BadRow("chosen and rejected should part at an assistant's message")
-    elif prompt is None:
+def parted(job: Job, prompt: Any) -> tuple[Any, list[Any]]:
+    """A pair's prompt and its two replies. What both replies start with is prompt too, unless they are strings."""
+    replies: list[Any]
+    if not job.shape.chat:
         replies = [job.text("chosen"), job.text("rejected")]
+        if prompt is not None:
+            return prompt, replies
         prompt = commonprefix(replies)
-        if any(reply[len(prompt) :][:1].strip() for reply in replies) and prompt[-1:].strip():
-            prompt = prompt[: -len(prompt.rsplit(None, 1)[-1])]  # they part inside a word
-        prompt = prompt.rstrip(" ")
-        replies = [reply[len(prompt) :] for reply in replies]
+        if any(reply[len(prompt) :][:1].strip() for reply in replies):  # they may part inside a word
+            prompt = prompt[: len(prompt) - len(WORD.findall(prompt[::-1])[0])]
+        return prompt.rstrip(" "), [reply[len(prompt.rstrip(" ")) :] for reply in replies]
+    context = spoken(job, prompt or [], "user")
+    replies = [spoken(job, job.row[key], "assistant") for key in ("chosen", "rejected")]
+    start = len(list(takewhile(lambda both: both[0] == both[1], zip(*replies))))
+    if start and replies[0][0]["role"] != "assistant":  # whole chats, which may repeat the prompt
+        context = [message for message in context if message not in replies[0]]
+    if any(reply[start:] and reply[start]["role"] != "assistant" for reply in replies):
+        raise BadRow("chosen and rejected should part at an assistant's message")
+    return context + replies[0][:start], [reply[start:] for reply in replies]
+
+
+def preference(job: Job) -> list[Draft]:
+    given = alpaca_prompt(job) if "instruction" in job.row else job.row.get("prompt", job.row.get("question"))
+    prompt, replies = parted(job, given)
     if replies[0] == replies[1] and (job.shape.kind == "pairs" or not replies[0]):
-        raise Dropped("chosen and rejected are identical")
+        raise Dropped(IDENTICAL)
     replies = replies if job.shape.kind == "pairs" else replies[:1]
     if any(map(is_empty, replies)):
         raise Dropped("an empty reply")
-    sides = [completion(job, prompt, reply, "question" in job.row) for reply in replies]
+    if given is None and not prompt:
+        raise BadRow("it has no prompt, and chosen and rejected have no common start; --columns prompt=KEY names one")
+    spaced = "question" in job.row and "prompt" not in job.row
+    sides = [completion(job, prompt, reply, spaced) for reply in replies]
     return [draft._replace(side=side) for side, drafts in enumerate(sides) for draft in drafts]
 
 
-def is_empty(reply: Any) -> bool:
-    if isinstance(reply, list):
-        return not any(isinstance(m, dict) and (m.get("content", "").strip() or m.get("tool_calls")) for m in reply)
-    return not str(reply).strip()
+def is_empty(reply: str | list[chat.Message]) -> bool:
+    if isinstance(reply, str):
+        return not reply.strip()
+    return not any(message["content"].strip() or "tool_calls" in message for message in reply)
 
 
 def flag(value: Any) -> bool:
@@ -212,13 +228,19 @@ def flag(value: Any) -> bool:
     return word in ("true", "1")
 
 
-def labelled(job: Job) -> list[Draft]:
-    if not flag(job.row["label"]):
+def replied(job: Job) -> list[Draft]:
+    """A chat, or a prompt and its reply. With a label, only the last reply counts, and only if the label is true."""
+    row = job.row
+    if "label" in row and not flag(row["label"]):
         raise Dropped("labelled false")
-    if "messages" not in job.row:
-        return completion(job, job.row["prompt"], job.row["completion"])
-    messages = chat.read_messages(job.row["messages"], job.text("system"))
-    return conversation(job, messages, max((n for n, m in enumerate(messages) if m["role"] == "assistant"), default=0))
+    if "instruction" in row:
+        return completion(job, alpaca_prompt(job), job.text("output"))
+    if "messages" not in row:
+        prompt, reply = (row["prompt"], row["completion"]) if "prompt" in row else (row["input"], row["output"])
+        return completion(job, prompt, reply, spaced="input" in row)
+    messages = chat.read_messages(row["messages"], job.text("system"))
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return conversation(job, messages, replies[-1] if replies and "label" in row else 0)
 
 
 def segments(job: Job) -> list[Draft]:
@@ -251,71 +273,77 @@ SHAPES: dict[str, tuple[str, str, Callable[[Job], list[Draft]]]] = {
     "tokenized": ("input_ids", "labels attention_mask", tokenized),
     "Alpaca preference": (f"instruction {PAIR}", "input|context system", preference),
     "preference": (PAIR, f"prompt|{MESSAGES} question|input system tools", preference),
-    "labelled": (f"{PROMPT} {REPLY} label", "system tools", labelled),
-    "labelled chat": (f"{MESSAGES} label", "system tools", labelled),
+    "labelled": (f"{PROMPT} {REPLY} label", "system tools", replied),
+    "labelled chat": (f"{MESSAGES} label", "system tools", replied),
     "segments": ("segments", "", segments),
-    "chat": (MESSAGES, "system tools", lambda job: conversation(job, chat.read_messages(job.row["messages"], job.text("system")))),
-    "Alpaca": ("instruction output|response", "input|context system", lambda job: completion(job, alpaca_prompt(job), job.text("output"))),
-    "prompt and reply": (f"{PROMPT} {REPLY}", "system tools", lambda job: completion(job, job.row["prompt"], job.row["completion"])),
-    "input and output": ("input|question output|answer", "system", lambda job: completion(job, job.row["input"], job.row["output"], True)),
+    "chat": (MESSAGES, "system tools", replied),
+    "Alpaca": ("instruction output|response", "input|context system", replied),
+    "prompt and reply": (f"{PROMPT} {REPLY}", "system tools", replied),
+    "input and output": ("input|question output|answer", "system", replied),
     "plain text": ("text", "", plain),
     "your own template": ("", "", plain),
-}  # fmt: skip
+}
 
 
 def renames(options: Options) -> dict[str, str]:
-    pairs = [[name.strip().lower() for name in pair.split("=", 1)] for pair in options.columns]
-    if not all(len(pair) == 2 and all(pair) for pair in pairs):
-        raise UserError("--columns takes known=yours pairs, such as: --columns prompt=Q completion=A")
-    field = options.dataset_text_field.strip().lower()
-    return ({} if field == "text" else {"text": field}) | {known: yours for known, yours in pairs}
+    pairs = [[name.strip() for name in pair.lower().partition("=")] for pair in options.columns]
+    keys = {key for needs, extras, _ in SHAPES.values() for key in re.findall(r"\w+", f"{needs} {extras}")}
+    if not all(yours and (known in keys or options.data_formatter_template) for known, _, yours in pairs):
+        raise UserError(f"--columns takes pairs like prompt=Q completion=A. On the left: {', '.join(sorted(keys))}.")
+    text = options.dataset_text_field.strip().lower()
+    return ({} if text == "text" else {"text": text}) | {known: yours for known, _, yours in pairs}
 
 
 def keyed(value: Any, names: dict[str, str]) -> dict[str, Any]:
-    row = {"messages": value} if isinstance(value, list) else chat.lowered(value)
-    return row | {known: row[yours] for known, yours in names.items() if yours in row}
+    row: dict[str, Any] = {"messages": value} if isinstance(value, list) else chat.lowered(value)
+    row |= {known: row[yours] for known, yours in names.items() if yours in row}
+    opening = row.get("prompt") or row.get("messages") or row.get("conversations") or row.get("chosen")
+    if isinstance(opening, str) and WRITTEN_MESSAGES.match(opening):
+        written = [key for key, cell in row.items() if isinstance(cell, str) and WRITTEN_MESSAGES.match(cell)]
+        row |= {key: chat.parsed(row[key], key) for key in written}
+    return row
 
 
-def found(keys: str, row: dict[str, Any]) -> dict[str, str | None]:
+def found(keys: str, row: Container[str]) -> dict[str, str | None]:
     """For each key of a shape, the spelling that the row has."""
     choices = [key.split("|") for key in keys.split()]
     return {names[0]: next((name for name in names if name in row), None) for names in choices}
 
 
+def best_fit(value: Any, row: dict[str, Any], wanted: set[str]) -> tuple[str, set[str]]:
+    """The shape that uses most of the `wanted` keys, else the first that fits; and the keys that it uses."""
+    fits = {}
+    for candidate in ([key for key in row if row[key] is not None], row):  # `encode` names a needed key that is null
+        for name, (needs, extras, _) in SHAPES.items():
+            is_flag = "label" not in needs.split() or str(row.get("label")).strip().lower() in FLAGS
+            if needs and is_flag and all(found(needs, candidate).values()):
+                fits[name] = {key for key in found(f"{needs} {extras}", row).values() if key}
+    if not fits:
+        keys = [*map(str, value), "KEY", "KEY"]
+        line = shlex.join(["--columns", f"prompt={keys[0]}", f"completion={keys[1]}"])
+        hint = f"Name the ones to use, as in: {line} (or text=, messages=, chosen= and rejected=)"
+        raise BadRow(f"no known row shape has the keys {', '.join(keys[:-2])}. {hint}")
+    return max(fits.items(), key=lambda fit: len(fit[1] & wanted))
+
+
 def detect(value: Any, options: Options) -> Shape:
-    names, every = renames(options), {key: "" for key in value} if isinstance(value, dict) else value
-    row, with_nulls = keyed(value, names), keyed(every, names)
-    mapped = {known: yours for known, yours in names.items() if yours in with_nulls}
+    names, keys = renames(options), list(value) if isinstance(value, dict) else []
+    row = dict.fromkeys(keyed(dict.fromkeys(keys, ""), names)) | keyed(value, names)  # with its null keys
+    mapped = {known: yours for known, yours in names.items() if yours in row}
     name, used = "your own template", {key.lower() for key in FIELD.findall(options.data_formatter_template)}
     if options.data_formatter_template and not used:
         raise UserError("--data_formatter_template names no key. Write them as {{key}}.")
     if not used or (list(row) == ["text"] and "text" not in used):
-        fits = {}
-        for candidate in (row, with_nulls | row):  # a needed key that is null is an error for `encode` to place
-            for name, (needs, extras, _) in SHAPES.items():
-                is_flag = "label" not in needs.split() or str(row.get("label")).strip().lower() in FLAGS
-                if needs and is_flag and all(found(needs, candidate).values()):
-                    fits[name] = {key for key in found(f"{needs} {extras}", with_nulls).values() if key}
-        if not fits:
-            keys = [*map(str, value), "KEY", "KEY"]
-            raise BadRow(
-                f"no known row shape has the keys {', '.join(keys[:-2])}. Name the ones to use, as in: --columns "
-                f"{shlex.quote('prompt=' + keys[0])} {shlex.quote('completion=' + keys[1])} (or text=, messages=, chosen= and rejected=)"
-            )
-        if options.response_template and "plain text" in fits:
-            mapped.setdefault("text", "text")
-        name = max(fits, key=lambda name: len(fits[name] & mapped.keys()))
-        used = fits[name]
-    is_text, is_pair = SHAPES[name][2] is plain, SHAPES[name][2] is preference
-    has_prompt = not is_text and name not in ("tokenized", "segments")
-    is_chat = any(isinstance(row.get(key), list | dict) or key in MESSAGES.split("|") for key in used - {"tools"})
-    is_chat = has_prompt and (is_chat or options.prompt_style == "chat")
-    if has_prompt and not is_chat and not name.startswith("Alpaca"):
+        name, used = best_fit(value, row, {*mapped, "text"} if options.response_template else {*mapped})
+    function = SHAPES[name][2]
+    has_messages = any(isinstance(row.get(key), list | dict) or key in MESSAGES.split("|") for key in used - {"tools"})
+    is_chat = function not in (plain, tokenized, segments) and (has_messages or options.prompt_style == "chat")
+    if function is not plain and not is_chat and not name.startswith("Alpaca"):
         used -= {"system", "tools"}
     used = {mapped.get(key, key) for key in used}
-    ignored = [str(key) for key in value if str(key).strip().lower() not in used] if isinstance(value, dict) else []
-    kind = "text" if is_text and not options.response_template else "sft"
-    return Shape(name, "pairs" if is_pair and options.objective != "sft" else kind, tuple(ignored), is_chat)
+    ignored = tuple(str(key) for key in keys if str(key).strip().lower() not in used)
+    kind = "text" if function is plain and not options.response_template else "sft"
+    return Shape(name, "pairs" if function is preference and options.objective != "sft" else kind, ignored, is_chat)
 
 
 def needs_template(shape: Shape, options: Options) -> bool:
@@ -337,31 +365,31 @@ def encode(rows: Iterable[Any], shape: Shape, tok: Tokenizer, options: Options) 
     """One result for each row. Safe to call from several threads."""
     names, (needs, extras, draft) = renames(options), SHAPES[shape.name]
     spellings: dict[tuple[str, ...], dict[str, str | None]] = {}
-    results: list[Any] = []
-    for source in rows:
-        try:
-            row = keyed(source.value, names)
-            if (keys := tuple(row)) not in spellings:
-                if missing := [key for key, name in found(needs, row).items() if not name]:
-                    raise BadRow(f"'{missing[0]}' is missing or null, and this source's rows are '{shape.name}'")
-                spellings[keys] = found(f"{needs} {extras}", row)
-            row = {key: row[name] for key, name in spellings[keys].items() if name} if needs else row
-            job = Job(row, shape, tok, options, source.first, source.last)
-            results.append((job, draft(job)))
-        except Dropped as reason:
-            results.append(Encoded([], (str(reason),)))
-        except BadRow as error:
-            results.append(error)
-    pending = [(index, *result) for index, result in enumerate(results) if type(result) is tuple]
-    ids = tokenize((part for _, _, drafts in pending for draft in drafts for part in draft.parts), tok)
-    for index, job, drafts in pending:
-        try:
-            results[index] = Encoded(fitted(job, drafts, ids), tuple(dict.fromkeys(job.notes)))
-        except Dropped as reason:
-            results[index] = Encoded([], (str(reason),))
-        except BadRow as error:
-            results[index] = error
-    return results
+
+    def drafted(source: Any) -> tuple[Job, list[Draft]]:
+        row = keyed(source.value, names)
+        if (keys := tuple(row)) not in spellings:
+            if missing := [key for key, name in found(needs, row).items() if not name]:
+                raise BadRow(f"'{missing[0]}' is missing or null, and this source's rows are '{shape.name}'")
+            spellings[keys] = found(f"{needs} {extras}", row)
+        row = {key: row[name] for key, name in spellings[keys].items() if name} if needs else row
+        job = Job(row, shape, tok, options, source.first, source.last)
+        return job, draft(job)
+
+    results = [attempt(drafted, source) for source in rows]
+    pending = [result for result in results if type(result) is tuple]
+    ids = tokenize((part for _, drafts in pending for draft in drafts for part in draft.parts), tok)
+    return [attempt(fitted, *result, ids) if type(result) is tuple else result for result in results]
+
+
+def attempt(step: Callable[..., Any], *arguments: Any) -> Any:
+    """A step's result, or else what its row comes to."""
+    try:
+        return step(*arguments)
+    except Dropped as reason:
+        return Encoded([], (str(reason),))
+    except BadRow as error:
+        return error
 
 
 def tokenize(parts: Iterable[Part], tok: Tokenizer) -> dict[tuple[str, bool], list[int]]:
@@ -387,11 +415,12 @@ def assembled(job: Job, draft: Draft, known: dict[tuple[str, bool], list[int]]) 
         if weight:
             spans.append((len(ids) - len(more), len(ids), weight))
     whole = job.tok.opened(ids) if draft.bos else ids
-    weights = np.full(len(whole), job.options.train_on_inputs and job.shape.kind != "pairs", np.float32)
-    for start, stop, weight in spans:
-        weights[len(whole) - len(ids) :][start:stop] = (
-            np.maximum(weight, weights[0]) if isinstance(weight, list) else weight
-        )
+    weights = np.zeros(len(whole), np.float32)
+    if job.options.train_on_inputs and job.shape.kind != "pairs":
+        weights[:] = 1
+    else:
+        for start, stop, weight in spans:
+            weights[len(whole) - len(ids) + start : len(whole) - len(ids) + stop] = weight
     weights[: int(job.first)] = 0
     return Sequence(np.array(whole, np.uint32), weights, draft.side)
 
@@ -408,7 +437,7 @@ def merged(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -> N
     sequences.append(new)
 
 
-def fitted(job: Job, drafts: list[Draft], known: dict[tuple[str, bool], list[int]]) -> list[Sequence]:
+def fitted(job: Job, drafts: list[Draft], known: dict[tuple[str, bool], list[int]]) -> Encoded:
     """A row's sequences, within the limits on length."""
     options, is_pair = job.options, job.shape.kind == "pairs"
     limit = options.max_seq_length if job.shape.kind != "text" else None
@@ -426,14 +455,12 @@ def fitted(job: Job, drafts: list[Draft], known: dict[tuple[str, bool], list[int
                 raise Dropped("too long")
             job.notes.append("truncated")
             new, is_cut = Sequence(new.ids[:limit], new.weights[:limit], new.side), True
-        if new.weights.any() or job.shape.kind == "text":
+        if np.count_nonzero(new.weights) or job.shape.kind == "text":
             merged(sequences, new, options.train_on_inputs and not is_pair)
     if len({sequence.side for sequence in sequences}) < 1 + is_pair:
         raise Dropped("too long: no target within the limit" if is_cut else "no target")
     if is_pair and np.array_equal(sequences[0].ids, sequences[-1].ids):
-        raise Dropped(
-            "too long: the replies differ only past the limit" if is_cut else "chosen and rejected are identical"
-        )
+        raise Dropped("too long: the replies differ only past the limit" if is_cut else IDENTICAL)
     if job.first and job.last and max(len(sequence.ids) for sequence in sequences) < options.min_length:
         raise Dropped("too short")
-    return sequences
+    return Encoded(sequences, tuple(dict.fromkeys(job.notes)))

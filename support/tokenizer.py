@@ -21,12 +21,13 @@ CHATML = r"""{% if tools %}{{ '<|im_start|>system\n<tools>\n' + tools | tojson +
   {{ '<tool_call>' + call['function'] | tojson + '</tool_call>' }}{% endfor %}{% endif %}{{ '<|im_end|>\n' -}}
 {% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 RESERVED = re.compile(r"[<\[]\|?(reserved|unused|control|dummy|placeholder|extra|special)[a-z_]*\d+\|?[>\]]", re.I)
+NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 ESCAPE = "\ufdd0\ufdd1"  # Unicode noncharacters. Put inside a token's spelling, they keep it plain text: see `variant`
 
 
 @dataclass(eq=False)
 class Tokenizer:
-    backend: tokenizers.Tokenizer
+    backend: Any  # a tokenizers.Tokenizer
     named: dict[str, str]  # "eos_token" and its kin, as templates and tokenizer_config.json name them
     template: str = ""
     settings: dict[str, Any] = field(default_factory=dict)  # what else the export's tokenizer_config.json keeps
@@ -35,10 +36,11 @@ class Tokenizer:
     memo: dict[Any, Any] = field(default_factory=dict)  # whatever is derived from the vocabulary or the template
 
     def __post_init__(self) -> None:
-        """Work out the attributes that follow from the fields."""
         self.memo.clear()
         self.size = max(self.backend.get_vocab().values()) + 1
-        self.added = {token.content: index for index, token in self.backend.get_added_tokens_decoder().items()}
+        added = sorted(self.backend.get_added_tokens_decoder().items())
+        self.added = {token.content: index for index, token in added}
+        self.special = {token.content: index for index, token in added if token.special}
         self.eos_token = self.named["eos_token"]
         self.eos_id: int = self.backend.token_to_id(self.eos_token)
         self.pad_id: int = self.backend.token_to_id(self.named["pad_token"])
@@ -68,20 +70,17 @@ class Tokenizer:
                 changes["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
                 changes["added_tokens"] = [token | {"normalized": False} for token in spec["added_tokens"]]
             same = all(spec[key] == value for key, value in changes.items())
-            self.memo[joined, escaped] = self.backend if same else rebuilt(spec | changes)
+            self.memo[joined, escaped] = self.backend if same else self.backend.from_str(json.dumps(spec | changes))
         return self.memo[joined, escaped]
 
     def add(self, tokens: list[str]) -> None:
         """Make each string one special token. A new one takes a reserved slot, or else the next id."""
         if any(not token.strip() for token in tokens):
             raise UserError("A special token cannot be empty, or only whitespace.")
-        known = self.backend.get_added_tokens_decoder().values()
-        special = {token.content for token in known if token.special}
-        wanted = [token for token in dict.fromkeys(tokens) if token not in special]
+        wanted = [token for token in dict.fromkeys(tokens) if token not in self.special]
         new = [token for token in wanted if self.backend.token_to_id(token) is None]
-        in_use = " ".join([self.template, *self.named.values(), *tokens])
-        slots = sorted((name for name in self.added if RESERVED.fullmatch(name)), key=self.added.__getitem__)
-        slots = [name for name in slots if name not in in_use and self.added[name] not in self.new_ids]
+        in_use = " ".join([self.template, *self.named.values(), *tokens, self.decode(self.new_ids)])
+        slots = [name for name in self.added if RESERVED.fullmatch(name) and name not in in_use]
         if new and slots and self.reuse_reserved:
             self.backend = renamed(self.backend, dict(zip(slots, new)))
         self.backend.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in wanted])
@@ -95,42 +94,39 @@ class Tokenizer:
         self.add(["<|im_start|>", "<|im_end|>"])
 
     def fingerprint(self) -> str:
-        state = [self.backend.to_str(), self.named, self.template]
-        return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(repr((self.backend.to_str(), self.named, self.template)).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         """The generic class is named, since a family's own class may rebuild parts of tokenizer.json in its own way."""
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
-        added = sorted(self.backend.get_added_tokens_decoder().items())
-        special = [token.content for _, token in added if token.special and not RESERVED.fullmatch(token.content)]
+        special = [token for token in self.special if token not in self.named.values()]
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
-            "additional_special_tokens": [token for token in special if token not in self.named.values()],
-            "added_tokens_decoder": {index: token.__getstate__() for index, token in added},
+            "additional_special_tokens": [token for token in special if not RESERVED.fullmatch(token)],
         }
         if self.template:
             settings["chat_template"] = self.template  # older readers look here, newer ones in the file
             (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8", newline="")
-        write_json(folder / "tokenizer_config.json", self.settings | self.named | settings)
+        write_json(folder / "tokenizer_config.json", self.settings | dict.fromkeys(NAMES) | self.named | settings)
 
 
 def load(folder: Path, config: dict[str, Any], options: Options) -> Tokenizer:
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     backend = read_backend(folder, settings)
     named = {}
-    for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
+    for name in NAMES:
         token, index = settings.get(name), config.get(f"{name}_id")
         index = index[0] if isinstance(index, list) and index else index
-        if token is None and name not in settings and isinstance(index, int) and index >= 0:
-            token = backend.id_to_token(index)
+        if name not in settings and isinstance(index, int) and index >= 0:  # configs often name a wrong, ordinary id
+            token = "".join(re.findall(r"^[<\[].+[>\]]$", backend.id_to_token(index) or ""))
         if token := token.get("content") if isinstance(token, dict) else token:
             named[name] = token
     named["eos_token"] = options.eot or named.get("eos_token", END)
     fallback = named["eos_token"] if backend.token_to_id(END) is None else END
     named["pad_token"] = options.pad or named.get("pad_token", fallback)
-    kept = {key: settings[key] for key in ("model_max_length", "padding_side") if key in settings}
+    kept: dict[str, Any] = {key: settings[key] for key in ("model_max_length", "padding_side") if key in settings}
     template = read_template(folder, settings, options.chat_template)
     tok = Tokenizer(backend, named, template, kept, options.reuse_reserved_tokens)
     tok.new_ids = list(range(config.get("vocab_size", tok.size), tok.size))
@@ -167,7 +163,7 @@ def read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer
 
 def read_template(folder: Path, settings: dict[str, Any], choice: str) -> str:
     if choice.lower() == "chatml":
-        return CHATML
+        return ""
     path = Path(choice).expanduser() if choice else folder / "chat_template.jinja"
     if choice or path.is_file():
         try:
@@ -180,10 +176,6 @@ def read_template(folder: Path, settings: dict[str, Any], choice: str) -> str:
     return template
 
 
-def rebuilt(spec: dict[str, Any]) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer.from_str(json.dumps(spec))
-
-
 def renamed(backend: tokenizers.Tokenizer, names: dict[str, str]) -> tokenizers.Tokenizer:
     spec = json.loads(backend.to_str())
     for token in spec["added_tokens"]:
@@ -192,7 +184,7 @@ def renamed(backend: tokenizers.Tokenizer, names: dict[str, str]) -> tokenizers.
     vocab = spec["model"]["vocab"]  # a mapping to ids, or Unigram's list of scored pieces
     entries = [(names.get(name, name), value) for name, value in (vocab.items() if isinstance(vocab, dict) else vocab)]
     spec["model"]["vocab"] = dict(entries) if isinstance(vocab, dict) else entries
-    return rebuilt(spec)
+    return backend.from_str(json.dumps(spec))
 
 
 def unprefixed(step: Any) -> Any:
