@@ -1,15 +1,14 @@
 """Prepare a source once: its key, the lock, and the memory-mapped arrays that training reads."""
 
-import hashlib
 import os
 import shutil
 import struct
-import uuid
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from hashlib import blake2b, sha256
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,14 +19,15 @@ from tqdm import tqdm
 from support import BadRow, UserError, formats, read_json, sources, write_json
 from support.formats import Encoded, Sequence, Shape
 from support.options import FIELDS, Options, cache_folder
-from support.sources import File, Row
+from support.sources import PIECE, File, Row
 from support.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 HASH_WHOLE = 1 << 30  # a larger source is known by its sizes, times and samples
 BATCH_ROWS, BATCH_SIZE, THREADS = 512, 1 << 19, 2  # the tokenizer spreads each batch over all cores
-SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i8"), ("side", "<i8")])
-EXAMPLE = np.dtype([*((name, "<i8") for name in "first count row file line tokens targets".split()), ("hash", "<u8")])
+SEQUENCE = np.dtype({"names": ["start", "length", "side"], "formats": ["<i8"] * 3})
+COUNTS = ["first", "count", "row", "file", "line", "tokens", "targets"]
+EXAMPLE = np.dtype({"names": [*COUNTS, "hash"], "formats": ["<i8"] * len(COUNTS) + ["<u8"]})
 ARRAYS: dict[str, Any] = {"tokens": "<u4", "weights": "<f4", "sequences": SEQUENCE, "examples": EXAMPLE}
 ENCODING_OPTIONS = list(FIELDS)[list(FIELDS).index("max_seq_length") : list(FIELDS).index("objective")]
 Results = Iterator[tuple[Row, Encoded | BadRow]]
@@ -100,7 +100,7 @@ def prepare(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Opti
 def key(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Options) -> str:
     unused = {"dedup", "max_seq_length"} if shape.kind == "text" else {"dedup"}
     chosen = [(name, getattr(options, name)) for name in ENCODING_OPTIONS if name not in unused]
-    digest = hashlib.sha256(repr((FORMAT_VERSION, shape, chosen, tokenizer.fingerprint(), tokenizer.template)).encode())
+    digest = sha256(repr((FORMAT_VERSION, shape, chosen, tokenizer.fingerprint(), tokenizer.template)).encode())
     for module in ("sources", "formats", "chat", "tokenizer", "cache"):  # users edit these
         digest.update(Path(__file__).with_name(f"{module}.py").read_bytes())
     sampled = sum(file.path.stat().st_size for file in files) > HASH_WHOLE
@@ -123,27 +123,39 @@ def is_whole(folder: Path) -> bool:
 
 def publish(folder: Path, alone: bool, files: list[File], shape: Shape, tokenizer: Tokenizer, options: Options) -> None:
     """Build in a draft folder and rename it, so that a cache is whole or absent."""
-    for stale in folder.parent.glob(f"{folder.name}.draft-*") if alone else ():
+    damaged = [folder] if folder.exists() and not is_whole(folder) else []
+    for stale in [*damaged, *(folder.parent.glob(f"{folder.name}.draft-*") if alone else ())]:
         shutil.rmtree(stale, ignore_errors=True)
-    draft = folder.with_suffix(f".draft-{uuid.uuid4().hex}")
+    draft = folder.with_suffix(f".draft-{os.urandom(8).hex()}")
     draft.mkdir()
     try:
         times, notes = [file.path.stat().st_mtime_ns for file in files], Counter[str]()
-        if shape.name == "tokens":
-            results = token_rows(files[0], tokenizer, options)
-        else:
-            results = encoded(sources.rows(files, options, tokenizer.eos_token, notes), shape, tokenizer, options)
+        rows = pieces(sources.rows(files, options, tokenizer.eos_token, notes), shape, options)
+        in_place = shape.name == "tokens"
+        results = token_rows(files, tokenizer, options) if in_place else encoded(rows, shape, tokenizer, options)
         write_json(draft / "about.json", write(draft, results, files, shape, options, notes))
         if times != [file.path.stat().st_mtime_ns for file in files]:
             raise UserError(f"{files[0].name} changed while it was being read. Run again once it is complete.")
-        if not is_whole(folder):  # where there are no locks, another process may have been quicker
-            shutil.rmtree(folder, ignore_errors=True)
-            draft.rename(folder)
+        draft.rename(folder)
     except OSError:
-        if not is_whole(folder):
+        if not is_whole(folder):  # where there are no locks, another process may have been quicker
             raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def pieces(rows: Iterator[Row], shape: Shape, options: Options) -> Iterator[Row]:
+    """Encoding takes some 135 bytes of memory a character, so a long document is cut between words."""
+    for row in rows:
+        at, text = 0, None
+        if row.size > 2 * PIECE and shape[:2] == ("plain text", "text") and isinstance(row.value, dict):
+            text = formats.keyed(row.value, formats.renames(options)).get("text")
+        while isinstance(text, str) and len(text) - at > 2 * PIECE:
+            start, at = at, sources.between_words(text, at + PIECE)
+            yield row._replace(value={"text": text[start:at]}, first=row.first and not start, last=False, size=PIECE)
+        yield row._replace(value={"text": text[at:]}, first=False, size=PIECE) if text and at else row
+        if isinstance(row.value, BadRow) and not options.skip_bad_rows:
+            return
 
 
 def encoded(rows: Iterator[Row], shape: Shape, tokenizer: Tokenizer, options: Options) -> Results:
@@ -151,19 +163,18 @@ def encoded(rows: Iterator[Row], shape: Shape, tokenizer: Tokenizer, options: Op
     pending: deque[tuple[list[Row], Future]] = deque()
     with ThreadPoolExecutor(THREADS) as pool:
         while True:
-            batch, size = [], 0
+            batch, size = list[Row](), 0
             while len(batch) < BATCH_ROWS and size < BATCH_SIZE and (row := next(rows, None)):
                 batch.append(row)
-                size += BATCH_SIZE if isinstance(row.value, BadRow) and not options.skip_bad_rows else row.size
-            if batch:
-                good = [row for row in batch if not isinstance(row.value, BadRow)]
-                pending.append((batch, pool.submit(formats.encode, good, shape, tokenizer, options)))
-            elif not pending:
-                return
-            if not batch or len(pending) > THREADS or size > 2 * BATCH_SIZE:
-                batch, future = pending.popleft()
+                size += row.size
+            good = [row for row in batch if not isinstance(row.value, BadRow)]
+            pending.append((batch, pool.submit(formats.encode, good, shape, tokenizer, options)))
+            while len(pending) > (THREADS if 0 < size < 2 * BATCH_SIZE else 0):  # a huge row goes alone
+                done, future = pending.popleft()
                 results = iter(future.result())
-                yield from ((row, row.value if isinstance(row.value, BadRow) else next(results)) for row in batch)
+                yield from ((row, row.value if isinstance(row.value, BadRow) else next(results)) for row in done)
+            if not batch:
+                return
 
 
 def token_type(tokenizer: Tokenizer, options: Options) -> np.dtype:
@@ -171,14 +182,14 @@ def token_type(tokenizer: Tokenizer, options: Options) -> np.dtype:
     return np.dtype("<u4" if wide else "<u2")
 
 
-def token_rows(file: File, tokenizer: Tokenizer, options: Options) -> Results:
+def token_rows(files: list[File], tokenizer: Tokenizer, options: Options) -> Results:
     """The documents in each row of a .tokens file, less the padding."""
-    dtype, width, eos = token_type(tokenizer, options), options.max_seq_length or 0, tokenizer.eos_id
+    [file], dtype, width, eos = files, token_type(tokenizer, options), options.max_seq_length or 0, tokenizer.eos_id
     advice, size = "Check --context_size and --token_dtype", file.path.stat().st_size
     if not size or size % (width * dtype.itemsize):
         raise UserError(f"{file.name}: its {size:,} bytes are not whole rows of {width} {dtype} ids. {advice}.")
     start = np.fromfile(file.path, dtype, 4096)
-    if options.token_dtype == "auto" and dtype == "<u2" and len(start) > 8 and np.isin(start[1::2], (0, 65535)).all():
+    if options.token_dtype == "auto" and dtype == "<u2" and len(set(start)) > 8 and set(start[1::2]) <= {0, 65535}:
         raise UserError(f"{file.name}: every second id is 0, so it seems to be 32 bits wide. Give --token_dtype.")
     with file.path.open("rb") as stream:
         for line, data in enumerate(iter(lambda: stream.read(width * dtype.itemsize), b""), 1):
@@ -186,7 +197,7 @@ def token_rows(file: File, tokenizer: Tokenizer, options: Options) -> Results:
             real = np.flatnonzero((ids != tokenizer.pad_id) & (ids != np.iinfo(dtype).max))
             length = real[-1] + 1 if len(real) else 0
             ids = ids[: length + (tokenizer.pad_id == eos and length < width and ids[length] == eos)]
-            ends = [] if options.cross_document_attention else np.flatnonzero(ids[:-1] == eos) + 1
+            ends = [] if options.cross_document_attention else (np.flatnonzero(ids[:-1] == eos) + 1).tolist()
             if len(ids) and ids.max() >= tokenizer.size:
                 yield row, BadRow(f"id {ids.max()} is beyond the vocabulary of {tokenizer.size:,}. {advice}")
             elif len(ids) <= len(ends) + 1 or len(ids) < options.min_length:
@@ -206,7 +217,7 @@ def write(folder: Path, results: Results, files: list[File], shape: Shape, optio
         for row, result in tqdm(results, f"Preparing {files[0].name}", unit=" rows", delay=2, disable=None):
             if row.first:
                 begin = end = read * (options.max_seq_length or 0) if in_place else end
-                line, digest, spans, targets, bad = row.line, hashlib.blake2b(digest_size=8), [], 0, False
+                line, digest, spans, targets, bad = row.line, blake2b(digest_size=8), list[list[int]](), 0, False
             if isinstance(result, BadRow):
                 if not options.skip_bad_rows:
                     raise UserError(f"{row.file}, line {row.line}: {result} (--skip_bad_rows counts and skips it)")
@@ -224,7 +235,7 @@ def write(folder: Path, results: Results, files: list[File], shape: Shape, optio
                 out["tokens"].write(b"" if in_place else ids.data)
                 if weighted:
                     weights = np.ascontiguousarray(sequence.weights, "<f4")
-                    targets += np.count_nonzero(weights > 0)
+                    targets += int(np.count_nonzero(weights > 0))
                     digest.update(b"" if (weights[1:] == 1).all() else weights.data)
                     out["weights"].write(weights.data)
             if result.sequences and result.notes:

@@ -1,27 +1,24 @@
 """A path or URL to a stream of rows, in bounded memory. Every guess made on the way is counted in `notes`."""
 
-import codecs
 import csv
 import glob
 import gzip
-import hashlib
 import io
 import json
-import os
 import re
-import shutil
 import sys
 import time
-import urllib.parse
-import urllib.request
-import uuid
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, islice
+from functools import partial
+from hashlib import sha256
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple, TextIO
+from urllib import parse, request
 
 import filelock
 
@@ -29,13 +26,15 @@ from support import BadRow, UserError, need, read_json, write_json
 from support.options import Options
 
 MAX_ROW, MAX_MESSAGES, MAX_DEPTH = 16 << 20, 1000, 64
-BLOCK, PIECE = 1 << 20, 1 << 15  # bytes read at a time; characters of a document encoded at a time
-WAITS = (0.5, 1, 2, 4, 8)  # seconds between attempts at a download
-TOO_BIG = "the row is over 16 MiB"
-SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|tokens)(\.gz)?$", re.I)
+BLOCK, PIECE = 1 << 20, 1 << 15  # how much is read at a time, and how much of a document is encoded at a time
+WAITS = (0, 0.5, 1, 2, 4, 8)  # seconds before each attempt at a download
+TOO_BIG, TOO_DEEP = "the row is over 16 MiB", "the row is nested over 64 levels deep"
+KINDS = "jsonl, ndjson, json, csv, tsv, txt, md, parquet, arrow, tokens"
+SUFFIX = re.compile(rf"\.({KINDS.replace(', ', '|')})(\.gz)?$", re.I)
 NOT_DATA = re.compile(r"(readme|license)\.(md|txt)|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow", re.I)
 SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?![a-z])")
 HEADERS = "text prompt completion response instruction input output question answer context target chosen rejected"
+STARTS = {"utf-16": b"\xff\xfe|\xfe\xff", "utf-16-le": b"[^\0]\0.\0", "utf-16-be": b"\0[^\0]\0"}
 JSON = json.JSONDecoder(strict=False)  # a raw tab inside a string can only mean a tab
 Values = Iterator[tuple[int, Any, int]]  # what a reader yields: line, value, size
 
@@ -57,14 +56,13 @@ class Row(NamedTuple):
 
 def locate(source: str, cache: Path) -> list[File]:
     """The files of a source, on this machine."""
-    if "://" in source.removeprefix("file://"):
-        return fetch(source, cache / "downloads" / hashlib.sha256(source.encode()).hexdigest()[:32])
-    path = os.path.expanduser(source.removeprefix("file://"))
-    if os.path.isfile(path):
-        return [File(source, Path(path))]
-    folder = path if os.path.isdir(path) else ""
-    found = glob.glob(os.path.join(glob.escape(path), "**") if folder else path, recursive=True)
-    names, notes = choose(source, folder, [name for name in found if os.path.isfile(name)])
+    if "://" in (path := source.removeprefix("file://")):
+        return fetch(source, cache / "downloads" / sha256(source.encode()).hexdigest()[:32])
+    if (place := Path(path).expanduser()).is_file():
+        return [File(path, place)]
+    folder = str(place) if place.is_dir() else ""
+    found = glob.glob(f"{glob.escape(folder)}/**" if folder else str(place), recursive=True)
+    names, notes = choose(source, folder, [name for name in found if Path(name).is_file()])
     return [File(name, Path(name), notes) for name in names]
 
 
@@ -72,9 +70,7 @@ def choose(source: str, folder: str, found: list[str]) -> tuple[list[str], tuple
     """The data among the files of a folder or a glob, and a note on the rest."""
     names = sorted(name for name in found if SUFFIX.search(name) and not NOT_DATA.fullmatch(Path(name).name))
     if not names:
-        kinds = ".jsonl, .json, .csv, .tsv, .txt, .md (each also .gz), .parquet, .arrow or .tokens"
-        hint = "A data set on the hub is written hf://datasets/OWNER/NAME."
-        raise UserError(f"{source}: " + (f"no file there ends in {kinds}." if found else f"no such file. {hint}"))
+        raise UserError(f"{source}: no such file, nor a folder or glob with data files ({KINDS}).")
     splits = {split[1]: name for name in names if (split := SPLIT.search(name.removeprefix(folder).lower()))}
     if folder and len(splits) > 1:
         raise UserError(f"{source} holds several splits ({', '.join(splits.values())}). Name one, by path or glob.")
@@ -86,76 +82,67 @@ def choose(source: str, folder: str, found: list[str]) -> tuple[list[str], tuple
 def locked(path: Path, task: str) -> Iterator[bool]:
     """Wait for a lock that dies with its holder. Where the file system has none, go on without, and yield False."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path)
+    lock = filelock.FileLock(path, fallback_to_soft=False)  # a soft lock would outlive a killed holder
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
             try:
                 stack.enter_context(lock.acquire(timeout=0))
             except filelock.Timeout:
-                print(f"Waiting for another process that is {task}.", file=sys.stderr, flush=True)
+                sys.stderr.write(f"Waiting for another process that is {task}.\n")
                 stack.enter_context(lock.acquire())
         yield lock.is_locked
 
 
 def fetch(url: str, folder: Path) -> list[File]:
     """Bring the copy in `folder` up to date. Where the server cannot be reached, the last copy serves."""
-    index = folder / "files.json"
-    with locked(folder / "lock", f"downloading {url.split('?')[0]}"):
-        for wait in (*WAITS, None):
+    index, name = folder / "files.json", url.split("?")[0]  # a query may hold a signature
+    with locked(folder / "lock", f"downloading {name}"):
+        for wait in WAITS:
+            time.sleep(wait)
             try:
-                files = fetch_http(url, folder) if re.match("https?://", url) else fetch_fsspec(url, folder)
-                write_json(draft := folder / uuid.uuid4().hex, {file.name: file.path.name for file in files})
-                draft.replace(index)
+                files = fetch_http(url, folder) if re.match("https?://", url) else list(fetch_fsspec(url, folder))
+                store(index, "", partial(write_json, value={file.name: file.path.name for file in files}))
                 return files
-            except UserError:
-                raise
             except Exception as error:  # every back end has exception classes of its own
+                failure = UserError(f"Cannot fetch {name}: {type(error).__name__}: {error}")
                 status = getattr(error, "code", None) or getattr(getattr(error, "response", None), "status_code", 0)
-                final = isinstance(error, FileNotFoundError | PermissionError | ValueError)
-                final |= status in range(400, 500) and status not in (408, 429) or "Credentials" in repr(error)
-                if not final and wait is not None and "Offline" not in type(error).__name__:
-                    time.sleep(wait)
-                elif final or not index.exists():
-                    raise UserError(f"Cannot fetch {url.split('?')[0]}: {type(error).__name__}: {error}") from None
-                else:
+                refused = status in range(400, 500) and status not in (408, 429) or "Credentials" in repr(error)
+                if refused or isinstance(error, FileNotFoundError | PermissionError | ValueError | UserError):
+                    raise (error if isinstance(error, UserError) else failure) from None
+                if type(error).__name__ == "OfflineModeIsEnabled":
                     break
-    notes = ("the server could not be reached, so the last downloaded copy is used",)
+    if not index.exists():
+        raise failure
+    notes = (f"the last downloaded copy is used. {failure}",)
     return [File(name, folder / copy, notes) for name, copy in read_json(index).items()]
 
 
-def download(folder: Path, name: str, stamp: str, save: Callable[[Path], Any]) -> Path:
-    """The copy of one version of a file. With no version stamp, it is downloaded every time."""
-    path = folder / hashlib.sha256(f"{name} {stamp}".encode()).hexdigest()[:32]
+def store(path: Path, stamp: str, save: Callable[[Path], Any]) -> Path:
+    """Keep one version of a file, whole or not at all. With no version stamp, it is saved anew."""
+    path = path.with_name(sha256(stamp.encode()).hexdigest()[:32]) if stamp else path
     if not (stamp and path.exists()):
-        draft = folder / f"{uuid.uuid4().hex}.part"
-        try:
-            save(draft)
+        with TemporaryDirectory(dir=path.parent) as scratch:
+            save(draft := Path(scratch, "draft"))
             draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     return path
 
 
 def fetch_http(url: str, folder: Path) -> list[File]:
-    address = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
-    with urllib.request.urlopen(urllib.request.Request(address, headers={"User-Agent": "plaintune"}), timeout=60) as r:
+    def save(path: Path) -> None:
+        with path.open("wb") as out:
+            out.writelines(iter(lambda: reply.read(BLOCK), b""))
+        if reply.length:
+            raise ConnectionError(f"the body was cut off {reply.length:,} bytes early")
 
-        def save(path: Path) -> None:
-            with path.open("wb") as out:
-                shutil.copyfileobj(r, out)
-            if r.length:
-                raise ConnectionError(f"the body was cut off {r.length} bytes early")
-
-        name, version = re.split("[?#]", url)[0], r.headers["ETag"] or r.headers["Last-Modified"]
-        return [File(name, download(folder, name, f"{version} {r.length}" if version else "", save))]
+    query = request.Request(parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": "plaintune"})
+    with request.urlopen(query, timeout=60) as reply:
+        version = reply.headers["ETag"] or reply.headers["Last-Modified"]
+        return [File(re.split("[?#]", url)[0], store(folder / "copy", version and f"{version} {reply.length}", save))]
 
 
-def fetch_fsspec(url: str, folder: Path) -> list[File]:
-    try:
-        fs, root = need("fsspec", url).core.url_to_fs(url)
-    except ImportError as error:
-        package = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}.get(url.split(":")[0])
-        raise UserError(f"{url}: {error}" + (f". Install it: pip install {package}" if package else "")) from None
+def fetch_fsspec(url: str, folder: Path) -> Iterator[File]:
+    need({"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}.get(url.split(":")[0], "fsspec"), url)
+    fs, root = need("fsspec", url).core.url_to_fs(url)
     fs.invalidate_cache()
     if not glob.has_magic(root) and fs.info(root)["type"] == "file":
         found, names, notes = {root: fs.info(root)}, [root], tuple[str, ...]()
@@ -163,67 +150,61 @@ def fetch_fsspec(url: str, folder: Path) -> list[File]:
         found = fs.glob(root, detail=True) if glob.has_magic(root) else fs.find(root, detail=True)
         visible = [name for name in found if found[name]["type"] == "file" and "/." not in name.removeprefix(root)]
         names, notes = choose(url, "" if glob.has_magic(root) else root, visible)
-    files = []
-    for name in names:
-        keys = ("ETag", "etag", "blob_id", "generation", "mtime", "created")
-        stamp = next((f"{found[name][key]} {found[name]['size']}" for key in keys if found[name].get(key)), "")
-        path = download(folder, name, stamp, lambda draft, name=name: fs.get_file(name, str(draft)))  # type: ignore[misc]
-        files.append(File(fs.unstrip_protocol(name), path, notes))
-    return files
-
-
-def rows(files: list[File], options: Options, end_token: str, notes: Counter[str] | None = None) -> Iterator[Row]:
-    notes = Counter() if notes is None else notes
-    for file in files:
-        try:
-            yield from read(file, options, end_token, notes)
-        except (OSError, EOFError, ValueError, zlib.error) as error:  # pyarrow's errors are among these
-            raise UserError(f"{file.name} cannot be read: {error}") from None
+    for number, name in enumerate(names):
+        version = next(filter(None, map(found[name].get, ("ETag", "etag", "blob_id", "mtime"))), "")
+        path = store(folder / str(number), version and f"{name} {version}", partial(fs.get_file, name))
+        yield File(fs.unstrip_protocol(name), path, notes)
 
 
 def container(file: File) -> str:
     return suffix[1].lower() if (suffix := SUFFIX.search(file.name)) else ""
 
 
-def read(file: File, options: Options, end_token: str, notes: Counter[str]) -> Iterator[Row]:
-    with file.path.open("rb") as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        head, kind = stream.peek(64), container(file)
-        if head.startswith(b"version https://git-lfs"):
-            raise UserError(f"{file.name}, line 1: this is a Git LFS pointer, not the data. Run: git lfs pull")
-        if kind == "parquet" or kind == "arrow" or not kind and head.startswith(b"PAR1"):
-            values = read_arrow(file, head)
-        elif kind in ("txt", "md"):
-            yield from read_text(file, decode(file, stream, notes), options, end_token)
-            return
-        elif kind in ("csv", "tsv"):
-            values = read_table(file, decode(file, stream, notes), options, notes)
-        elif "json" in kind or head.removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"{", b"["):
-            values = read_json_rows(file, decode(file, stream, notes))
-        else:
-            raise UserError(f"{file.name}: unknown file type. Save it as .jsonl, .json, .csv, .txt or .parquet.")
-        for line, value, size in values:
-            yield Row(file.name, line, checked(value, size), size=size)
+def rows(files: list[File], options: Options, end_token: str, notes: Counter[str] | None = None) -> Iterator[Row]:
+    for file in files:
+        try:
+            with file.path.open("rb") as raw:
+                stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+                yield from read(file, stream, options, end_token, Counter() if notes is None else notes)
+        except (OSError, EOFError, ValueError, csv.Error, zlib.error) as error:  # pyarrow's errors are among these
+            raise UserError(f"{file.name} cannot be read: {error}") from None
+
+
+def read(file: File, stream: Any, options: Options, end_token: str, notes: Counter[str]) -> Iterator[Row]:
+    head, kind = stream.peek(64), container(file)
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(f"{file.name}, line 1: this is a Git LFS pointer, not the data. Run: git lfs pull")
+    if kind in ("txt", "md"):
+        return read_text(file, decoded(stream, notes), options, end_token)
+    if kind in ("csv", "tsv"):
+        values = read_table(file, decoded(stream, notes), options, notes)
+    elif "json" in kind or re.match(rb"(\xef\xbb\xbf)?\s*[{\[]", head):
+        values = read_json_lines(decoded(stream, notes))
+    elif kind in ("parquet", "arrow") or head.startswith(b"PAR1"):
+        values = read_arrow(file, head)
+    else:
+        raise UserError(f"{file.name}: unknown file type. Save it as one of: {KINDS}.")
+    return (Row(file.name, line, checked(value, size), size=size) for line, value, size in values)
 
 
 def checked(value: Any, size: int) -> Any:
     """The value, or a BadRow where it is no row or is past a limit."""
-    if isinstance(value, BadRow) or size > MAX_ROW:
-        return value if isinstance(value, BadRow) else BadRow(TOO_BIG)
+    if size > MAX_ROW:
+        return BadRow(TOO_BIG)
     if not isinstance(value, dict | list):
-        return BadRow(f"a row is an object with keys or a list of messages, not {value!r:.40}")
+        return value if isinstance(value, BadRow) else BadRow(f"a row is an object or a list, not {value!r:.40}")
     level = [value]
     for _ in range(MAX_DEPTH):
         if any(isinstance(item, list) and len(item) > MAX_MESSAGES and is_message(item[0]) for item in level):
             return BadRow(f"the row has over {MAX_MESSAGES:,} messages")
-        inner = [part for item in level for part in (item.values() if isinstance(item, dict) else item)]
+        inner = [part for item in level for part in ([*item, *item.values()] if type(item) is dict else item)]
         try:
             "".join([part for part in inner if type(part) is str]).encode()
         except UnicodeEncodeError:
             return BadRow("the text has a lone surrogate, or bytes that do not fit the file's encoding")
         if not (level := [part for part in inner if type(part) in (dict, list)]):
             return value
-    return BadRow(f"the row is nested over {MAX_DEPTH} levels deep")
+    return BadRow(TOO_DEEP)
 
 
 def is_message(value: Any) -> bool:
@@ -231,75 +212,55 @@ def is_message(value: Any) -> bool:
     return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
-def decode(file: File, stream: Any, notes: Counter[str]) -> Iterator[str]:
-    """Blocks of text with \\n for every line end. The first block that is not plain ASCII decides the encoding."""
-    decoder, newlines = None, io.IncrementalNewlineDecoder(None, translate=True)
-    for block in chain(iter(lambda: stream.read(BLOCK), b""), [b""]):
-        if decoder is None and (not block.isascii() or b"\0" in block[:2]):
-            block += stream.read(4)  # the deciding character may straddle the block's end
-            encoding = guess_encoding(file, block)
-            notes.update([] if encoding == "utf-8-sig" else [f"not UTF-8: read as {encoding}"])
-            decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
-        yield newlines.decode(decoder.decode(block, not block) if decoder else block.decode(), not block)
-
-
-def guess_encoding(file: File, block: bytes) -> str:
-    marks = {b"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32", b"\xff\xfe|\xfe\xff": "utf-16", codecs.BOM_UTF8: "utf-8-sig"}
-    for pattern, encoding in (marks | {b"[^\0]\0.\0": "utf-16-le", b"\0[^\0]\0": "utf-16-be"}).items():
-        if re.match(pattern, block, re.DOTALL):
-            return encoding
+def decoded(stream: Any, notes: Counter[str]) -> TextIO:
+    """Text with \\n for every line end. The first block that is not plain ASCII decides the encoding."""
+    blocks = (stream.read(BLOCK) for _ in range(64))
+    block = next((block + stream.read(4) for block in blocks if not block.isascii() or b"\0" in block[:2]), b"")
+    encoding = next((name for name, start in STARTS.items() if re.match(start, block, re.DOTALL)), None)
     foreign = len(block) - len(block.decode("ascii", "ignore"))
-    if len(block) - len(block.decode("utf-8", "ignore").encode()) <= foreign / 4:
-        return "utf-8-sig"  # a few damaged bytes make bad rows, not another encoding
-    # Western text has an accent here and there. Long runs mean another script, which cannot be told from its kin.
-    if sum(map(len, re.findall(rb"[\x80-\xff]{4,}", block))) <= foreign / 4 and b"\0" not in block:
-        return "cp1252"
-    raise UserError(f"{file.name} is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 (iconv -f ITS_OWN -t utf-8).")
+    if not encoding and len(block) - len(block.decode("utf-8", "ignore").encode()) > foreign / 4:
+        # Western text has an accent here and there. Long runs mean another script, whose code pages all look alike.
+        if sum(map(len, re.findall(rb"[\x80-\xff]{4,}", block))) > foreign / 4 or b"\0" in block:
+            raise ValueError("it is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 (iconv -f ITS_OWN -t utf-8).")
+        encoding = "cp1252"
+    notes.update([f"not UTF-8: read as {encoding}"] if encoding else [])
+    stream.seek(0)
+    return io.TextIOWrapper(stream, encoding or "utf-8-sig", "surrogateescape")  # damaged bytes make bad rows
 
 
-def lines(blocks: Iterable[str]) -> Iterator[str]:
-    """Lines, with their ends. One over the limit is cut just past it and comes at once; its rest is passed over."""
-    rest, skipping = "", False
-    for block in blocks:
-        if skipping:
-            _, end, block = block.partition("\n")
-            skipping = not end
-        *whole, rest = (rest + block).split("\n")
-        yield from (line + "\n" for line in whole)
-        if len(rest) > MAX_ROW:
-            yield rest
-            rest, skipping = "", True
-    yield rest
+def lines(text: TextIO) -> Iterator[str]:
+    """A line over the limit is cut just past it and comes at once. Its rest is passed over."""
+    text.seek(0)
+    while line := text.readline(MAX_ROW + 1):
+        yield line
+        while line and not line.endswith("\n"):
+            line = text.readline(BLOCK)
 
 
-def read_json_rows(file: File, blocks: Iterator[str]) -> Values:
-    head = next(blocks)
-    start, array = head.lstrip(), head.lstrip().startswith("[")
+def read_json_lines(text: TextIO) -> Values:
+    array = (head := text.read(BLOCK)).lstrip().startswith("[")
     with suppress(ValueError, RecursionError):
-        array = array and not is_message(JSON.raw_decode(start[1:].lstrip())[0])  # a bare chat is one row
-    if array or re.match(r"[{\[][ \t]*\n", start):
-        yield from read_json_stream(file, chain([head], blocks), array)
+        array = array and not is_message(JSON.raw_decode(head.lstrip()[1:].lstrip())[0])  # a bare chat is one row
+    if array or re.match(r"\s*[{\[][ \t]*\n", head):
+        yield from read_json_stream(head, text, array)
         return
-    for number, line in enumerate(lines(chain([head], blocks)), 1):
-        size = len(line.encode(errors="replace")) if len(line) <= MAX_ROW else len(line)
-        if size > MAX_ROW:
-            yield number, None, size
-        elif text := line.lstrip("\ufeff").strip().rstrip(",\x1a"):
+    for number, line in enumerate(lines(text), 1):
+        if (size := len(line.encode(errors="replace"))) > MAX_ROW or line.strip("\ufeff\x1a \t\n"):
             try:
-                yield number, JSON.decode(text), size
+                yield number, size <= MAX_ROW and JSON.decode(line.lstrip("\ufeff").rstrip(", \n")), size
             except (ValueError, RecursionError) as error:
                 yield number, BadRow(complaint(error)), size
 
 
 def complaint(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    return f"the row is nested over {MAX_DEPTH} levels deep" if isinstance(error, RecursionError) else str(error)
+        return f"not valid JSON near {error.doc[max(error.pos - 15, 0) : error.pos + 15]!r}: {error.msg}"
+    return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
-def read_json_stream(file: File, blocks: Iterator[str], array: bool) -> Values:
+def read_json_stream(text: str, rest: TextIO, array: bool) -> Values:
     """The items of arrays, or values that span lines. After a syntax error, there is no finding the next row."""
-    text, at, line, inside, gap = "", 0, 1, False, re.compile(r"[^\s,\ufeff]|\Z")
+    at, line, inside, gap = 0, 1, False, re.compile(r"[^\s,\ufeff]|\Z")
     while True:
         start = next(gap.finditer(text, at)).start()
         at, line = start, line + text.count("\n", at, start)
@@ -308,57 +269,46 @@ def read_json_stream(file: File, blocks: Iterator[str], array: bool) -> Values:
             continue
         try:
             value, at = JSON.raw_decode(text, start)
+            yield line, value, at - start
+            line += text.count("\n", start, at)
         except (ValueError, RecursionError) as error:
-            over = len(text) - at > MAX_ROW
-            if not over and (block := next(blocks, None)) is not None:
+            if not (over := len(text) - at > MAX_ROW) and (block := rest.read(BLOCK)):
                 text, at = text[at:] + block, 0
-                continue
-            if at == len(text) and not inside:
+            elif at == len(text) and not inside:
                 return
-            reason = TOO_BIG + " or " * over + complaint(error) if over else complaint(error)
-            line += text.count("\n", at, getattr(error, "pos", at))
-            raise UserError(f"{file.name}, line {line}: {reason}. The rest of the file cannot be read.") from None
-        yield line, value, at - start
-        line += text.count("\n", start, at)
+            else:
+                line += text.count("\n", at, getattr(error, "pos", at))
+                raise ValueError(f"line {line}: {f'{TOO_BIG}, or ' * over}{complaint(error)}") from None
 
 
-def read_table(file: File, blocks: Iterator[str], options: Options, notes: Counter[str]) -> Values:
+def read_table(file: File, text: TextIO, options: Options, notes: Counter[str]) -> Values:
     csv.field_size_limit(MAX_ROW - 1)
-    head = next(blocks)
-    titles, dialect = find_header(head, "\t,;|" if container(file) == "tsv" else ",;\t|", options)
-    odd = {key: value for key, value in dialect.items() if value not in (",", False)}
-    notes.update(f"read as a table with {key} {value!r}" for key, value in odd.items())
-    source = lines(chain([head], blocks))
-    notes.update(f"skipped above the header: {text.strip()[:60]}" for text in islice(source, titles) if text.strip())
-    reader, names = csv.reader(source, strict=True, **dialect), list[str]()
+    titles, dialect = find_header(text.read(BLOCK), "\t,;|" if container(file) == "tsv" else ",;\t|", options)
+    notes.update(f"read with {key} {value!r}" for key, value in dialect.items() if value not in (",", "\x1f", False))
+    reader = csv.reader(source := lines(text), strict=True, **dialect)
+    notes.update(f"skipped above the header: {title.strip():.60}" for title in islice(source, titles) if title.strip())
+    names = [cell.strip() for cell in next(reader, [])]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise ValueError(f"two columns are named '{twice[0]}'. Rename one.")
     while True:
         line = titles + reader.line_num + 1
         try:
-            cells = next(reader, None)
+            if (cells := next(reader, None)) is None:
+                return
         except csv.Error as error:
-            reason = TOO_BIG if "limit" in str(error) else f"a quote is left open or not doubled ({error})"
-            yield line, BadRow(reason), 0
+            yield line, BadRow(TOO_BIG if "limit" in str(error) else f"a quote is open or not doubled ({error})"), 0
             continue
-        if cells is None:
-            return
-        if not "".join(cells).strip(" \t\n\x1a"):
-            continue
-        if not names:
-            names = [cell.strip() for cell in cells]
-            if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-                raise UserError(f"{file.name}, line {line}: two columns are named '{twice[0]}'. Rename one.")
-        elif [cell.strip() for cell in cells] == names:
+        if [cell.strip() for cell in cells] == names:
             notes["skipped a repeat of the header"] += 1
         elif "".join(cells[len(names) :]).strip():
             yield line, BadRow(f"{len(cells)} cells under {len(names)} columns; quote text that holds a delimiter"), 0
-        else:
+        elif "".join(cells).strip(" \t\n\x1a"):
             notes.update(["fewer cells than columns"] if len(cells) < len(names) else [])
             yield line, {name: cell for name, cell in zip(names, cells) if name}, sum(map(len, cells))
 
 
 def find_header(head: str, delimiters: str, options: Options) -> tuple[int, dict[str, Any]]:
-    """The count of lines above the header, and the dialect. The header with most known names wins, then the one
-    that fits the rows below, then the earliest."""
+    """The count of lines above the header, and the dialect. Known names decide, then a fit with the rows below."""
     mapped = [pair.partition("=")[2] for pair in options.columns]
     templated = re.findall(r"{{(.*?)}}", options.data_formatter_template)
     known = {name.strip().lower() for name in (*HEADERS.split(), options.dataset_text_field, *mapped, *templated)}
@@ -391,8 +341,7 @@ def read_arrow(file: File, head: bytes) -> Values:
         else:
             batches = need("pyarrow.parquet", file.name).ParquetFile(stream, buffer_size=BLOCK).iter_batches(64)
         for line, row in enumerate((batch.slice(at, 1) for batch in batches for at in range(len(batch))), 1):
-            size = row.nbytes
-            yield line, without_nulls(row.to_pylist()[0]) if size <= MAX_ROW else None, size
+            yield line, (size := row.nbytes) <= MAX_ROW and without_nulls(row.to_pylist()[0]), size
 
 
 def without_nulls(value: Any) -> Any:
@@ -402,34 +351,29 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def read_text(file: File, blocks: Iterator[str], options: Options, end_token: str) -> Iterator[Row]:
-    split = {"file": "", "line": r"\n", "paragraph": r"\n(?:[ \t]*\n)+|\n\Z"}[options.text_split]
-    separator = re.compile("|".join(filter(None, [re.escape(end_token), split, r"\Z"])))
+def read_text(file: File, stream: TextIO, options: Options, end_token: str) -> Iterator[Row]:
+    split = {"file": "", "line": r"|\n", "paragraph": r"|\n(?:[ \t]*\n)+|\n\Z"}[options.text_split]
+    separator = re.compile(re.escape(end_token) + split + r"|\Z")
     # Markers are looked for in a whole document, so with them it is one row, and has a row's limit.
-    longest = MAX_ROW + PIECE if options.response_template or options.data_formatter_template else PIECE
-    text, line, first = "", 1, True
-    for block in chain(blocks, [None]):
-        text, at = text + (block or ""), 0
-        for match in separator.finditer(text):
-            last = block is None or match.end() < len(text) - 256  # else the next block may hold more of it
-            while (cut := match.start()) - at > 2 * longest or last:
-                if more := cut - at > 2 * longest:
-                    cut = between_words(text, at + longest)
-                if more or not first or text[at:cut].strip():
-                    value = checked({options.dataset_text_field: text[at:cut]}, cut - at)
-                    yield Row(file.name, line, value, first, not more, cut - at)
-                cut = cut if more else match.end()
-                at, line, first = cut, line + text.count("\n", at, cut), not more
-                if not more:
-                    break
-            if not last:
-                break
+    longest = MAX_ROW + PIECE if options.response_template or "text" in options.data_formatter_template else 2 * PIECE
+    text, line, first, block = "", 1, True, "."
+    while block:
+        text, at = text + (block := stream.read(BLOCK)), 0
+        # A separator near the end waits, since the next block may hold more of it.
+        cuts = [found.span() for found in separator.finditer(text) if not block or found.end() < len(text) - 256]
+        if len(text) - (cuts[-1][1] if cuts else 0) > longest:
+            cuts.append((between_words(text, len(text) - PIECE),) * 2)
+        for start, stop in cuts:
+            last = start < stop or not block
+            if not (first and last) or text[at:start].strip():
+                yield Row(file.name, line, checked({"text": text[at:start]}, start - at), first, last, start - at)
+            at, line, first = stop, line + text.count("\n", at, stop), last
         text = text[at:]
 
 
 def between_words(text: str, near: int) -> int:
     """A place soon after `near` where tokenizers part the text anyway: before a word's space, else a line's end."""
-    for pattern in (r"(?<=\S)(?= [^\W\d])", r"(?<=\w\n)(?=\w)|(?<=\S\n)(?=\S)", r"(?<=\w)(?=[,.，。])"):
+    for pattern in (r"(?<=\S)(?= [^\W\d])", r"(?<=\S\n)(?=\S)", r"(?<=\w)(?=[,.，。])"):
         if found := re.compile(pattern).search(text, near, near + PIECE // 2):
             return found.start()
     return near

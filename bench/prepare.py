@@ -1,0 +1,136 @@
+"""How fast data is prepared, and in how much memory. Every measurement runs in a process of its own.
+
+python bench/prepare.py chats --data gsm8k_train.jsonl   # beside TRL's SFTTrainer and bare encode_batch_fast
+python bench/prepare.py text --data wikitext2_valid.txt  # 100 MB to 1 GB, as one document and as many rows
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from support import cache, read_json, sources, tokenizer  # noqa: E402
+from support.options import Options  # noqa: E402
+
+MAX_LENGTH = 2048
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def plaintune(model: Path, path: Path) -> tuple[float, int, float]:
+    """Seconds from a path to the arrays, their tokens, and the process's peak memory in MiB."""
+    options = Options(cache_dir=str(path.parent / "cache"), max_seq_length=MAX_LENGTH)
+    tok = tokenizer.load(model, read_json(model / "config.json"), options)
+    start = time.perf_counter()
+    files = sources.locate(str(path), path.parent)
+    prepared = cache.prepare(files, cache.shape_of(files, options, tok.eos_token), tok, options)
+    seconds = time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return seconds, len(prepared.tokens), peak
+
+
+def bare(model: Path, path: Path) -> tuple[float, int]:
+    """The tokenizer alone, on chats that are rendered already."""
+    from transformers import AutoTokenizer
+
+    tok = AutoTokenizer.from_pretrained(model)
+    chats = [json.loads(line)["messages"] for line in path.read_text().splitlines()]
+    texts = tok.apply_chat_template(chats, tokenize=False)
+    start = time.perf_counter()
+    encodings = tok.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+    return time.perf_counter() - start, sum(map(len, encodings))
+
+
+def trl(model: Path, path: Path, processes: int) -> tuple[float, int]:
+    """Loading the file, plus the time in SFTTrainer's own preparation. Building the trainer is not counted."""
+    import datasets
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from trl import SFTConfig, SFTTrainer
+
+    class Timed(SFTTrainer):
+        def _prepare_dataset(self, *arguments: Any, **keywords: Any) -> Any:
+            start = time.perf_counter()
+            prepared = super()._prepare_dataset(*arguments, **keywords)
+            self.seconds = time.perf_counter() - start
+            return prepared
+
+    multiprocessing.set_start_method("fork", force=True)  # as in a user's script: its workers import nothing anew
+    datasets.disable_progress_bars()
+    scratch, start = str(path.parent / f"trl-{processes}"), time.perf_counter()
+    rows = datasets.Dataset.from_json(str(path), cache_dir=scratch)
+    loading = time.perf_counter() - start
+    network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model, num_hidden_layers=1))
+    workers = processes if processes > 1 else None
+    settings = SFTConfig(scratch, max_length=MAX_LENGTH, dataset_num_proc=workers, use_cpu=True, report_to="none")
+    trainer = Timed(network, settings, train_dataset=rows, processing_class=AutoTokenizer.from_pretrained(model))
+    return loading + trainer.seconds, sum(map(len, trainer.train_dataset["input_ids"]))
+
+
+def chats(model: Path, arguments: argparse.Namespace) -> None:
+    pairs = [json.loads(line) for line in arguments.data.read_text("utf-8").splitlines()]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "chats.jsonl")
+        with path.open("w") as out:
+            for number, pair in enumerate(islice(cycle(pairs), arguments.rows)):  # numbered, so that no text repeats
+                turns = {"user": pair["prompt"], "assistant": pair["completion"]}
+                messages = [{"role": role, "content": f"{number}. {text.strip()}"} for role, text in turns.items()]
+                print(json.dumps({"messages": messages}), file=out)
+        runs: dict[str, Any] = {"plaintune": [plaintune], "plaintune, warm": [plaintune], "encode_batch_fast": [bare]}
+        runs |= {f"TRL, dataset_num_proc {count}": [trl, count] for count in arguments.processes}
+        print("| preparation | seconds | rows/s | tokens |\n|---|---|---|---|")
+        for name, (function, *rest) in runs.items():
+            seconds, tokens, *_ = alone(function, model, path, *rest)
+            print(f"| {name} | {seconds:.2f} | {arguments.rows / seconds:,.0f} | {tokens:,} |", flush=True)
+
+
+def text(model: Path, arguments: argparse.Namespace) -> None:
+    lines = [line for line in arguments.data.read_text("utf-8").splitlines(keepends=True) if line.strip()]
+    forms = {"text.txt": lines, "rows.jsonl": [json.dumps({"text": line}) + "\n" for line in lines]}
+    print("| file | MB | seconds | MB/s | tokens | peak MiB | warm seconds |\n|---|---|---|---|---|---|---|")
+    for name, parts in forms.items():
+        for megabytes in arguments.megabytes:
+            with tempfile.TemporaryDirectory() as folder:
+                path, endless = Path(folder, name), cycle(parts)
+                with path.open("wb") as out:
+                    while out.tell() < megabytes * 1e6:
+                        out.write(next(endless).encode())
+                (seconds, tokens, peak), (warm, _, _) = alone(plaintune, model, path), alone(plaintune, model, path)
+            figures = f"{seconds:.1f} | {megabytes / seconds:.2f} | {tokens:,} | {peak:.0f} | {warm:.2f}"
+            print(f"| {name} | {megabytes:g} | {figures} |", flush=True)
+
+
+def main() -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["chats", "text"])
+    parser.add_argument("--data", type=Path, required=True, help="prompt/completion JSON Lines, or text; repeated")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or hub id")
+    parser.add_argument("--rows", type=int, default=30_000)
+    parser.add_argument("--processes", type=int, nargs="+", default=sorted({1, cores}), help="TRL's dataset_num_proc")
+    parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 300, 1000])
+    arguments = parser.parse_args()
+    model = Path(arguments.model)
+    if not model.is_dir():
+        model = Path(snapshot_download(arguments.model, allow_patterns=["config.json", "*token*.json", "*.jinja"]))
+    print(f"{cores} cores, {arguments.model}\n")
+    {"chats": chats, "text": text}[arguments.what](model, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,296 @@
+"""Preparing a source: the arrays, the key, the lock, and .tokens files. The oracle is `tokenizers` itself."""
+
+import errno
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+
+from support import UserError, cache, formats, sources, tokenizer
+from support.options import Options
+
+END, ROOT = "<|endoftext|>", Path(__file__).resolve().parent.parent
+TEXT = "The quick brown fox, aged 12, jumps  over\nthe lazy dog's café.\n\n"
+PAIRS = [{"prompt": f"The fox {number}", "completion": " jumps over"} for number in range(20)]
+
+
+class Bench:
+    """A folder with a tiny tokenizer, a cache, and the data of one test."""
+
+    def __init__(self, folder):
+        self.folder, self.oracle = folder, tokenizers.ByteLevelBPETokenizer()
+        self.oracle.train_from_iterator([TEXT] * 2, 300, special_tokens=[END, "<pad>"], show_progress=False)
+        self.oracle.save(str(folder / "tokenizer.json"))
+
+    def ids(self, text):
+        return self.oracle.encode(text).ids
+
+    def write(self, content, name="a.jsonl"):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        (self.folder / name).write_bytes(content.encode() if isinstance(content, str) else bytes(content))
+
+    def prepare(self, content=None, name="a.jsonl", **options):
+        if content is not None:
+            self.write(content, name)
+        return prepare(self.folder, name, **options)
+
+    def caches(self):
+        return sorted(path.name for path in (self.folder / "cache" / "prepared").iterdir() if path.is_dir())
+
+
+def prepare(folder, name="a.jsonl", **options):
+    options = replace(Options(cache_dir=str(folder / "cache"), max_seq_length=64), **options)
+    tok, files = tokenizer.load(folder, {}, options), sources.locate(str(folder / name), folder)
+    return cache.prepare(files, cache.shape_of(files, options, tok.eos_token), tok, options)
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)
+
+
+def ids_of(data):
+    return [[sequence.ids.tolist() for sequence in data.example(index)] for index in range(len(data.examples))]
+
+
+def test_the_arrays_hold_every_row_in_order(bench, monkeypatch):
+    monkeypatch.setattr(cache, "BATCH_ROWS", 3)
+    bench.write(PAIRS[:5], "part1.jsonl")
+    bench.write(PAIRS[5:], "part2.jsonl")
+    data, reply = bench.prepare(name="part*"), [*bench.ids(" jumps over"), 0]
+    assert ids_of(data) == [[bench.ids(row["prompt"]) + reply] for row in PAIRS]
+    assert data.example(7)[0].weights.tolist() == [0] * len(bench.ids("The fox 7")) + [1] * len(reply)
+    assert data.examples[["row", "file", "line", "targets"]][7].item() == (7, 1, 3, len(reply))
+    assert data.examples["tokens"].sum() == len(data.tokens) == len(data.weights)
+    assert isinstance(data.tokens, np.memmap) and data.read == 20 and not data.dropped
+
+
+def test_a_pair_is_one_example_with_two_sides(bench):
+    data = bench.prepare([{"prompt": "The", "chosen": " fox", "rejected": " dog"}])
+    assert [sequence.side for sequence in data.example(0)] == [0, 1]
+
+
+def test_a_hash_follows_ids_and_weights_and_not_the_source(bench):
+    rows = [{"input_ids": [5, 6, 7], "labels": labels} for labels in ([5, 6, 7], [-100, -100, 7], [5, 6, 7])]
+    first, masked, again = bench.prepare(rows).examples["hash"]
+    assert first == again != masked
+    assert bench.prepare(rows[1:], "b.jsonl").examples["hash"][0] == masked
+    assert bench.prepare(np.array([5, 6, 7], "<u2"), "a.tokens", max_seq_length=3).examples["hash"][0] == first
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_a_document_cut_in_pieces_has_the_ids_of_the_whole(bench, monkeypatch, name):
+    documents = [TEXT * 200, "short", "狐狸，跳过。" * 300, TEXT * 200]
+    content = END.join(documents) if name == "a.txt" else [{"Text": text} for text in documents]
+    for module, constant, value in ((sources, "BLOCK", 3000), (sources, "PIECE", 300), (cache, "PIECE", 300)):
+        monkeypatch.setattr(module, constant, value)
+    encode, longest = formats.encode, []
+
+    def watched(rows, *rest):
+        longest.extend(len(text) for row in rows for text in row.value.values())
+        return encode(rows, *rest)
+
+    monkeypatch.setattr(formats, "encode", watched)
+    data = bench.prepare(content, name)
+    assert ids_of(data) == [[[*bench.ids(text), 0]] for text in documents] and max(longest) <= 600
+    assert data.weights is None and data.read == 4 and data.examples["hash"][0] == data.examples["hash"][3]
+    assert (data.examples["targets"] == data.examples["tokens"] - 1).all()
+
+
+def test_a_document_that_turns_out_bad_leaves_no_tokens(bench, monkeypatch):
+    monkeypatch.setattr(sources, "BLOCK", 70_000)
+    content = f"one{END}{TEXT * 3000}".encode() + b"\xff" + f"{TEXT * 3000}{END}two".encode()
+    data = bench.prepare(content, "a.txt", skip_bad_rows=True)
+    assert data.tokens.tolist() == [*bench.ids("one"), 0, *bench.ids("two"), 0] and data.dropped == {"bad row": 1}
+    assert data.examples["row"].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("bad", ['{"prompt": "a", "completion": null}', '{"prompt": "a", "compl', "7"])
+@pytest.mark.parametrize("line", [1, 3])
+def test_a_bad_row_stops_the_run_or_is_counted(bench, bad, line):
+    lines = [json.dumps(row) for row in PAIRS[:2]]
+    lines.insert(line - 1, bad)
+    with pytest.raises(UserError, match=f"a.jsonl, line {line}: "):
+        bench.prepare("\n".join(lines))
+    data = bench.prepare(skip_bad_rows=True)
+    assert (data.read, len(data.examples), data.dropped) == (3, 2, {"bad row": 1}) and f"line {line}" in str(data.notes)
+    assert len(bench.caches()) == 1
+
+
+def test_losing_over_a_tenth_to_length_needs_the_option(bench):
+    long = [{"prompt": TEXT * 10, "completion": "a"}]
+    assert bench.prepare(PAIRS[:9] + long).dropped == {"too long": 1}
+    for _ in ("cold", "warm"):
+        with pytest.raises(UserError, match="1 of 9 rows .* --overlong"):
+            bench.prepare(PAIRS[:8] + long)
+    assert len(bench.prepare(overlong="drop").examples) == 8
+    with pytest.raises(UserError, match="none of its 1 rows"):
+        bench.prepare(long, overlong="drop")
+
+
+@pytest.mark.parametrize("name, content", [("a.jsonl", ""), ("a.json", "[]"), ("a.csv", "text\n"), ("a.txt", " \n")])
+def test_an_empty_source_is_an_error(bench, name, content):
+    with pytest.raises(UserError, match="no rows"):
+        bench.prepare(content, name)
+
+
+def test_guesses_are_noted_on_a_warm_start_too(bench):
+    bench.write("Title\nPrompt;Completion\ncafé;yes\n".encode("cp1252"), "a.csv")
+    for _ in ("cold", "warm"):
+        assert all(guess in str(bench.prepare(name="a.csv").notes) for guess in ("Title", "';'", "cp1252"))
+
+
+def test_one_changed_byte_rebuilds_and_nothing_else_does(bench):
+    template = bench.folder / "chat_template.jinja"
+    template.write_text("{{ messages }}")
+    bench.prepare(PAIRS)
+    bench.prepare(PAIRS, seed=1, dedup=True, learning_rate=1.0)
+    assert len(bench.caches()) == 1
+    changes = [("a.jsonl", "fox 7", "fox 8"), ("tokenizer.json", "<pad>", "<pat>"), (template.name, "s }", "s_}")]
+    for count, (name, old, new) in enumerate(changes, 2):
+        bench.write((bench.folder / name).read_bytes().replace(old.encode(), new.encode()), name)
+        bench.prepare()
+        assert len(bench.caches()) == count
+    bench.prepare(train_on_inputs=True)
+    assert len(bench.caches()) == 5
+
+
+def test_a_huge_source_is_known_by_its_time(bench, monkeypatch):
+    monkeypatch.setattr(cache, "HASH_WHOLE", 10)
+    bench.prepare(TEXT * 2000 + "a", "a.txt")
+    assert bench.prepare(TEXT * 2000 + "b", "a.txt").tokens[-2] == bench.ids("b")[0]
+
+
+@pytest.mark.parametrize("part", ["tokens", "about.json"])
+def test_a_damaged_cache_is_rebuilt(bench, part):
+    expected = ids_of(bench.prepare(PAIRS))
+    (bench.folder / "cache" / "prepared" / bench.caches()[0] / part).write_text("{")
+    assert ids_of(bench.prepare()) == expected
+
+
+def test_a_full_disk_leaves_no_cache(bench, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(cache.os, "fsync", full)
+    with pytest.raises(UserError, match="No space left.*--cache_dir"):
+        bench.prepare(PAIRS)
+    assert not bench.caches()
+
+
+# A process that says when it builds, and pauses at one call until its standard input closes.
+CHILD = """
+import errno, fcntl, os, pathlib, sys
+from support import cache, formats, sources, tokenizer
+from support.options import Options
+
+folder, pause, locks = pathlib.Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+owner = {"write": cache, "encode": formats, "fsync": os, "rename": pathlib.Path}[pause]
+real, paused = getattr(owner, pause), []
+
+def pausing(*arguments):
+    if not paused:
+        paused.append(os.write(2, b"building\\n"))
+        sys.stdin.read()
+    return real(*arguments)
+
+def no_locks(*_):
+    raise OSError(getattr(errno, locks), "no locks here")
+
+setattr(owner, pause, pausing)
+fcntl.flock = no_locks if locks else fcntl.flock
+options = Options(cache_dir=str(folder / "cache"), max_seq_length=64)
+tok, files = tokenizer.load(folder, {}, options), sources.locate(str(folder / "a.jsonl"), folder)
+print(cache.prepare(files, cache.shape_of(files, options, tok.eos_token), tok, options).tokens.tolist())
+"""
+
+
+@pytest.fixture
+def start(bench):
+    children = []
+
+    def start(pause, locks=""):
+        command = [sys.executable, "-c", CHILD, str(bench.folder), pause, locks]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        children.append(subprocess.Popen(command, cwd=ROOT, text=True, **pipes))
+        return children[-1]
+
+    bench.write(PAIRS)
+    yield start
+    for child in children:
+        with child:
+            child.kill()
+
+
+def finish(children):
+    for child in children:
+        child.stdin.close()
+    return [json.loads(child.stdout.read()) for child in children]
+
+
+def test_eight_processes_prepare_once(bench, start):
+    children = [start("write") for _ in range(8)]
+    said = sorted(child.stderr.readline().split()[0] for child in children)
+    assert said == ["Waiting"] * 7 + ["building"]
+    assert finish(children) == [bench.prepare().tokens.tolist()] * 8
+    assert not any("building" in child.stderr.read() for child in children) and len(bench.caches()) == 1
+
+
+@pytest.mark.parametrize("pause", ["encode", "fsync", "rename"])
+def test_a_killed_builder_leaves_nothing_that_passes_for_a_cache(bench, start, pause):
+    child = start(pause)
+    assert child.stderr.readline() == "building\n"
+    child.kill()
+    child.wait()
+    assert all("draft" in name for name in bench.caches())
+    assert len(bench.prepare().examples) == 20 and len(bench.caches()) == 1
+
+
+@pytest.mark.parametrize("locks", ["ENOSYS", "ENOLCK"])
+def test_without_locks_nobody_waits(bench, start, locks):
+    children = [start("rename", locks) for _ in range(3)]
+    assert [child.stderr.readline() for child in children] == ["building\n"] * 3
+    children.pop().kill()
+    assert finish(children) == [bench.prepare().tokens.tolist()] * 2
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+@pytest.mark.parametrize("padding", ["eos", "pad", "all ones"])
+def test_tokens_files(bench, dtype, padding):
+    pad = {"eos": 0, "pad": 1, "all ones": np.iinfo(dtype).max}[padding]
+    rows = np.array([[5, 0, pad, pad, pad], [5, 6, 0, 7, 0], [pad] * 5, [5, 6, 0, 8, 9]], dtype)
+    options = {"max_seq_length": 5, "token_dtype": dtype, "pad": "<pad>" if padding == "pad" else ""}
+    data = bench.prepare(rows, "a.tokens", **options)
+    assert ids_of(data) == [[[5, 0]], [[5, 6, 0], [7, 0]], [[5, 6, 0], [8, 9]]]
+    assert data.examples["targets"].tolist() == [1, 3, 3] and data.dropped == {"no targets": 1}
+    assert data.tokens.filename == bench.folder / "a.tokens" and data.weights is None
+    joined = bench.prepare(name="a.tokens", cross_document_attention=True, **options)
+    assert ids_of(joined) == [[[5, 0]], [[5, 6, 0, 7, 0]], [[5, 6, 0, 8, 9]]]
+
+
+def test_a_large_vocabulary_means_wide_ids_that_do_not_wrap(bench):
+    vocab = {END: 0} | {f"w{index}": index for index in range(1, 65_537)}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "w1")).save(str(bench.folder / "tokenizer.json"))
+    row = [65_535, 65_536, 0]
+    assert ids_of(bench.prepare(np.array(row, "<u4"), "a.tokens", max_seq_length=3)) == [[row]]
+    assert ids_of(bench.prepare([{"input_ids": row}])) == [[row]]
+
+
+@pytest.mark.parametrize(
+    "ids, message",
+    [
+        (np.array([5, 6, 7], "<u2"), "not whole rows"),
+        (np.array([], "<u2"), "not whole rows"),
+        (np.array([5, 6, 7, 0, 5, 999, 0, 0], "<u2"), "line 2: id 999"),
+        (np.arange(5, 25, dtype="<u4"), "32 bits wide"),
+    ],
+)
+def test_a_tokens_file_of_another_layout_is_refused(bench, ids, message):
+    with pytest.raises(UserError, match=message):
+        bench.prepare(ids, "a.tokens", max_seq_length=4)

@@ -1,0 +1,304 @@
+"""Finding files and reading rows, against what the standard library and pyarrow wrote."""
+
+import csv
+import gzip
+import io
+import json
+import re
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import BadRow, UserError, sources
+from support.options import Options
+
+END = "<|endoftext|>"
+ROWS = [{"prompt": "Café, “naïve”; €5", "completion": 'He said "hi"\nand left'}, {"prompt": "007", "completion": "NA"}]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table(rows, **dialect):
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n", **dialect).writerows([list(rows[0]), *(row.values() for row in rows)])
+    return out.getvalue()
+
+
+def stream(folder, name, content=None, notes=None, **options):
+    path = folder / name
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return sources.rows(sources.locate(str(path), folder), Options(**options), END, notes)
+
+
+def values(*args, **options):
+    return [row.value for row in stream(*args, **options)]
+
+
+def names(source, folder):
+    return [str(file.path.relative_to(folder)) for file in sources.locate(str(source), folder)]
+
+
+def touch(folder, *paths):
+    for path in paths:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text("{}")
+
+
+CONTAINERS = {
+    "lines.jsonl": jsonl(ROWS),
+    "lines.json": jsonl(ROWS),
+    "array.json": json.dumps(ROWS, ensure_ascii=False, indent=2),
+    "array.jsonl": json.dumps(ROWS, ensure_ascii=False),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "commas.csv": table(ROWS),
+    "semicolons.CSV": table(ROWS, delimiter=";"),
+    "quoted.csv": table(ROWS, quoting=csv.QUOTE_ALL),
+    "tabs.tsv": table(ROWS, delimiter="\t"),
+}
+SAVES = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_every_way_of_saving_reads_as_the_clean_file(tmp_path, name):
+    for how, save in SAVES.items():
+        assert values(tmp_path, name + ".gz" * (how == "gzip"), save(CONTAINERS[name])) == ROWS, how
+
+
+@pytest.mark.parametrize("name, write", [("a.jsonl", jsonl), ("a.csv", table)])
+def test_unicode_line_breaks_stay_inside_a_string(tmp_path, name, write):
+    rows = [{"prompt": "a\u2028b\x85c\x0cd", "completion": "e"}]
+    assert values(tmp_path, name, write(rows)) == rows
+
+
+def test_rows_know_their_lines(tmp_path):
+    assert [row.line for row in stream(tmp_path, "a.jsonl", "\n{}\n\n{}\n")] == [2, 4]
+    assert [row.line for row in stream(tmp_path, "a.json", json.dumps(ROWS, indent=1))] == [2, 6]
+    assert [row.line for row in stream(tmp_path, "a.csv", "Title\n\n" + table(ROWS))] == [4, 6]
+    assert [row.line for row in stream(tmp_path, "a.txt", "a\n\n\nb\nc\n\nd", text_split="paragraph")] == [1, 4, 7]
+
+
+def test_a_bare_chat_is_one_row(tmp_path):
+    assert values(tmp_path, "a.jsonl", jsonl([CHAT, CHAT])) == [CHAT, CHAT]
+    assert values(tmp_path, "a.json", json.dumps(CHAT, indent=2)) == [CHAT]
+    assert values(tmp_path, "a.json", json.dumps([CHAT, CHAT])) == [CHAT, CHAT]
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_rows_and_characters_may_straddle_blocks(tmp_path, monkeypatch, name):
+    for block in range(40, 60):
+        monkeypatch.setattr(sources, "BLOCK", block)
+        assert values(tmp_path, name, SAVES["crlf"](CONTAINERS[name])) == ROWS
+
+
+def test_the_first_accent_may_come_late(tmp_path):
+    rows, notes = [{"text": "a" * 2 * sources.BLOCK}, {"text": "déjà vu"}], Counter()
+    assert values(tmp_path, "a.jsonl", jsonl(rows).encode("cp1252"), notes) == rows
+    assert "cp1252" in str(notes)
+
+
+@pytest.mark.parametrize("text, encoding", [("Привет, мир", "cp1251"), ("안녕하세요", "cp949"), ("你好世界", "gbk")])
+def test_an_encoding_that_cannot_be_told_is_not_read_as_western(tmp_path, text, encoding):
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        values(tmp_path, "a.csv", f"text\n{text}\n".encode(encoding))
+
+
+@pytest.mark.parametrize(
+    "line, reason",
+    [
+        (b'{"text": "cut of', "not valid JSON"),
+        (b'{"text": "\\ud83d"}', "surrogate"),
+        (b'{"a": [{"\\ud83d": 1}]}', "surrogate"),
+        (b'{"text": "\xff"}', "encoding"),
+        (b'"a string"', "a row is an object"),
+        (b'{"a": ' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
+        (b"[" * 100_000, "64 levels"),
+        (json.dumps({"messages": CHAT * 501}).encode(), "1,000 messages"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_a_bad_row_and_reading_goes_on(tmp_path, line, reason):
+    good = jsonl(ROWS[:1]).encode()
+    first, bad, last = stream(tmp_path, "a.jsonl", good + line + b"\n" + good)
+    assert isinstance(bad.value, BadRow) and reason in str(bad.value) and bad.line == 2
+    assert first.value == last.value == ROWS[0]
+
+
+def test_rows_at_the_limits_are_read(tmp_path):
+    rows = [{"messages": CHAT * 500}, {"input_ids": [1] * 5000}, {"a": json.loads("[" * 63 + "]" * 63)}]
+    assert values(tmp_path, "a.jsonl", jsonl(rows)) == rows
+
+
+@pytest.mark.parametrize("name, start", [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", "text\n")])
+def test_an_endless_row_is_refused_in_little_memory(tmp_path, name, start):
+    content = gzip.compress(start.encode()) + gzip.compress(b"a" * (1 << 20)) * 1024
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="16 MiB"):
+            raise next(stream(tmp_path, name + ".gz", content)).value
+        assert tracemalloc.get_traced_memory()[1] < 200 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_reading_goes_on_after_a_row_that_is_too_big(tmp_path):
+    big, small = stream(tmp_path, "a.jsonl", jsonl([{"text": "a" * (19 << 20)}, ROWS[0]]))
+    assert "16 MiB" in str(big.value) and (small.line, small.value) == (2, ROWS[0])
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.json", '[\n{"a": 1},\n{"a" 2}\n]', "a.json cannot be read: line 3: not valid JSON"),
+        ("a.json", '[\n{"a": 1},\n', "a.json cannot be read: line 3"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "a.parquet, line 1: .*git lfs pull"),
+        ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-12], "a.jsonl.gz cannot be read"),
+        ("a.xlsx", "PK\x03\x04", "unknown file type"),
+        ("a.csv", "text,text\na,b\n", "two columns"),
+    ],
+    ids=["syntax", "unclosed", "lfs", "gzip", "xlsx", "columns"],
+)
+def test_a_file_that_cannot_be_read_is_named(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        values(tmp_path, name, content)
+
+
+def test_cells_are_text_as_typed(tmp_path):
+    rows = [{"prompt": cell, "completion": "x"} for cell in ("", "NA", "null", "007", " a ", "1e3", "b" * 200_000)]
+    assert values(tmp_path, "a.csv", table(rows)) == rows
+
+
+@pytest.mark.parametrize("title", ["My data\n", "My data;\n;\n", "sep=;\n", "Data, March; draft\nBy me\n\n", "Text\n"])
+def test_a_title_is_skipped_and_the_guesses_are_noted(tmp_path, title):
+    notes = Counter()
+    assert values(tmp_path, "a.csv", title + table(ROWS, delimiter=";") + ";\n", notes) == ROWS
+    assert title.split("\n")[0] in str(notes) and "';'" in str(notes)
+
+
+@pytest.mark.parametrize(
+    "content, rows",
+    [
+        ("text\nOne, two\nThree; four\n", [{"text": "One, two"}, {"text": "Three; four"}]),
+        ('text\n"One, two"\n', [{"text": "One, two"}]),
+        ("Report\nQ,A\na,b\nc,d\n", [{"Q": "a", "A": "b"}, {"Q": "c", "A": "d"}]),
+        (",Q,A,,\n0,a,b,,\n", [{"Q": "a", "A": "b"}]),
+        ("Q,kind\na,text\nb,question\n", [{"Q": "a", "kind": "text"}, {"Q": "b", "kind": "question"}]),
+        ('Q, A\na, "b, c"\n', [{"Q": "a", "A": "b, c"}]),
+        ("Q,A\na,b\nQ,A\nc,d\n", [{"Q": "a", "A": "b"}, {"Q": "c", "A": "d"}]),
+        ('Q\tA\n"Yes," she said\t"no\nc\td"\n', [{"Q": '"Yes," she said', "A": '"no'}, {"Q": "c", "A": 'd"'}]),
+    ],
+)
+def test_headers_and_dialects(tmp_path, content, rows):
+    assert values(tmp_path, "a.csv", content) == rows
+
+
+@pytest.mark.parametrize("line", ["a,b,c", '"a,b', '"a" b,c'])
+def test_a_cell_is_never_lost_or_moved(tmp_path, line):
+    *_, row = stream(tmp_path, "a.csv", f"prompt,completion\nx,y\n{line}\n")
+    assert isinstance(row.value, BadRow) and row.line == 3
+
+
+@pytest.mark.parametrize("form", ["parquet", "file", "stream"])
+def test_column_stores_leave_out_nulls(tmp_path, form):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    rows = [{"messages": [CHAT[0], CHAT[1] | {"weight": 0}], "tools": "[]"}, {"messages": CHAT}] * 100
+    data, name = arrow.Table.from_pylist(rows), "a.parquet" if form == "parquet" else "a.arrow"
+    if form == "parquet":
+        parquet.write_table(data, tmp_path / name, row_group_size=70)
+    else:
+        with getattr(arrow.ipc, f"new_{form}")(tmp_path / name, data.schema) as writer:
+            writer.write_table(data, max_chunksize=70)
+    assert [(row.line, row.value) for row in stream(tmp_path, name)] == list(enumerate(rows, 1))
+    with pytest.raises(UserError, match="cannot be read"):
+        values(tmp_path, name, (tmp_path / name).read_bytes()[:1000])
+
+
+def test_a_save_to_disk_folder(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    assert values(tmp_path, "saved") == ROWS
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(
+    parts=st.lists(st.sampled_from(["word ", "é" * 150, "a b. " * 150, "\n", "\n\n", " \n", END]), max_size=25),
+    split=st.sampled_from(["file", "line", "paragraph"]),
+    block=st.integers(50, 900),
+)
+def test_pieces_add_up_to_the_documents(tmp_path_factory, parts, split, block):
+    text, documents = "".join(parts), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sources, "BLOCK", block)
+        patch.setattr(sources, "PIECE", 300)
+        rows = list(stream(tmp_path_factory.getbasetemp(), "pieces.txt", text, text_split=split))
+    for row in rows:
+        documents += [""] * row.first
+        documents[-1] += row.value["text"]
+    assert [row.first for row in rows] + [True] == [True] + [row.last for row in rows]
+    assert all(len(row.value["text"]) <= block + 600 for row in rows)
+    pattern = {"file": "", "line": "|\n", "paragraph": r"|\n( *\n)+|\n\Z"}[split].replace("(", "(?:")
+    assert documents == [part for part in re.split(re.escape(END) + pattern, text) if part.strip()]
+
+
+def test_a_document_with_markers_stays_whole(tmp_path):
+    text = "Q: why? A: because. " * 100_000
+    assert len(values(tmp_path, "a.txt", text)) > 1
+    assert values(tmp_path, "a.txt", text, response_template="A:") == [{"text": text}]
+
+
+def test_folders_and_globs(tmp_path):
+    touch(tmp_path, "d[1]/b.jsonl", "d[1]/in/a.csv.gz", "d[1]/README.md", "d[1]/.git/c.json", "d[1]/x.png", "e.jsonl")
+    assert names(tmp_path / "d[1]", tmp_path) == ["d[1]/b.jsonl", "d[1]/in/a.csv.gz"]
+    assert "README.md, x.png" in sources.locate(str(tmp_path / "d[1]"), tmp_path)[0].notes[0]
+    assert names(tmp_path / "**/*.jsonl", tmp_path) == ["d[1]/b.jsonl", "e.jsonl"]
+    assert names(f"file://{tmp_path}/e.jsonl", tmp_path) == ["e.jsonl"]
+    with pytest.raises(UserError, match="no such file"):
+        names(tmp_path / "absent.jsonl", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "paths", [("train.csv", "test.csv"), ("train/a.csv", "valid/a.csv"), ("x_train.csv", "x_dev.csv")]
+)
+def test_several_splits_are_refused_until_one_is_named(tmp_path, paths):
+    touch(tmp_path, *paths)
+    with pytest.raises(UserError, match="several splits"):
+        names(tmp_path, tmp_path)
+    assert names(tmp_path / paths[0], tmp_path) == [paths[0]]
+
+
+def test_words_that_hold_a_splits_name_are_not_splits(tmp_path):
+    touch(tmp_path, "test/train-0.csv", "test/train-1.csv", "test/latest.csv", "test/devices.csv")
+    assert len(names(tmp_path / "test", tmp_path)) == 4
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="the public data in ../shared/data is absent")
+def test_public_files_read_as_the_standard_library_reads_them():
+    readers = {
+        ".json": json.load,
+        ".jsonl": lambda lines: map(json.loads, filter(str.strip, lines)),
+        ".csv": csv.DictReader,
+    }
+    for path in [*(SHARED / "formats").iterdir(), *(SHARED / "bench").iterdir()]:
+        if path.suffix in readers:
+            with path.open(encoding="utf-8-sig") as file:
+                assert values(path.parent, path.name) == list(readers[path.suffix](file)), path.name
