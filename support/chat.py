@@ -210,7 +210,7 @@ class Template:
         return text[len(self.head) :].removesuffix(self.trailer).partition(self.end)[0]
 
     def turn(self, messages: list[Message], tools: Any, message: Message) -> tuple[str, str]:
-        prompt, reply = self.prompt(messages, tools, [message]), self.reply(message)
+        reply, prompt = self.reply(message), self.prompt(messages, tools, [message])
         if (opener := self.opener.strip()) and prompt.endswith(self.opener):
             if not reply.lstrip().startswith(opener):
                 raise BadRow(f"the chat template opens each reply with {opener}, and this one does not start with it")
@@ -258,7 +258,10 @@ def template(tok: Tokenizer) -> Template:
     if not tok.template:
         raise UserError("This model has no chat template. Give --chat_template a Jinja file, or chatml.")
     if tok.template not in tok.memo:
-        tok.memo[tok.template] = Template(tok)
+        try:
+            tok.memo[tok.template] = Template(tok)
+        except BadRow as error:
+            raise UserError(f"Even a question and its reply cannot be rendered: {error}.") from None
     return tok.memo[tok.template]
 
 

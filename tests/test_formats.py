@@ -1,0 +1,295 @@
+"""Row shapes and length rules. Expected sequences are written out as text, with the targets in «»."""
+
+import csv
+import json
+from itertools import groupby
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from test_tokenizer import STYLES, hub_folder, load, write_tokenizer
+from transformers import AutoTokenizer
+
+from support import BadRow, UserError, chat, formats
+from support.options import Options
+
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
+SIMPLE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<e>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+ALPACA = "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
+ALPACA += "### Instruction:\na\n\n### Response:\n«b</s>»"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def bot(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def encode(tok, values, **options):
+    options = Options(**{"max_seq_length": 100_000} | options)
+    shape = formats.detect(values[0], options)
+    if formats.needs_template(shape, options):
+        chat.ensure_template(tok)
+    rows = [SimpleNamespace(value=value, first=True, last=True) for value in values]
+    return formats.encode(rows, shape, tok, options)
+
+
+def marked(tok, result):
+    if isinstance(result, BadRow):
+        raise result
+    texts = []
+    for ids, weights, _ in result.sequences:
+        assert (ids.dtype, weights.dtype, len(ids)) == (np.uint32, np.float32, len(weights))
+        runs = groupby(zip(ids, weights), lambda pair: pair[1] > 0)
+        texts.append("".join(("«{}»" if on else "{}").format(tok.decode(i for i, _ in run)) for on, run in runs))
+    return texts
+
+
+@pytest.fixture
+def base(tmp_path):
+    return load(write_tokenizer(tmp_path / "base", wrap="<s> $A"))
+
+
+@pytest.fixture
+def instruct(tmp_path):
+    return load(write_tokenizer(tmp_path / "instruct", special=["<e>"], chat_template=SIMPLE))
+
+
+MARKERS = {"response_template": "A:", "instruction_template": "\\nQ:"}
+RAW = [
+    ({"text": "sun"}, {}, ["<s>«sun</s>»"]),
+    ({" TEXT ": "<s>sun</s>\n", "id": 3}, {}, ["<s>«sun</s>»"]),
+    ({"body": "sun", "prompt": "p", "completion": "c"}, {"dataset_text_field": "Body"}, ["<s>«sun</s>»"]),
+    ({"Q": "{{a}}", "a": 7}, {"data_formatter_template": "{{Q}}\\n{{ a }}"}, ["<s>«{{a}}\n7</s>»"]),
+    ({"text": "Q: x A: y"}, {"response_template": "A:"}, ["<s>Q: x A:« y</s>»"]),
+    ({"text": "Q: x A: y\nQ: z A: w"}, MARKERS, ["<s>Q: x A:« y»\nQ: z A:« w</s>»"]),
+    ({"text": "Q: x A: y\nQ: z"}, MARKERS, ["<s>Q: x A:« y»\nQ: z</s>"]),
+    ({"prompt": "sun", "completion": "set</s>"}, {}, ["<s>sun«set</s>»"]),
+    ({"prompt": "a</s>", "Response": 42, "text": "no"}, {}, ["<s>a</s>«42</s>»"]),
+    ({"context": "a", "target": "b"}, {"train_on_inputs": True}, ["<s>«ab</s>»"]),
+    ({"input": "a", "output": "b"}, {}, ["<s>a« b</s>»"]),
+    ({"question": "a\n", "answer": "b"}, {}, ["<s>a\n«b</s>»"]),
+    ({"Q": "a", "A": "b", "label": "0"}, {"columns": ("prompt=Q", "completion=A")}, ["<s>a«b</s>»"]),
+    ({"prompt": "a", "completion": "b"}, {"columns": ("prompt=Q", "completion=A")}, ["<s>a«b</s>»"]),
+    ({"prompt": "a", "completion": '[{"role": 1}]', "messages": None}, {}, ['<s>a«[{"role": 1}]</s>»']),
+    ({"instruction": "a", "input": None, "output": "b"}, {}, ["<s>" + ALPACA]),
+    ({"segments": [{"label": False, "text": "a"}, {"label": True, "text": "b</s>"}]}, {}, ["<s>a«b</s>»"]),
+    ({"prompt": "a", "completion": "b", "label": "TRUE"}, {}, ["<s>a«b</s>»"]),
+    ({"prompt": "a", "chosen": "b", "rejected": "c"}, {"train_on_inputs": True}, ["<s>a«b</s>»", "<s>a«c</s>»"]),
+    ({"question": "a", "chosen": "b", "rejected": "c"}, {"objective": "sft"}, ["<s>a« b</s>»"]),
+    ({"chosen": "A: sunset", "rejected": "A: sunny"}, {}, ["<s>A:« sunset</s>»", "<s>A:« sunny</s>»"]),
+    ({"chosen": "A: so x", "rejected": "A: so\ny"}, {}, ["<s>A: so« x</s>»", "<s>A: so«\ny</s>»"]),
+    ({"chosen": "问：好吗？好", "rejected": "问：好吗？不"}, {}, ["<s>问：好吗？«好</s>»", "<s>问：好吗？«不</s>»"]),
+]  # fmt: skip
+ONE, PAIR = ["u:q<e>a:«r<e>»"], ["u:q<e>a:«r<e>»", "u:q<e>a:«x<e>»"]
+TWO = [user("q"), bot("r"), user("s"), bot("t")]
+HUMAN, GPT = {"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}
+CHATS = [
+    (TWO, {}, ["u:q<e>a:«r<e>»u:s<e>a:«t<e>»"]),
+    (TWO, {"train_on_inputs": True}, ["u«:q<e>a:r<e>u:s<e>a:t<e>»"]),
+    ({"messages": TWO, "label": True}, {}, ["u:q<e>a:r<e>u:s<e>a:«t<e>»"]),
+    ({"messages": [user("q"), bot("r", weight=0), *TWO[2:]]}, {}, ["u:q<e>a:r<e>u:s<e>a:«t<e>»"]),
+    ({"Conversations": [HUMAN, GPT], "system": "z"}, {}, ["s:z<e>u:q<e>a:«r<e>»"]),
+    ({"messages": [{"Role": "User", "Content": [{"type": "text", "text": "q"}]}, bot("r", tool_calls=None)]}, {}, ONE),
+    ({"messages": json.dumps(TWO[:3])}, {}, ONE),
+    ({"messages": repr(TWO[:2]), "tools": ""}, {}, ONE),
+    ({"prompt": TWO[:3], "completion": TWO[3:]}, {}, ["u:q<e>a:r<e>u:s<e>a:«t<e>»"]),
+    ({"prompt": "q", "completion": "r"}, {"prompt_style": "chat"}, ONE),
+    ({"instruction": "q", "input": "i", "output": "r", "system": "z"}, {}, ["s:z<e>u:q\n\ni<e>a:«r<e>»"]),
+    ({"instruction": "a", "output": "b"}, {"prompt_style": "alpaca"}, [ALPACA]),
+    ({"prompt": [user("q")], "chosen": [bot("r")], "rejected": [bot("x")]}, {}, PAIR),
+    ({"prompt": json.dumps([user("q")]), "chosen": repr([bot("r")]), "rejected": json.dumps([bot("x")])}, {}, PAIR),
+    ({"prompt": "q", "chosen": "r", "rejected": "x"}, {"prompt_style": "chat"}, PAIR),
+    ({"instruction": "q", "input": "", "chosen": "r", "rejected": "x"}, {}, PAIR),
+    ({"chosen": TWO[:2], "rejected": [user("q"), bot("x")]}, {}, PAIR),
+    ({"prompt": "q", "chosen": TWO[:2], "rejected": [user("q"), bot("x")], "messages": TWO[:2]}, {}, PAIR),
+    ({"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "x"}}, {}, PAIR),
+    ({"input": {"messages": TWO[:1]}, "preferred_output": [bot("r")], "non_preferred_output": [bot("x")]}, {}, PAIR),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("row", "options", "expected"), RAW)
+def test_shapes_without_a_template(base, row, options, expected):
+    result = encode(base, [row], **options)[0]
+    assert marked(base, result) == expected
+    assert [sequence.side for sequence in result.sequences] == list(range(len(expected)))
+
+
+@pytest.mark.parametrize(("row", "options", "expected"), CHATS)
+def test_shapes_through_a_template(instruct, row, options, expected):
+    result = encode(instruct, [row], **options)[0]
+    assert marked(instruct, result) == expected
+    assert [sequence.side for sequence in result.sequences] == list(range(len(expected)))
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(("prompt", "reply"), [("sun", "set"), ("sun\n", "\nset"), ("the ", "sun"), ("the", " sun")])
+def test_the_prompt_keeps_its_ids_and_the_reply_its_text(tmp_path, style, prompt, reply):
+    tok = load(write_tokenizer(tmp_path, style, wrap="<s> $A"))
+    oracle = AutoTokenizer.from_pretrained(tmp_path)
+    ((ids, weights, _),) = encode(tok, [{"prompt": prompt, "completion": reply}])[0].sequences
+    assert ids[weights == 0].tolist() == oracle.encode(prompt)
+    assert oracle.decode(ids[weights > 0]) == reply + "</s>"
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_text_in_pieces_is_the_whole_text(tmp_path, style):
+    tok, options = load(write_tokenizer(tmp_path, style, wrap="<s> $A")), Options(max_seq_length=2, min_length=3)
+    pieces = ["the sunset", " is", "\nred", ""]
+    rows = [SimpleNamespace(value={"text": text}, first=n == 0, last=n == 3) for n, text in enumerate(pieces)]
+    results = formats.encode(rows, formats.detect(rows[0].value, options), tok, options)
+    ids = np.concatenate([result.sequences[0].ids for result in results]).tolist()
+    assert ids == [*AutoTokenizer.from_pretrained(tmp_path).encode("".join(pieces)), tok.eos_id]
+
+
+def test_tokenized_rows(base):
+    base.size = 70_000
+    row = {"input_ids": [0, 5, 65_536, 7, 0], "labels": [0, 5, 65_536, -100, 0], "attention_mask": [0, 1, 1, 1, 0]}
+    results = encode(base, [row, {"input_ids": "[4, 5]"}])
+    found = [(ids.tolist(), weights.tolist()) for result in results for ids, weights, _ in result.sequences]
+    assert found == [([5, 65_536, 7], [0, 1, 0]), ([4, 5], [0, 1])]
+
+
+def test_a_message_weight_is_kept(instruct):
+    weights = encode(instruct, [[user("q"), bot("r", weight=0.5)]])[0].sequences[0].weights
+    assert weights[weights > 0].tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "reason"),
+    [
+        ({"text": " \n"}, {}, "empty"),
+        ({"text": "x"}, {"min_length": 3}, "too short"),
+        ({"text": "x"}, {"response_template": "A:"}, "no --response_template"),
+        ({"prompt": "x" * 40, "completion": "y"}, {"max_seq_length": 16}, "too long"),
+        ({"prompt": "x" * 40, "completion": "y"}, {"max_seq_length": 16, "overlong": "truncate"}, "too long"),
+        ({"prompt": "x", "completion": "y", "label": False}, {}, "labelled false"),
+        ({"input_ids": [1, 2], "labels": [1, -100]}, {}, "no target"),
+        ({"input_ids": []}, {}, "no target"),
+        ([user("q")], {}, "no target"),
+        ({"prompt": "x", "chosen": "y", "rejected": "y"}, {}, "identical"),
+        ({"prompt": "x", "chosen": "y", "rejected": "y</s>"}, {}, "identical"),
+        ({"chosen": TWO, "rejected": TWO}, {}, "identical"),
+        ({"prompt": "x", "chosen": "y", "rejected": " "}, {}, "empty"),
+        ({"chosen": TWO, "rejected": TWO[:3]}, {}, "empty"),
+        ({"prompt": [user("q")], "chosen": [bot("")], "rejected": [bot("x")]}, {}, "empty"),
+        ({"prompt": "x", "chosen": "y", "rejected": "z" * 9}, {"max_seq_length": 4}, "too long"),
+        ({"prompt": "x", "chosen": "yyy1", "rejected": "yyy2"}, {"max_seq_length": 4, "overlong": "truncate"}, "past"),
+    ],
+)
+def test_dropped_rows(instruct, row, options, reason):
+    result = encode(instruct, [row], **options)[0]
+    assert result.sequences == [] and reason in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "limit", "overlong", "expected"),
+    [
+        ({"prompt": "x", "completion": "yyy"}, 5, None, "x«yyy</s>»"),
+        ({"prompt": "x", "completion": "yyy"}, 4, "truncate", "x«yyy»"),
+        (TWO, 15, None, "u:q<e>a:«r<e>»"),
+        (TWO, 15, "truncate", "u:q<e>a:«r<e>»"),
+        (TWO, 7, "truncate", "u:q<e>a:«r»"),
+    ],
+)
+def test_length(instruct, row, limit, overlong, expected):
+    result = encode(instruct, [row], max_seq_length=limit, overlong=overlong)[0]
+    assert marked(instruct, result) == [expected]
+    is_cut = "</s>" not in expected
+    assert bool(result.notes) == is_cut
+    assert isinstance(encode(instruct, [row], max_seq_length=limit, overlong="error")[0], BadRow) == is_cut
+
+
+GOOD = {"prompt": "a", "completion": "b"}
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        (GOOD, {"prompt": "a", "completion": None}, "'completion' is missing or null"),
+        (GOOD, {"prompt": "a", "completion": "\ud800"}, "surrogate"),
+        (GOOD, {"prompt": [user("a")], "completion": "b"}, "should be text"),
+        (GOOD, 7, "should be an object"),
+        (GOOD | {"label": True}, GOOD | {"label": "maybe"}, "true or false"),
+        ({"text": "a"}, {"text": ["a"]}, "should be text"),
+        ({"input_ids": [1, 2]}, {"input_ids": [1, 2**40]}, "outside the vocabulary"),
+        ({"input_ids": [1, 2]}, {"input_ids": [1, -1]}, "outside the vocabulary"),
+        ({"input_ids": [1, 2]}, {"input_ids": [1, 2.5]}, "whole numbers"),
+        ({"input_ids": [1, 2]}, {"input_ids": [1, 2], "labels": [2]}, "one length"),
+        ({"input_ids": [1, 2]}, {"input_ids": [1, 2], "labels": [2, -100]}, "shifted"),
+        ({"chosen": "a b", "rejected": "a c"}, {"chosen": "b", "rejected": "c"}, "no prompt"),
+        ({"chosen": "a b", "rejected": "a c"}, {"chosen": {"a": 1}, "rejected": "c"}, "should be text"),
+        ({"chosen": TWO[:2], "rejected": [user("q"), bot("x")]}, {"chosen": TWO[:2], "rejected": TWO[2:]}, "part at"),
+        (TWO, TWO * 251, "1,004 messages"),
+        (TWO, [user("q"), {"role": "assistant", "content": None}], "needs a role and content"),
+        (TWO, [user("q"), bot("r", weight="high")], "weight"),
+        (TWO, [user([{"type": "image_url", "image_url": {}}]), bot("r")], "image_url"),
+        (TWO, ["q", "r"], "should be an object"),
+        (TWO, {"messages": "[{"}, "valid JSON"),
+    ],
+)
+def test_a_bad_row_leaves_its_neighbours_alone(instruct, good, bad, message):
+    before, error, after = encode(instruct, [good, bad, good])
+    assert isinstance(error, BadRow) and message in str(error)
+    assert marked(instruct, before) == marked(instruct, after) != []
+
+
+def test_detection_and_advice(base, instruct):
+    shape = formats.detect(GOOD | {"ID": 1, "system": "s"}, Options())
+    assert shape[:3] == ("prompt and reply", "sft", ("ID", "system"))
+    assert "--prompt_style chat" in formats.advice(shape, instruct, Options())[0]
+    assert formats.advice(shape, base, Options()) == []
+    assert formats.detect(GOOD | {"completion": None}, Options()).name == "prompt and reply"
+    assert formats.detect({"text": "a"}, Options()).kind == "text"
+    assert formats.detect({"text": "a"}, Options(response_template="a")).kind == "sft"
+    assert formats.detect({"chosen": "a", "rejected": "b"}, Options()).kind == "pairs"
+    with pytest.raises(BadRow, match="keys Q, the A.*--columns prompt=Q 'completion=the A'"):
+        formats.detect({"Q": "a", "the A": "b"}, Options())
+    with pytest.raises(UserError, match="--columns takes"):
+        formats.detect(GOOD, Options(columns=("promt=Q",)))
+
+
+def test_gpt2_documents():
+    tok = load(hub_folder("distilbert/distilgpt2"), {"eos_token_id": 50256})
+    results = encode(tok, [{"text": text} for text in ["", " = Valkyria Chronicles III = \n", ""]])
+    ids = [sequence.ids.tolist() for result in results for sequence in result.sequences]
+    assert ids == [[796, 569, 18354, 7496, 17740, 6711, 796, 220, 198, 50256]]
+
+
+def strings(value):
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return [value] if isinstance(value, str) else [text for item in items for text in strings(item)]
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "path", sorted([*SHARED.glob("formats/*"), *SHARED.glob("bench/*.jsonl")]), ids=lambda p: p.name
+)
+def test_public_files(base, path):
+    if path.suffix == ".parquet":
+        rows, base.size = pytest.importorskip("pyarrow.parquet").read_table(path).slice(0, 20).to_pylist(), 1 << 18
+    else:
+        with path.open(encoding="utf-8") as stream:
+            readers = {".csv": csv.DictReader, ".json": json.load, ".jsonl": lambda lines: map(json.loads, lines)}
+            rows = list(readers[path.suffix](stream))[:40]
+    results = encode(base, rows, columns=("prompt=Q", "completion=A", "chosen=response_j", "rejected=response_k"))
+    for row, result in zip(rows, results):
+        if "image" in path.name:
+            assert "image_url" in str(result)
+        elif path.suffix == ".parquet" or row.get("label") is False:
+            assert result == ([], ("labelled false" if "label" in row else "no target",))
+        else:
+            texts = marked(base, result)
+            assert {s.side for s in result.sequences} == (
+                {0, 1} if "pref" in path.name or "pairs" in path.name else {0}
+            )
+            assert all(text.endswith(("</s>»", "<|im_end|>»")) for text in texts)
+            whole = "".join(texts).replace("«", "").replace("»", "")
+            prose = [text for text in strings(row | {"tools": None}) if len(text) > 60 and text[0] not in "[{"]
+            assert all(text.replace("«", "").replace("»", "") in whole for text in prose)

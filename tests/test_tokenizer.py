@@ -1,0 +1,199 @@
+"""Loading, special tokens and the export, against `transformers`. The tiny tokenizers serve the row tests too."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+import tokenizers
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer
+
+from support import UserError, chat, tokenizer
+from support.options import Options
+
+CORPUS = ["the sunset is red\n\nsun set, sunset.\n\nsunset hello there assistant user system"] * 5
+STYLES = ["bytes", "spaced bytes", "metaspace", "prepend"]  # GPT-2, RoBERTa-like, and new and old Llama
+
+
+@cache
+def trained(style):
+    backend = tokenizers.Tokenizer(models.BPE(byte_fallback="bytes" not in style))
+    if "bytes" in style:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=style == "spaced bytes")
+        backend.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        backend.decoder = decoders.Replace("▁", " ")
+        alphabet = [*map(chr, range(33, 127)), "\n", "é"]
+    backend.train_from_iterator(CORPUS, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+    if style == "prepend":
+        backend.pre_tokenizer = None
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    return backend.to_str()
+
+
+def write_tokenizer(folder, style="bytes", special=(), ordinary=(), wrap="", **settings):
+    """`wrap` is the post-processor's pattern, such as "<s> $A"."""
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"} | settings
+    backend = tokenizers.Tokenizer.from_str(trained(style))
+    backend.add_special_tokens([*filter(None, [settings["bos_token"], settings["eos_token"]]), *special])
+    backend.add_tokens(list(ordinary))
+    if wrap:
+        ids = [(token, backend.token_to_id(token)) for token in wrap.split() if token != "$A"]
+        backend.post_processor = processors.TemplateProcessing(single=wrap, special_tokens=ids)
+    folder.mkdir(exist_ok=True)
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def load(folder, config=None, **options):
+    return tokenizer.load(folder, config or {}, Options(**options))
+
+
+def hub_folder(model):
+    if not isinstance(path := try_to_load_from_cache(model, "tokenizer.json"), str):
+        pytest.skip(f"{model} is not in the Hugging Face cache")
+    return Path(path).parent
+
+
+def exported(tok, tmp_path, model_type="llama"):
+    (folder := tmp_path / "export").mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    tok.save(folder)
+    assert load(folder).fingerprint() == tok.fingerprint()
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("wrap", ["", "<s> $A"])
+def test_a_prompt_is_encoded_as_transformers_does(tmp_path, style, wrap):
+    tok = load(write_tokenizer(tmp_path, style, wrap=wrap), {"bos_token_id": 5})
+    for text in ["sunset", " the sun\n", "a</s>b", ""]:
+        assert tok.encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert tok.encode("<s>sun").count(tok.added["<s>"]) == 1
+
+
+def test_a_prompt_gets_no_end_token_here_or_from_the_export(tmp_path):
+    tok = load(write_tokenizer(tmp_path, wrap="<s> $A </s>"))
+    assert tok.decode(tok.encode("sun")) == "<s>sun"
+    assert exported(tok, tmp_path).encode("sun") == tok.encode("sun")
+
+
+def test_saved_truncation_and_padding_are_switched_off(tmp_path):
+    path = write_tokenizer(tmp_path) / "tokenizer.json"
+    backend = tokenizers.Tokenizer.from_file(str(path))
+    backend.enable_truncation(8)
+    backend.enable_padding(length=64)
+    backend.save(str(path))
+    tok = load(tmp_path)
+    assert tok.decode(tok.encode("x" * 20)) == "x" * 20
+    exported(tok, tmp_path)
+    spec = json.loads((tmp_path / "export/tokenizer.json").read_text())
+    assert spec["truncation"] is None and spec["padding"] is None
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "expected", "new"),
+    [
+        ({}, {}, "</s></s>", 0),
+        ({"special": ["<|endoftext|>"]}, {"eot": "", "pad": ""}, "</s><|endoftext|>", 0),
+        ({"special": ["<pad>"], "pad_token": {"content": "<pad>"}}, {}, "</s><pad>", 0),
+        ({"eos_token": None}, {}, "<|endoftext|><|endoftext|>", 1),
+        ({}, {"eot": "<end>", "pad": "<pad>"}, "<end><pad>", 2),
+        ({}, {"eot": "<s>"}, "<s><s>", 0),
+    ],
+)
+def test_end_and_pad_tokens(tmp_path, files, options, expected, new):
+    tok = load(write_tokenizer(tmp_path, **files), **options)
+    assert (tok.decode([tok.eos_id, tok.pad_id]), len(tok.new_ids)) == (expected, new)
+    oracle = exported(tok, tmp_path)
+    assert (oracle.eos_token_id, oracle.pad_token_id) == (tok.eos_id, tok.pad_id)
+
+
+def test_the_config_names_the_end_token_only_if_it_looks_like_one(tmp_path):
+    end = load(write_tokenizer(tmp_path)).eos_id
+    (tmp_path / "tokenizer_config.json").unlink()
+    assert load(tmp_path, {"eos_token_id": [end, 3]}).eos_token == "</s>"
+    assert load(tmp_path, {"eos_token_id": 2}).eos_token == "<|endoftext|>"
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2", "gemma2", "gpt_neox", "phi3", "mistral"])
+def test_added_tokens_take_the_next_ids_once(tmp_path, model_type):
+    size = load(write_tokenizer(tmp_path)).size
+    tokens = ("<|a|>", "<|b|>", "<|a|>", "</s>", "sunset")
+    tok = load(tmp_path, {"vocab_size": size + 28}, add_special_tokens=tokens)
+    assert (tok.new_ids, tok.size) == ([size, size + 1], size + 2)
+    oracle = exported(tok, tmp_path, model_type)
+    assert len(oracle) == tok.size
+    for token in tokens:
+        assert oracle.encode(token) == tok.encode(token) and len(tok.encode(token)) == 1
+        assert token in oracle.all_special_tokens
+
+
+@pytest.mark.parametrize("in_vocab", [False, True])
+def test_reserved_slots_come_first(tmp_path, in_vocab):
+    slots = ["<|reserved_special_token_0|>", "<unused1>", "[control_2]", "<|dummy_3|>"]
+    write_tokenizer(tmp_path, special=slots, pad_token=slots[3], chat_template="[control_2]")
+    before = load(tmp_path)
+    if in_vocab:
+        spec = json.loads((tmp_path / "tokenizer.json").read_text())
+        spec["model"]["vocab"] |= before.added
+        (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    tokens = ("<a>", "<b>", "<c>")
+    tok = load(tmp_path, add_special_tokens=tokens)
+    assert tok.new_ids == [before.added[slots[0]], before.added[slots[1]], before.size]
+    oracle = exported(tok, tmp_path)
+    assert oracle.encode("".join(tokens)) == tok.new_ids and slots[0] not in oracle.get_vocab()
+    assert load(tmp_path, add_special_tokens=tokens, reuse_reserved_tokens=False).new_ids[0] == before.size
+
+
+def test_ids_beyond_the_embedding_are_new(tmp_path):
+    size = load(write_tokenizer(tmp_path)).size
+    assert load(tmp_path, {"vocab_size": size - 2}).new_ids == [size - 2, size - 1]
+
+
+def test_vocab_and_merges_alone(tmp_path):
+    whole = load(write_tokenizer(tmp_path / "whole"))
+    whole.backend.model.save(str(tmp_path))
+    (tmp_path / "added_tokens.json").write_text(json.dumps(whole.added))
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    assert load(tmp_path).encode("the sunset é</s>") == whole.encode("the sunset é</s>")
+
+
+def test_where_the_template_comes_from(tmp_path):
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    seen = [load(write_tokenizer(tmp_path, chat_template=named))]
+    for name in ("chat_template.jinja", "mine.jinja"):
+        (tmp_path / name).write_text(name)
+    seen += [load(tmp_path), load(tmp_path, chat_template=str(tmp_path / "mine.jinja"))]
+    assert [tok.template for tok in seen] == ["listed", "chat_template.jinja", "mine.jinja"]
+    assert len({tok.fingerprint() for tok in seen}) == 3
+
+
+def test_mistakes_are_named(tmp_path):
+    with pytest.raises(UserError, match="no tokenizer.json"):
+        load(tmp_path)
+    write_tokenizer(tmp_path)
+    with pytest.raises(UserError, match="absent.jinja"):
+        load(tmp_path, chat_template="absent.jinja")
+    with pytest.raises(UserError, match="empty"):
+        load(tmp_path, add_special_tokens=("",))
+    (tmp_path / "tokenizer.json").write_text("version https://git-lfs")
+    with pytest.raises(UserError, match="Cannot read a tokenizer"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"])
+def test_published_tokenizers(tmp_path, model):
+    config = json.loads(((folder := hub_folder(model)) / "config.json").read_text())
+    tok, source = load(folder, config, add_special_tokens=("<|user|>",)), AutoTokenizer.from_pretrained(folder)
+    text = "It costs $1,234.\n\n    Déjà vu<|endoftext|>"
+    assert (tok.encode(text), tok.eos_id) == (source.encode(text), source.eos_token_id)
+    chat.ensure_template(tok)
+    oracle, text = exported(tok, tmp_path, config["model_type"]), text + "<|user|> <|im_end|>"
+    assert oracle.encode(text) == tok.encode(text) and oracle.chat_template == tok.template
+    assert oracle.encode("<|user|>") == [len(source)]
