@@ -28,8 +28,13 @@ ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assi
 ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"}
 KEYS = {"from": "role", "value": "content", "text": "content", "function_call": "tool_calls"}
 KEYS |= {"reasoning": "reasoning_content", "thinking": "reasoning_content"}
+NOT_UNICODE = "its text holds a lone surrogate, which is not valid Unicode"
 STUB = {"role": "user", "content": "Zq0Zq"}
 as_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
+
+
+def is_unicode(text: str) -> bool:
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
 def lowered(value: Any, what: str = "a row") -> dict[str, Any]:
@@ -219,7 +224,9 @@ class Template:
 
     def escaped(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any, int]:
         """Break up the markers that a chat spells, and count them. A reply's own last end token is removed instead."""
-        if not self.markers.search(as_json([messages, tools])):
+        if not is_unicode(text := as_json([messages, tools])):
+            raise BadRow(NOT_UNICODE)
+        if not self.markers.search(text):
             return messages, tools, 0
         ending = re.compile(f"(?:{'|'.join(map(re.escape, self.stops))})\\s*\\Z")
         messages = [m | {"content": ending.sub("", m["content"])} if m["role"] == "assistant" else m for m in messages]

@@ -20,7 +20,6 @@ from support.tokenizer import ESCAPE, Tokenizer
 
 ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 FIELD = re.compile(r"\{\{\s*(.+?)\s*\}\}")
-SURROGATE = re.compile("[\ud800-\udfff]")
 IDENTICAL = "chosen and rejected are identical"
 FLAGS = ("true", "false")
 WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # as in a CSV cell
@@ -117,7 +116,7 @@ def plain(job: Job) -> list[Draft]:
 
 def conversation(job: Job, messages: list[chat.Message], start: int = 0) -> list[Draft]:
     """A draft for each assistant turn from `start` on. `merged` joins those that continue one another."""
-    template, drafts = chat.template(job.tok), []
+    template, drafts, limit = chat.template(job.tok), [], job.options.max_seq_length
     messages, tools, count = template.escaped(messages, chat.read_tools(job.row.get("tools")))
     job.notes += ["markers kept as text"] * bool(count)
     for index, message in enumerate(messages):
@@ -139,8 +138,8 @@ def conversation(job: Job, messages: list[chat.Message], start: int = 0) -> list
         texts = [end * (n > 0) + piece + end * (n < len(pieces) - 1) for n, piece in enumerate(pieces)]
         parts = [Part(text, 0.0, False, min(n, 1)) for n, text in enumerate(texts)]
         drafts.append(Draft([*parts, Part(reply, weight, True), Part([template.end_id], weight)], False))
-        if len(prompt) > 200 * (job.options.max_seq_length or len(prompt)):
-            break  # no token is that long, so neither this turn nor a later one fits
+        if limit and len(prompt) > 8 * limit and len(job.tok.encode(prompt)) > limit:
+            break  # this turn cannot fit, so the later ones need not be rendered
     if messages and messages[-1]["role"] != "assistant":
         job.notes.append("messages after the last reply left out")
     return drafts
@@ -396,7 +395,7 @@ def tokenize(parts: Iterable[Part], tok: Tokenizer) -> dict[tuple[str, bool], li
     """The ids of each distinct (text, joined), but for texts that are not valid Unicode."""
     groups: dict[Any, list[tuple[str, bool]]] = {}
     for text, is_joined in {(part.text, part.joined) for part in parts if isinstance(part.text, str)}:
-        if text.isascii() or not SURROGATE.search(text):
+        if chat.is_unicode(text):
             groups.setdefault(tok.variant(is_joined, ESCAPE in text), []).append((text, is_joined))
     ids = {}
     for backend, keys in groups.items():
@@ -410,7 +409,7 @@ def assembled(job: Job, draft: Draft, known: dict[tuple[str, bool], list[int]]) 
     spans = []
     for text, weight, is_joined, skip in draft.parts:
         if (more := known.get((text, is_joined)) if isinstance(text, str) else text) is None:
-            raise BadRow("its text holds a lone surrogate, which is not valid Unicode")
+            raise BadRow(chat.NOT_UNICODE)
         ids += more[skip:]
         if weight:
             spans.append((len(ids) - len(more), len(ids), weight))

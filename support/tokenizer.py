@@ -98,14 +98,14 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """The generic class is named, since a family's own class may rebuild parts of tokenizer.json in its own way."""
-        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        spec = json.loads(self.backend.to_str())
+        if (merges := spec["model"].get("merges")) and not any(" " in part for pair in merges for part in pair):
+            spec["model"]["merges"] = [" ".join(pair) for pair in merges]  # `tokenizers` before 0.20 reads only this
+        (folder / "tokenizer.json").write_text(json.dumps(spec, ensure_ascii=False), encoding="utf-8")
         special = [token for token in self.special if token not in self.named.values()]
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": False,
-            "additional_special_tokens": [token for token in special if not RESERVED.fullmatch(token)],
-        }
+        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+        settings["additional_special_tokens"] = [token for token in special if not RESERVED.fullmatch(token)]
         if self.template:
             settings["chat_template"] = self.template  # older readers look here, newer ones in the file
             (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8", newline="")

@@ -195,6 +195,7 @@ def test_dropped_rows(instruct, row, options, reason):
         ({"prompt": "x", "completion": "yyy"}, 4, "truncate", "x«yyy»"),
         (TWO, 15, None, "u:q<e>a:«r<e>»"),
         (TWO, 15, "truncate", "u:q<e>a:«r<e>»"),
+        (TWO * 250, 15, None, "u:q<e>a:«r<e>»"),
         (TWO, 7, "truncate", "u:q<e>a:«r»"),
     ],
 )
@@ -230,6 +231,7 @@ GOOD = {"prompt": "a", "completion": "b"}
         (TWO, [user("q"), {"role": "assistant", "content": None}], "needs a role and content"),
         (TWO, [user("q"), bot("r", weight="high")], "weight"),
         (TWO, [user([{"type": "image_url", "image_url": {}}]), bot("r")], "image_url"),
+        (TWO, [user("\udc00"), bot("r")], "surrogate"),
         (TWO, ["q", "r"], "should be an object"),
         (TWO, {"messages": "[{"}, "valid JSON"),
     ],

@@ -94,6 +94,7 @@ def test_saved_truncation_and_padding_are_switched_off(tmp_path):
     exported(tok, tmp_path)
     spec = json.loads((tmp_path / "export/tokenizer.json").read_text())
     assert spec["truncation"] is None and spec["padding"] is None
+    assert isinstance(spec["model"]["merges"][0], str)  # the form that old readers know
 
 
 @pytest.mark.parametrize(
