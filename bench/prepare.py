@@ -22,8 +22,8 @@ from huggingface_hub import snapshot_download
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from support import cache, read_json, sources, tokenizer  # noqa: E402
-from support.options import Options  # noqa: E402
+from support import cache, read_json, sources, tokenizer
+from support.options import Options
 
 MAX_LENGTH = 2048
 
@@ -51,7 +51,7 @@ def bare(model: Path, path: Path) -> tuple[float, int]:
 
     tok = AutoTokenizer.from_pretrained(model)
     chats = [json.loads(line)["messages"] for line in path.read_text().splitlines()]
-    texts = tok.apply_chat_template(chats, tokenize=False)
+    texts: Any = tok.apply_chat_template(chats, tokenize=False)
     start = time.perf_counter()
     encodings = tok.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
     return time.perf_counter() - start, sum(map(len, encodings))
@@ -78,7 +78,8 @@ def trl(model: Path, path: Path, processes: int) -> tuple[float, int]:
     network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model, num_hidden_layers=1))
     workers = processes if processes > 1 else None
     settings = SFTConfig(scratch, max_length=MAX_LENGTH, dataset_num_proc=workers, use_cpu=True, report_to="none")
-    trainer = Timed(network, settings, train_dataset=rows, processing_class=AutoTokenizer.from_pretrained(model))
+    tok = AutoTokenizer.from_pretrained(model)
+    trainer: Any = Timed(network, settings, train_dataset=rows, processing_class=tok)
     return loading + trainer.seconds, sum(map(len, trainer.train_dataset["input_ids"]))
 
 

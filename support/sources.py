@@ -81,7 +81,6 @@ def choose(source: str, folder: str, found: list[str]) -> tuple[list[str], tuple
 @contextmanager
 def locked(path: Path, task: str) -> Iterator[bool]:
     """Wait for a lock that dies with its holder. Where the file system has none, go on without, and yield False."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path, fallback_to_soft=False)  # a soft lock would outlive a killed holder
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
@@ -136,6 +135,8 @@ def fetch_http(url: str, folder: Path) -> list[File]:
 
     query = request.Request(parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": "plaintune"})
     with request.urlopen(query, timeout=60) as reply:
+        if reply.peek(64).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            raise ValueError("this is a web page. Give the link to the raw file.")
         version = reply.headers["ETag"] or reply.headers["Last-Modified"]
         return [File(re.split("[?#]", url)[0], store(folder / "copy", version and f"{version} {reply.length}", save))]
 
@@ -218,7 +219,7 @@ def decoded(stream: Any, notes: Counter[str]) -> TextIO:
     block = next((block + stream.read(4) for block in blocks if not block.isascii() or b"\0" in block[:2]), b"")
     encoding = next((name for name, start in STARTS.items() if re.match(start, block, re.DOTALL)), None)
     foreign = len(block) - len(block.decode("ascii", "ignore"))
-    if not encoding and len(block) - len(block.decode("utf-8", "ignore").encode()) > foreign / 4:
+    if not encoding and len(block) - len(block.decode("utf-8", "ignore").encode()) > foreign / 2:
         # Western text has an accent here and there. Long runs mean another script, whose code pages all look alike.
         if sum(map(len, re.findall(rb"[\x80-\xff]{4,}", block))) > foreign / 4 or b"\0" in block:
             raise ValueError("it is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 (iconv -f ITS_OWN -t utf-8).")

@@ -106,6 +106,18 @@ def test_a_name_keeps_its_type_and_loses_its_signature(server, tmp_path):
     assert sources.container(file) == "csv" and "secret" not in file.name
 
 
+def test_a_web_page_is_not_taken_for_the_file(server, tmp_path):
+    server.files["/a.txt"] = b"\n<!DOCTYPE html><title>Sign in</title>"
+    with pytest.raises(UserError, match="raw file"):
+        contents(server.url + "/a.txt", tmp_path)
+
+
+def test_a_cache_that_cannot_be_written_is_an_error(server, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="Not a directory"):
+        contents(server.url + "/a.jsonl", tmp_path / "file")
+
+
 def locate_elsewhere(urls, cache, blocked=(), **environment):
     """What `locate` gives in a new process, since libraries read their settings on import."""
     script = f"""
