@@ -1,0 +1,242 @@
+"""Make a model ready to train: precision, `no_init`, LoRA, FSDP, and then its weights, with new rows for new tokens."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from model import Decoder, Linear, Table
+from support import UserError, model_files, ranks, weights
+from support.model_files import Blueprint
+from support.options import Options
+
+
+def choose_hardware(options: Options) -> tuple[torch.device, Options]:
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and ranks.size() == 1}
+    kind = options.device if options.device != "auto" else next((name for name in found if found[name]), "cpu")
+    count = torch.cuda.device_count() if kind == "cuda" else ranks.per_node() * found.get(kind, True)
+    if ranks.per_node() > count:
+        advice = f"Use --nproc_per_node {count}, or --device cpu." if count else "Use --device cpu."
+        raise UserError(f"There are {ranks.per_node()} ranks on this node, but {count} usable {kind} devices. {advice}")
+    device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)) if kind == "cuda" else None)  # type: ignore[arg-type]
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cuda.matmul.allow_tf32 = options.tf32
+        best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    else:  # emulated bf16 is tens of times slower than fp32
+        best = "bf16" if kind == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+    agreed = ranks.gather(best)
+    shard_size = options.shard_size or ranks.per_node()
+    if ranks.size() % shard_size:
+        raise UserError(f"--shard_size is {shard_size}, which does not divide the {ranks.size()} ranks.")
+    if options.attention == "flex" and kind != "cuda":
+        raise UserError("--attention flex needs CUDA: elsewhere it has no backward pass. Use --attention portable.")
+    return device, replace(
+        options,
+        device=kind,
+        precision=max(agreed) if options.precision == "auto" else options.precision,  # bf16 < fp16 < fp32
+        attention=("flex" if kind == "cuda" else "portable") if options.attention == "auto" else options.attention,
+        compile=kind == "cuda" if options.compile is None else options.compile,
+        shard_size=shard_size,
+    )
+
+
+def autocast(model: Decoder, device: torch.device) -> torch.autocast:
+    """A cache of cast weights would hold a second copy of the model."""
+    return torch.autocast(device.type, model.dtype, enabled=model.dtype != torch.float32, cache_enabled=False)
+
+
+@contextmanager
+def no_init() -> Iterator[None]:
+    """Modules made in here have shapes but no memory, so a model of any size is built at once."""
+    with torch.device("meta"):
+        yield
+
+
+class LoraLinear(Linear):
+    def __init__(self, base: Linear, rank: int, scale: float, dropout: float) -> None:
+        super().__init__(base.inputs, base.outputs, base.bias is not None, base.transposed)
+        self.requires_grad_(False)
+        self.scale, self.dropout = scale, nn.Dropout(dropout)
+        self.lora_A = nn.Parameter(torch.empty(rank, base.inputs))
+        self.lora_B = nn.Parameter(torch.empty(base.outputs, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addmm(super().forward(x), F.linear(self.dropout(x), self.lora_A), self.lora_B.T, alpha=self.scale)
+
+
+class TokenRows(Table):
+    """A frozen table with a few rows replaced by trainable ones, so that the others get no decay and no Adam state."""
+
+    def __init__(self, base: Table, ids: list[int], device: torch.device) -> None:
+        super().__init__(base.config, len(base.weight), base.bias is not None)
+        self.requires_grad_(False)
+        self.rows = nn.Parameter(torch.empty(len(ids), base.config.width))
+        self.ids = torch.tensor(ids, device=device)
+        self.slots = torch.full((len(base.weight),), -1, device=device)
+        self.slots[self.ids] = torch.arange(len(ids), device=device)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        slots = self.slots[ids]
+        return torch.where(slots[:, None] < 0, super().lookup(ids), F.embedding(slots.clamp(min=0), self.rows))
+
+    def project(self, hidden: Tensor) -> Tensor:
+        own = F.linear(hidden, self.rows, None if self.bias is None else self.bias[self.ids])
+        return super().project(hidden).index_copy(1, self.ids, own)
+
+
+def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder:
+    """The model on the meta device. Trainable weights are fp32, and frozen ones are in the compute type."""
+    with no_init():
+        model: Any = Decoder(blueprint.config, weights.DTYPES[options.precision], options.dropout)
+        model.requires_grad_(not options.lora_rank)
+        for name in blueprint.adapted:
+            base = model.get_submodule(name)
+            model.set_submodule(name, LoraLinear(base, options.lora_rank, blueprint.scale, options.lora_dropout))
+        for name, ids in blueprint.rows.items():
+            model.set_submodule(name, TokenRows(model.get_submodule(name), ids, device))
+    for name in blueprint.unfrozen:
+        model.get_submodule(name).requires_grad_()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else model.dtype)
+    model_files.check(blueprint, dict(model.named_parameters()))
+    return model
+
+
+def distribute(model: Any, options: Options, device: torch.device) -> None:
+    """Compile, checkpoint and shard from outside, and give each rank the memory for its own slices."""
+    for block in model.blocks:
+        if options.compile:  # all blocks share the two graphs
+            block.before_attention = torch.compile(block.before_attention, fullgraph=True)
+            block.after_attention = torch.compile(block.after_attention, fullgraph=True)
+        if options.gradient_checkpointing:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if options.compile or options.attention == "flex":
+        torch._dynamo.config.recompile_limit = 64  # training and evaluation, a fixed and a variable length, windows
+    if torch.distributed.is_initialized():
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        shards = options.shard_size or 1
+        mesh = init_device_mesh(device.type, (ranks.size() // shards, shards), mesh_dim_names=("replicate", "shard"))
+        mesh = mesh["shard"] if shards == ranks.size() else mesh
+        policy = MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False)  # RoPE's angles stay fp32
+        for block in model.blocks:
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=block is not model.blocks[-1])
+        fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        for block, following in zip(model.blocks, model.blocks[1:]) if device.type == "cuda" else ():
+            block.set_modules_to_forward_prefetch([following])
+    model.to_empty(device=device)
+
+
+@contextmanager
+def evaluating(model: Any, device: torch.device) -> Iterator[None]:
+    """Not inference_mode, which would break FSDP's next training pass."""
+    model.eval()
+    with torch.no_grad(), autocast(model, device):
+        yield
+    model.train()
+    for module in model.modules():
+        if hasattr(module, "reshard"):  # with no backward pass, FSDP would leave rounded copies in place
+            module.reshard()
+
+
+def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None = None) -> None:
+    """Each rank reads only its own rows of each parameter."""
+    saved = model_files.stored_in(resumed, blueprint.config) if resumed else {}
+    for name, parameter in model.named_parameters():
+        start = partial(initial, blueprint, name, parameter.shape, seed)
+        weights.fill(parameter, saved[name].read if name in saved else start)
+
+
+def initial(blueprint: Blueprint, name: str, shape: Iterable[int], seed: int, start: int, stop: int) -> Tensor:
+    """Some rows of a parameter as training starts. New weights are drawn whole, so the rank count changes nothing."""
+    (module, leaf), config, stored = name.rsplit(".", 1), blueprint.config, blueprint.stored.get(name)
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    if leaf == "rows":
+        table, known = f"{module}.weight", model_files.adapter_rows(blueprint, module)
+        rows = token_rows(blueprint, table, blueprint.rows[module], seed)
+        if stored:
+            rows[[blueprint.rows[module].index(i) for i in known]] = stored.read().float()
+        return rows[start:stop]
+    if stored and module in ("embed", "head"):
+        new = [i for i in model_files.new_ids(blueprint, name) if start <= i < stop]
+        if not new:
+            return stored.read(start, stop)
+        rows, old = torch.empty(stop - start, *stored.shape[1:]), stored.read(start, stop)
+        rows[: len(old)] = old
+        rows[[i - start for i in new]] = token_rows(blueprint, name, new, seed)
+        return rows
+    if stored:
+        return stored.read(start, stop)
+    drawn = torch.zeros(*shape)
+    if leaf == "lora_A":  # as peft draws it
+        drawn.uniform_(-(drawn.shape[1] ** -0.5), drawn.shape[1] ** -0.5, generator=generator)
+    elif leaf == "weight" and module.endswith("norm"):
+        drawn += config.norm != "gemma"
+    elif leaf == "weight":  # as in GPT-2, what adds to the residual stream shrinks with depth
+        depth = 2 * len(config.layers) if module.endswith((".out", ".down")) else 1
+        drawn.normal_(0, config.init_std / depth**0.5, generator=generator)
+    return drawn[start:stop]
+
+
+def token_rows(blueprint: Blueprint, name: str, ids: list[int], seed: int) -> Tensor:
+    """Rows of an embedding or head. A new one starts near the mean row, so that it is no likelier than other tokens."""
+    stored, new = blueprint.stored[name], set(model_files.new_ids(blueprint, name))
+    sums = torch.zeros(2, *stored.shape[1:])
+    for start in range(0, stored.shape[0], model_files.ROWS) if new.intersection(ids) else ():
+        part = stored.read(start, start + model_files.ROWS).float()
+        sums += torch.stack([part.sum(0), part.square().sum(0)])
+    mean, square = sums / stored.shape[0]
+    spread = 0.1 * (square - mean**2).clamp(min=0).sqrt()  # enough to tell new tokens apart
+
+    def row(i: int) -> Tensor:
+        noise = torch.randn(
+            mean.shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{seed} {name} {i}".encode()))
+        )
+        return mean + spread * noise if i in new else stored.read(i, i + 1)[0].float()
+
+    return torch.stack([row(i) for i in ids])
+
+
+def save(model: Decoder, blueprint: Blueprint, options: Options, folder: Path) -> None:
+    """What a checkpoint holds of the model: exact, and loadable as it is."""
+    if options.lora_rank:
+        model_files.write_adapter(folder, blueprint, dict(model.named_parameters()), options)
+    else:
+        model_files.write_model(folder, blueprint, dict(model.named_parameters()), torch.float32)
+
+
+def export(model: Decoder, blueprint: Blueprint, options: Options, folder: Path) -> None:
+    parameters: dict[str, Tensor] = dict(model.named_parameters())
+    dtype = model_files.export_dtype(blueprint, options)
+    if not options.lora_rank:
+        return model_files.write_model(folder, blueprint, parameters, dtype)
+    ranks.on_first((folder / "adapter").mkdir)
+    save(model, blueprint, options, folder / "adapter")
+    trained = {name: weights.whole(tensor).cpu() for name, tensor in parameters.items() if tensor.requires_grad}
+
+    def merged(name: str) -> Tensor:
+        """From the source's own weights, not from their copy in the compute type: summed in fp32, rounded once."""
+        (module, leaf), shape = name.rsplit(".", 1), parameters[name].shape
+        weight = (
+            trained[name] if name in trained else initial(blueprint, name, shape, options.seed, 0, shape[0]).float()
+        )
+        if leaf == "weight" and module in blueprint.adapted:
+            update = blueprint.scale * trained[f"{module}.lora_B"] @ trained[f"{module}.lora_A"]
+            return weight + (update.T if blueprint.config.transposed else update)
+        if leaf == "weight" and module in blueprint.rows:
+            return weight.index_copy(0, torch.tensor(blueprint.rows[module]), trained[f"{module}.rows"])
+        return weight
+
+    if options.merge:
+        model_files.write_model(folder, blueprint, parameters, dtype, merged)

@@ -1,0 +1,143 @@
+"""What a run needs, by formula: memory, disk and FLOPs. Sizes are never found by trial, which would hang ranks."""
+
+import os
+import resource
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from support import UserError, log, ranks, weights
+from support.options import Options
+
+MIB = 2**20
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}  # dense bf16
+
+
+@dataclass(frozen=True)
+class Need:
+    """Bytes on one rank, beyond what the process holds before it has a model."""
+
+    state: float  # weights, gradients and Adam's moments
+    working: float  # gathered layers, whole gradients, and a chunk of logits
+    per_token: float
+    saving: float  # at a save there are no gradients or activations, but a file's worth of whole tensors
+
+    def peak(self, tokens: int) -> float:
+        return max(self.state + self.working + self.per_token * tokens, self.saving)
+
+
+def sizes(parameters: Any) -> tuple[int, int]:
+    """How many numbers are trained, and how many frozen."""
+    counts = [0, 0]
+    for parameter in parameters:
+        counts[not parameter.requires_grad] += parameter.numel()
+    return counts[0], counts[1]
+
+
+def need(model: Any, options: Options, chunk: int, sharded: bool) -> Need:
+    """`chunk` is the number of targets whose logits are held at once."""
+    config, byte, shards = model.config, model.dtype.itemsize, options.shard_size or 1
+    (trained, frozen), block = sizes(model.parameters()), sizes(model.blocks[0].parameters())
+    root, head = (
+        (trained - block[0] * len(model.blocks), frozen - block[1] * len(model.blocks)),
+        model.head or model.embed,
+    )
+    state = (16 * trained + byte * frozen) / shards
+    working = chunk * config.vocab * (12 + byte) + sizes(head.parameters())[0] * (4 + byte)
+    if sharded:  # the root stays gathered; a block is gathered while the next arrives; gradients are reduced in fp32
+        working += byte * (2 * sum(root) + 3 * sum(block)) + (4 + byte) * (root[0] + block[0])
+    elif byte < 4:  # autocast's copies are kept for the backward pass
+        working += byte * (root[0] + block[0] if options.gradient_checkpointing else trained)
+    attention, gated = (
+        config.head_size * (config.heads + config.kv_heads),
+        "up" not in config.names or "gate" in config.names,
+    )
+    norms = sum(name in config.names for name in ("attn_norm", "attn_post_norm", "mlp_norm", "mlp_post_norm"))
+    normed = norms * config.width + attention * ("q_norm" in config.names)
+    layer = byte * (2 * config.width + 3 * attention + config.mlp_width * (4 if gated else 2))
+    layer += normed * (byte if options.compile else 8)
+    kept = byte * config.width if options.gradient_checkpointing else layer
+    saving = state - 4 * trained / shards + min(weights.FILE_BYTES, 4 * trained + byte * frozen) * 1.25
+    return Need(state, working, len(model.blocks) * kept + 2 * layer, saving)
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError, IndexError):
+        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+        group = Path("/sys/fs/cgroup")  # a container's or a job's limit; its page cache can be reclaimed
+        used = int((group / "memory.stat").read_text().split("anon ")[1].split()[0])
+        free = min(free, int((group / "memory.max").read_text()) - used)
+    return free / ranks.per_node()
+
+
+def peak_mib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / MIB
+    with suppress(OSError, IndexError):  # getrusage would count the parent's peak too
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (MIB if sys.platform == "darwin" else 1024)
+
+
+def fit(model: Any, options: Options, device: torch.device, chunk: int, longest: int, step: int) -> Options:
+    """Choose the micro-batch size and activation checkpointing. `longest` and `step` are tokens: an example's, a step's."""
+    free, sharded = 0.92 * min(ranks.gather(free_bytes(device))), torch.distributed.is_initialized()
+    largest = 16384 if device.type == "cuda" else 2048  # past these, a longer row is no faster
+    limits = [options.micro_batch_tokens] if options.micro_batch_tokens else [largest >> i for i in range(7)]
+    modes = [False, True] if options.gradient_checkpointing is None else [options.gradient_checkpointing]
+    choices = [replace(options, gradient_checkpointing=on, micro_batch_tokens=n) for on in modes for n in limits]
+    # Recomputing costs a third more, and rows much shorter than an eighth of the largest cost more than that.
+    for choice in sorted(choices, key=lambda choice: (choice.micro_batch_tokens or 0) < largest // 8):
+        tokens = max(min(choice.micro_batch_tokens or 0, step // ranks.size() + longest), longest)
+        needed = need(model, choice, min(chunk, tokens), sharded)
+        if needed.peak(tokens) <= free:
+            break
+    else:
+        advice = (
+            "Use more ranks, a larger --shard_size, --lora_rank, or a lower --max_seq_length or --micro_batch_tokens."
+        )
+        sizes = f"about {needed.peak(tokens) / MIB:,.0f} MiB on each rank, and {free / MIB:,.0f} MiB are usable"
+        raise UserError(f"This run does not fit in memory: it needs {sizes}. {advice}")
+    held = 0 if device.type == "cuda" else peak_mib(device)
+    log.say(
+        f"Memory: about {held + needed.peak(tokens) / MIB:,.0f} MiB on each rank ({needed.state / MIB:,.0f} for weights"
+        f" and optimizer), of {held + free / MIB:,.0f} usable; micro-batches of up to {choice.micro_batch_tokens:,} tokens"
+        f"; activation checkpointing {'on' if choice.gradient_checkpointing else 'off'}"
+    )
+    return choice
+
+
+def check_disk(model: Any, options: Options, saves: int, export_bytes: int) -> None:
+    """`saves` is how many checkpoints are planned. One more than the limit exists while the newest is written."""
+    (trained, frozen), folder = sizes(model.parameters()), Path(options.output_dir)
+    kept = min(saves, options.save_total_limit or saves)
+    export = export_bytes * (trained + frozen) * (options.merge or not options.lora_rank)
+    needed = 12 * trained * kept + max(export, 12 * trained * (saves > kept))
+    ours = ranks.on_first(lambda: sum(path.stat().st_size for path in folder.rglob("*.safetensors")))
+    free = ranks.on_first(lambda: shutil.disk_usage(folder).free) + ours
+    log.say(
+        f"Disk: about {needed / MIB:,.0f} MiB in {folder} ({12 * trained / MIB:,.0f} a checkpoint), of {free / MIB:,.0f} free"
+    )
+    if needed > free:
+        raise UserError(f"{folder} has too little room. Free some, choose another disk, or lower --save_total_limit.")
+
+
+def flops(model: Any, tokens: int, targets: int, keys_seen: int) -> float:
+    """Of the matmuls in one forward and backward pass. Recomputation does not count."""
+    config, (trained, frozen) = model.config, sizes(model.blocks[0].parameters())
+    head = sizes((model.head or model.embed).parameters())
+    attention = 12 * config.heads * config.head_size * keys_seen
+    return len(model.blocks) * ((6 * trained + 4 * frozen) * tokens + attention) + (6 * head[0] + 4 * head[1]) * targets
+
+
+def peak_flops(device: torch.device) -> float:
+    """Of all ranks together; 0 where it is not known."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((1e12 * rate * ranks.size() for model, rate in PEAK_TFLOPS.items() if model in name), 0.0)

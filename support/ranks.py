@@ -1,0 +1,109 @@
+"""The processes of a job: joining them, agreeing among them, and ending all of them with one message."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from support import UserError
+
+T = TypeVar("T")
+OUT_OF_MEMORY = """Out of memory. Lower --micro_batch_tokens or --max_seq_length, or use --gradient_checkpointing, \
+--lora_rank or more ranks. Checkpoints are untouched, and the same command with new memory options resumes."""
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def per_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", size()))
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank. It travels over gloo, which waits as long as it takes."""
+    values = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_first(function: Callable[[], T]) -> T:
+    """Wait for all ranks, run `function` on the first, and give all of them its result."""
+    gather(None)
+    return gather(function() if rank() == 0 else None)[0]  # type: ignore[return-value]
+
+
+def add_up(tensor: torch.Tensor) -> torch.Tensor:
+    if size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def catch_signals() -> list[int]:
+    """From now on a request to stop is only noted, in the list returned. A second Ctrl-C stops at once."""
+    caught: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in caught and not dist.is_initialized():  # torchrun repeats signals
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    for name in ("SIGTERM", "SIGUSR1", "SIGINT"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), note)
+    return caught
+
+
+def launch(main: Callable[[], int | None]) -> NoReturn:
+    """Run a script, alone or under torchrun. A user's mistake is printed once, and the exit status is 2."""
+    store = None
+    try:
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            patience = timedelta(days=7)  # one rank may prepare data for hours; a rank that dies is noticed at once
+            store, index, count = next(dist.rendezvous("env://"))
+            store = dist.PrefixStore(f"plaintune{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
+            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+            dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=patience)
+        status = main() or 0
+        gather(None)
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # as in `python data.py ... | head`
+        os._exit(141)
+    except Exception as error:
+        fail(error, store)
+    if store is not None:
+        dist.destroy_process_group()
+    sys.exit(status)
+
+
+def fail(error: Exception, store: Any) -> NoReturn:
+    memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    expected, first = memory or isinstance(error, UserError | OSError), True
+    if store is not None:
+        with contextlib.suppress(RuntimeError):  # the store goes with the node that serves it
+            earlier = store.add("errors", int(expected)) - int(expected)
+            first = earlier == 0  # else this is the same mistake, or the broken connection that followed it
+            if not first:
+                store.wait(["printed"], timedelta(seconds=10))  # torchrun kills all ranks as soon as one exits
+    if first and not expected:
+        raise error
+    sys.stdout.flush()
+    if first:
+        print(f"error: {OUT_OF_MEMORY if memory else error}", file=sys.stderr, flush=True)
+    if store is None:
+        sys.exit(2)
+    with contextlib.suppress(RuntimeError):
+        store.set("printed", "")
+    os._exit(2)  # an orderly exit would wait for ranks that are inside a collective

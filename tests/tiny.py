@@ -1,0 +1,191 @@
+"""Tiny random models, small data files, and a quick way to run the scripts on any number of ranks."""
+
+import json
+import multiprocessing
+import os
+import random
+import socket
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public files in ../shared/data are absent")
+EOS, VOCAB = 256, 257  # a token for each byte, and <|endoftext|>
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+WORDS = "red green blue stone river cloud seven north quiet paper".split()  # noqa: SIM905
+
+# Ranks are forked from a process that has imported torch already, which saves seconds a run.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest"])
+
+
+def write_tokenizer(folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(["<|endoftext|>"])
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def make_model(folder, family="llama", dtype=torch.float32, **settings):
+    """Every weight is far from its default, so that a norm or a bias that is left out changes the logits."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = SMALL | {"vocab_size": VOCAB, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
+    if family in ("gpt2", "gptj"):
+        sizes |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+        sizes |= {"rotary_dim": 4} if family == "gptj" else {}
+    else:
+        sizes |= {"intermediate_size": 48} | ({} if family == "gpt_neox" else {"num_key_value_heads": 2})
+        sizes |= {"head_dim": 16} if family.startswith(("gemma", "glm", "qwen3")) else {}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * (0.3 if parameter.ndim == 1 else 0.15))
+    model.to(dtype).save_pretrained(folder)
+    write_tokenizer(Path(folder))
+    return Path(folder)
+
+
+def oracle(folder, **settings):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **settings)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def make_rows(count, pairs=False, seed=0):
+    """Of very different lengths. Two prompts in three share a long start."""
+    rng, rows = random.Random(seed), []
+
+    def words(most):
+        return " ".join(rng.choices(WORDS, k=rng.randint(1, most)))
+
+    for index in range(count):
+        prompt = ("Answer in plain words. " if index % 3 else "") + f"{index} {words(4)}?"
+        replies = {"chosen": f" yes {words(6)}", "rejected": f" no {words(9)}"} if pairs else {"completion": f" {words(9)}"}
+        rows.append({"prompt": prompt} | replies)
+    return rows
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def logged(folder, key="loss"):
+    return [line[key] for line in read_lines(Path(folder) / "metrics.jsonl") if key in line]
+
+
+def weights_in(folder, pattern="*model*.safetensors"):
+    tensors = {name: value for path in sorted(Path(folder).glob(pattern)) for name, value in load_file(path).items()}
+    assert tensors, f"{folder} has no weights"
+    return tensors
+
+
+@dataclass
+class Result:
+    statuses: list  # one for each rank
+    output: str  # of all ranks, standard error included
+
+
+def one_rank(script, arguments, environment, output, before):
+    os.environ.clear()
+    os.environ.update(environment)
+    with open(output, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    torch.set_num_threads(1)
+    sys.modules["matplotlib"] = None  # a plot for each run would double the tests' time
+    sys.argv = [script, *arguments]
+    main = import_module(script).main
+    if before:
+        before()
+    import_module("support.ranks").launch(main)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def flags(options):
+    """Of a dict, where a list stands for several values."""
+    pairs = [(f"--{name}", *(value if isinstance(value, list) else [value])) for name, value in options.items()]
+    return [str(part) for pair in pairs for part in pair]
+
+
+def start(script, options, output, ranks=0, before=None):
+    """The processes of `python SCRIPT.py`, or with `ranks` of torchrun. Each first calls `before`, if given."""
+    group = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    settings = [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)] or [{}]
+    environments = [dict(os.environ) | {name: str(value) for name, value in one.items()} for one in settings]
+    processes = [FORKS.Process(target=one_rank, args=(script, flags(options), e, output, before)) for e in environments]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def run(script, *, ranks=0, before=None, status=0, **options):
+    """Run a script to its end, and check that every rank exits with `status`, unless that is None."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        processes = start(script, {"device": "cpu", "precision": "fp32"} | options, output.name, ranks, before)
+        try:
+            for process in processes:
+                process.join(400)
+            result = Result([process.exitcode for process in processes], output.read())
+        finally:
+            for process in processes:
+                process.kill()
+    assert status is None or set(result.statuses) == {status}, f"{result.statuses}\n{result.output}"
+    assert status is None or "Traceback" not in result.output, result.output
+    return result
+
+
+train = partial(run, "train")
+
+
+def loaded(model, device="cpu", **options):
+    """Our decoder with its weights, in this process; its blueprint; and the options."""
+    import model_utils
+    from support import hub, model_files, tokenizer
+    from support.options import parse
+
+    device, parsed = model_utils.choose_hardware(parse(flags({"model": model, "device": device, "precision": "fp32"} | options)))
+    origin = hub.locate(parsed, weights=True)
+    parsed = hub.fitted(parsed, origin)
+    blueprint = model_files.draw_up(origin, tokenizer.load(origin.tokenizer, origin.config, parsed), parsed, [])
+    decoder = model_utils.build(blueprint, parsed, device)
+    model_utils.distribute(decoder, parsed, device)
+    model_utils.load(decoder, blueprint, parsed.seed)
+    return decoder, blueprint, parsed
+
+
+def logits_of(decoder, sequences):
+    """For each sequence, from one packed row with its prefixes shared."""
+    import numpy as np
+
+    import masks
+
+    forest = masks.lay_out([np.array(ids) for ids in sequences])
+    inputs = map(torch.from_numpy, (forest.tokens, forest.position, np.concatenate(forest.paths)))
+    logits = decoder(*inputs, masks.portable(forest, torch.device("cpu")), lambda head, hidden: head.logits(hidden))
+    return logits.split([len(ids) for ids in sequences])

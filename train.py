@@ -1,0 +1,336 @@
+"""Fine-tune a Hugging Face language model. With neither --model nor --data, run the demo.
+
+python train.py --model M --data F [options]
+torchrun --nproc_per_node 8 train.py --model M --data F [options]
+"""
+
+from support.options import Options, answer_help, parse
+
+if __name__ == "__main__":
+    answer_help(__doc__)
+
+import gc
+import hashlib
+import math
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import data
+import generate
+import losses
+import masks
+import model_utils
+import report
+from support import UserError, budget, chat, checkpoint, hub, log, model_files, ranks
+from support.model_files import Blueprint
+
+
+@dataclass(frozen=True)
+class Run:
+    options: Options
+    device: torch.device
+    blueprint: Blueprint
+    model: Any  # a Decoder, which FSDP gives more methods
+    dataset: data.Dataset
+    held_out: list[data.Dataset]
+    plan: data.Plan
+    prompts: list[list[int]]
+
+    def feed(self, dataset: data.Dataset, steps: Iterable[Any]) -> Iterator[tuple[list[data.Batch], data.Totals]]:
+        return data.feed(dataset, steps, self.options, self.blueprint.tokenizer.pad_id, self.device)
+
+    def forward(self, batch: data.Batch, read: Callable[..., Any]) -> Any:
+        return self.model(batch.tokens, batch.position, batch.predictors, batch.attend, read)
+
+
+def main() -> int | None:
+    device, options = model_utils.choose_hardware(parse(sys.argv[1:]))
+    log.check_trackers(options.report_to)
+    with checkpoint.claim(options) as options:
+        # Everything that can be wrong with the data is found before the weights are fetched.
+        origin = hub.locate(options, weights=False)
+        options, tok, dataset, held_out, plan = data.prepare(hub.fitted(options, origin), origin)
+        prompts = generate.read_prompts(tok, options)
+        used = chat.marker_ids(tok) if any(source.shape.chat for source in dataset.sources) else []
+        used += [tok.added[token] for token in options.add_special_tokens]
+        blueprint = model_files.draw_up(hub.locate(options, weights=not options.from_scratch), tok, options, used)
+        model = model_utils.build(blueprint, options, device)
+        record = checkpoint.record_of(
+            options, dataset.fingerprint, ranks.on_first(lambda: model_files.fingerprint(blueprint))
+        )
+        record, resumed = checkpoint.find(record, options)
+        if record["finished"]:
+            return log.say(
+                f"The run in {options.output_dir} has finished already. --overwrite_output_dir starts again."
+            )
+
+        run = fit_hardware(Run(options, device, blueprint, model, dataset, held_out, plan, prompts))
+        model_utils.distribute(model, run.options, device)
+        model_utils.load(model, blueprint, options.seed, resumed)
+        record["options"] = asdict(run.options)
+        folder = Path(options.output_dir)
+        ranks.on_first(lambda: checkpoint.begin(folder, record, fresh=options.overwrite_output_dir))
+        return train(run, record, resumed)
+
+
+def fit_hardware(run: Run) -> Run:
+    """Settle the back end and the memory options, and say what is about to run."""
+    options, model, config = run.options, run.model, run.blueprint.config
+    if options.attention == "flex" and (fault := max(ranks.gather(masks.flex_fault(config, model.dtype, run.device)))):
+        log.warn(f"Flex attention fails here ({fault}), so the portable back end is used.")
+        options = replace(options, attention="portable")
+    trained, frozen = budget.sizes(model.parameters())
+    log.say(f"Model: {options.model}, {trained + frozen:,} parameters, {trained:,} of them trained")
+    for note in model_files.notes(run.blueprint, options):
+        log.say(f"  {note}")
+    size = f"{options.batch_size} examples" if options.batch_size else f"up to {options.batch_tokens:,} tokens"
+    log.say(
+        f"Recipe: {options.objective}, {size} a step, learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
+    )
+    layout = f"{ranks.size()} x {options.device}" + f", FSDP in groups of {options.shard_size}" * (ranks.size() > 1)
+    log.say(
+        f"Hardware: {layout}, {options.precision}, {options.attention} attention" + ", compiled" * bool(options.compile)
+    )
+    longest = max(dataset.longest(options) for dataset in (run.dataset, *run.held_out))
+    step = sys.maxsize if run.held_out else options.batch_tokens or longest * (options.batch_size or 1)
+    options = budget.fit(model, options, run.device, losses.chunk_size(config.vocab, run.device), longest, step)
+    if run.plan.steps:
+        planned = run.plan.steps // every(options.save_steps, run.plan)
+        saves = {"steps": planned, "epoch": len(run.plan.firsts) - 1, "no": 0}[options.save_strategy]
+        budget.check_disk(model, options, saves, model_files.export_dtype(run.blueprint, options).itemsize)
+    return replace(run, options=options)
+
+
+def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
+    options, model, plan, folder = run.options, run.model, run.plan, Path(run.options.output_dir)
+    reference_seconds = attach_reference(run, record, resumed) if options.objective in losses.NEEDS_REFERENCE else 0
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    optimizer = make_optimizer(list(parameters.values()), options)
+    scaler = torch.amp.GradScaler(run.device.type, enabled=options.precision == "fp16")
+    progress = checkpoint.restore(resumed, optimizer, parameters, scaler) if resumed else log.Progress()
+    if resumed:
+        log.say(f"Resuming from {resumed}, after step {progress.step}")
+    steps = run.feed(run.dataset, map(plan.numbers, range(progress.step, plan.steps)))
+    signals, saved_at, began = ranks.catch_signals(), time.monotonic(), 0.0
+    gc.freeze()  # what exists by now lives for the whole run, so collections during steps stay short
+
+    with log.Log(record, progress.step, plan.steps) as journal:
+        if reference_seconds and not progress.step:
+            journal.write(0, {"reference_seconds": reference_seconds})
+        while True:
+            step, at_an_end = progress.step, progress.step in (0, plan.steps)
+            evaluates = at_an_end or due(options.eval_strategy, options.eval_steps, step, plan)
+            if run.held_out and evaluates and (options.eval_strategy != "no" or step == plan.steps):
+                journal.write(step, evaluate(run))
+            if run.prompts and (at_an_end or (options.prompt_every and step % options.prompt_every == 0)):
+                sample(run, journal, step)
+            if step == plan.steps:
+                break
+
+            started = time.monotonic()
+            began = began or started - progress.elapsed
+            batches, totals = next(steps)
+            figures = accumulate(run, batches, totals, scaler, step)
+            scaler.unscale_(optimizer)
+            norm = torch.nn.utils.clip_grad_norm_(parameters.values(), options.max_grad_norm or math.inf)
+            overdue = options.save_strategy != "no" and 0 < 60 * options.save_minutes < time.monotonic() - saved_at
+            # The step's one wait for the device. The ranks also agree here on whether to save and to stop.
+            sums = added_up(figures | {"signals": len(signals), "overdue": overdue}, run.device)
+            grad_norm, stop, overdue = norm.item(), sums.pop("signals"), sums.pop("overdue") > 0
+            may_skip = scaler.is_enabled() and not math.isfinite(grad_norm) and scaler.get_scale() > 1
+            if not math.isfinite(sums["loss"]) or not (math.isfinite(grad_norm) or may_skip):
+                raise diverged(run, step, sums["loss"], grad_norm)
+            for group in optimizer.param_groups:
+                group["lr"] = rate = learning_rate(step, plan.steps, options)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+            now = time.monotonic()
+            progress.add(sums, totals.examples, totals.tokens, now - started, now - began, skipped=may_skip)
+            journal.advance(sums["loss"], totals.tokens / (now - started))
+            last = progress.step == plan.steps and options.logging_strategy != "no"
+            if last or due(options.logging_strategy, options.logging_steps, progress.step, plan):
+                line = {"learning_rate": rate, "epoch": plan.epoch(progress.step), "grad_norm": grad_norm}
+                memory = {"peak_memory_mib": max(ranks.gather(budget.peak_mib(run.device)))}
+                journal.write(progress.step, progress.line(line, budget.peak_flops(run.device)) | memory)
+            if stop or overdue or due(options.save_strategy, options.save_steps, progress.step, plan):
+                state = {"progress": asdict(progress), "scaler": scaler.state_dict(), "run": record}
+                moments = checkpoint.optimizer_tensors(optimizer, parameters)
+                write = partial(model_utils.save, model, run.blueprint, options)
+                checkpoint.save(folder, state, moments, write, options.save_total_limit)
+                saved_at = time.monotonic()
+            if stop:
+                log.say(
+                    f"Stopped and saved after step {progress.step}. To resume, run again with --output_dir {folder}"
+                )
+                return 128 + max(ranks.gather(signals))[0]
+
+        if not plan.steps:
+            return log.say("There are no steps to take, so no model was written.")
+        journal.write(progress.step, progress.summary())
+    checkpoint.finish(folder, record, partial(model_utils.export, model, run.blueprint, options))
+    if ranks.rank() == 0 and find_spec("matplotlib"):
+        report.draw([folder], folder / "curves.png")
+    return log.say(f"The model is in {folder}" + "/adapter" * bool(options.lora_rank and not options.merge))
+
+
+def accumulate(run: Run, batches: list[data.Batch], totals: data.Totals, scaler: Any, step: int) -> dict[str, Any]:
+    """Forward and backward over this rank's micro-batches. Nothing in here waits for the device."""
+    if run.options.dropout or run.options.lora_dropout:  # a resumed run draws the same masks
+        torch.manual_seed(np.random.SeedSequence([run.options.seed, step, ranks.rank()]).generate_state(1)[0])
+    sums: dict[str, Any] = {}
+    for batch in batches:
+        if torch.distributed.is_initialized():  # replicas exchange their gradients once a step
+            run.model.set_requires_all_reduce(batch is batches[-1])
+        with model_utils.autocast(run.model, run.device):
+            figures = run.forward(batch, partial(losses.objective, batch, totals, run.options))
+        scaler.scale(figures["loss"] * ranks.size()).backward()  # FSDP averages over ranks, and a sum is wanted
+        sums = {name: sums.get(name, 0) + value.detach() for name, value in figures.items()}
+    work = (sum(counts) for counts in zip(*((len(b.tokens), len(b.targets), b.keys_seen) for b in batches)))
+    return sums | {"flops": budget.flops(run.model, *work)}
+
+
+def added_up(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
+    """Each figure's sum over all ranks."""
+    values = [v if isinstance(v, Tensor) else torch.full((), float(v), device=device) for v in figures.values()]
+    return dict(zip(figures, ranks.add_up(torch.stack(values)).tolist()))
+
+
+def make_optimizer(parameters: list[Tensor], options: Options) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
+        {"params": [parameter for parameter in parameters if parameter.ndim == 1], "weight_decay": 0.0},
+    ]
+    betas = options.adam_beta1, options.adam_beta2
+    return torch.optim.AdamW(
+        groups, betas=betas, eps=options.adam_epsilon, weight_decay=options.weight_decay, fused=True
+    )
+
+
+def learning_rate(step: int, steps: int, options: Options) -> float:
+    """Trainer's formulas. `step` counts from 0."""
+    peak, kind, warmup = (
+        options.learning_rate or 0.0,
+        options.lr_scheduler_type,
+        options.warmup_steps or options.warmup_ratio,
+    )
+    warmup = int(warmup) if options.warmup_steps >= 1 else math.ceil(warmup * steps)
+    if step < warmup and kind != "constant":
+        return peak * step / warmup
+    done = (step - warmup) / max(steps - warmup, 1)
+    decay = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}.get(kind, 1.0)
+    return peak * (options.min_lr_ratio + (1 - options.min_lr_ratio) * decay)
+
+
+def every(interval: float, plan: data.Plan) -> int:
+    return max(int(interval) if interval >= 1 else math.ceil(interval * plan.steps), 1)
+
+
+def due(strategy: str, interval: float, step: int, plan: data.Plan) -> bool:
+    return (
+        plan.epoch(step).is_integer()
+        if strategy == "epoch"
+        else strategy == "steps" and step % every(interval, plan) == 0
+    )
+
+
+def diverged(run: Run, step: int, loss: float, norm: float) -> UserError:
+    numbers = run.plan.numbers(step)
+    rows = "; ".join(map(run.dataset.place, numbers[:32])) + "; ..." * (len(numbers) > 32)
+    advice = "Lower --learning_rate" + ", or use --precision bf16 or fp32" * (run.options.precision == "fp16")
+    problem = f"Step {step + 1} is not finite: the loss is {loss:g} and the gradient norm is {norm:g}"
+    return UserError(f"{problem}. It was not applied or saved. {advice}. Its rows: {rows}")
+
+
+def in_groups(dataset: data.Dataset) -> list[np.ndarray]:
+    return np.array_split(np.arange(len(dataset)), -(-len(dataset) // (128 * ranks.size())))
+
+
+def evaluate(run: Run) -> dict[str, float]:
+    means, sizes, pairs = [], [], run.options.objective != "sft"
+    with (
+        model_utils.evaluating(run.model, run.device),
+        log.bar("Evaluating", sum(map(len, run.held_out)), leave=False) as bar,
+    ):
+        for dataset in run.held_out:
+            totals = dataset.totals(example for numbers in in_groups(dataset) for example in dataset.take(numbers))
+            sums: dict[str, Any] = {}
+            for batches, group in run.feed(dataset, in_groups(dataset)):
+                for batch in batches:
+                    figures = run.forward(batch, partial(losses.objective, batch, totals, run.options))
+                    sums = {name: sums.get(name, 0) + value for name, value in figures.items()}
+                    bar.update(round(group.examples / len(batches)))
+            means.append(added_up(sums, run.device))
+            sizes.append(totals.examples if pairs else totals.weight)
+    line = {f"eval_{name}": float(np.average([mean[name] for mean in means], weights=sizes)) for name in means[0]}
+    line |= {} if pairs else {"perplexity": math.exp(min(line["eval_loss"], 700))}
+    names = [dataset.sources[0].name for dataset in run.held_out]
+    stems = [Path(name).name.split(".")[0] for name in names]
+    names = stems if max(Counter(stems).values()) == 1 else names
+    return line | {f"eval_{name}_loss": mean["loss"] for name, mean in zip(names, means) if len(means) > 1}
+
+
+def sample(run: Run, journal: log.Log, step: int) -> None:
+    tok = run.blueprint.tokenizer
+    for result in generate.sample(
+        run.model, run.prompts, model_files.stop_ids(run.blueprint.origin, tok), tok, run.options
+    ):
+        journal.append("samples.jsonl", {"step": step} | result)
+        log.say(f"step {step}, sample: {result['prompt']!r} -> {result['sample']!r}" + " ..." * (not result["stopped"]))
+
+
+def attach_reference(run: Run, record: dict[str, Any], resumed: Path | None) -> float:
+    """Give each pair the starting policy's log-probabilities, and return the seconds that the training pairs took.
+
+    A pair is scored in the micro-batch where training first meets it, so the first loss is ln 2 in any precision.
+    """
+    datasets = [run.dataset, *run.held_out]
+
+    def compute() -> dict[str, Tensor]:
+        if resumed:
+            model_utils.load(run.model, run.blueprint, run.options.seed)
+        steps = map(run.plan.numbers, range(min([run.plan.steps, *run.plan.firsts[1:2]])))  # later epochs repeat them
+        started, found = time.monotonic(), {"0": score(run, run.dataset, list(steps))}
+        found["seconds"] = torch.tensor(time.monotonic() - started)
+        found |= {str(i): score(run, dataset, in_groups(dataset)) for i, dataset in enumerate(run.held_out, 1)}
+        if resumed:
+            model_utils.load(run.model, run.blueprint, run.options.seed, resumed)
+        return found
+
+    recipe = [getattr(run.options, name) for name in ("seed", "shuffle", "batch_size", "batch_tokens")]
+    about = repr((record["model_fingerprint"], [dataset.fingerprint for dataset in datasets], run.plan.steps, recipe))
+    found = checkpoint.kept_reference(
+        Path(run.options.output_dir), hashlib.sha256(about.encode()).hexdigest()[:16], compute
+    )
+    for i, dataset in enumerate(datasets):
+        dataset.reference = found[str(i)].numpy()
+    return found["seconds"].item()
+
+
+def score(run: Run, dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
+    sums = torch.zeros(len(dataset) + 1, 3)  # chosen, rejected, and how often the pair was met; fillers go last
+    log.say(f"Reference pass: {sum(map(len, steps)):,} pairs")
+    with model_utils.evaluating(run.model, run.device), log.bar("Reference", sum(map(len, steps)), unit="pair") as bar:
+        for batches, totals in run.feed(dataset, steps):
+            for batch in batches:
+                logps = run.forward(batch, partial(losses.reply_log_probs, batch, run.options)).cpu()
+                sums[batch.numbers] = torch.nn.functional.pad(logps, (0, 1), value=1)
+            bar.update(totals.examples)
+    sums = ranks.add_up(sums)[:-1]
+    return sums[:, :2] / sums[:, 2:].clamp(min=1)
+
+
+if __name__ == "__main__":
+    ranks.launch(main)
