@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
@@ -106,4 +107,8 @@ def fail(error: Exception, store: Any) -> NoReturn:
         sys.exit(2)
     with contextlib.suppress(RuntimeError):
         store.set("printed", "")
+        if store.add("leaving", 1) == size():
+            store.set("all leaving", "")
+        for _ in range(30):  # the store may live in this process, and the others need it to know not to print
+            time.sleep(0 if rank() or store.check(["all leaving"]) else 0.1)
     os._exit(2)  # an orderly exit would wait for ranks that are inside a collective

@@ -11,7 +11,14 @@ import tiny
 from tiny import logged, train, weights_in
 
 # Adam divides by the gradient's size, so with a tiny epsilon it magnifies the rounding of gradients near zero.
-RECIPE = {"batch_size": 5, "max_steps": 4, "learning_rate": 3e-3, "adam_epsilon": 1e-5, "logging_steps": 1, "val_size": 1}
+RECIPE = {
+    "batch_size": 5,
+    "max_steps": 4,
+    "learning_rate": 3e-3,
+    "adam_epsilon": 1e-5,
+    "logging_steps": 1,
+    "val_size": 1,
+}
 
 
 def padded(rows):
@@ -20,7 +27,9 @@ def padded(rows):
     return {key: torch.tensor([r[key] + [pad] * (width - len(r[key])) for r in rows]) for key, pad in columns.items()}
 
 
-@pytest.mark.parametrize(("family", "schedule"), [("llama", "linear"), ("gpt2", "cosine"), ("qwen2", "constant_with_warmup")])
+@pytest.mark.parametrize(
+    ("family", "schedule"), [("llama", "linear"), ("gpt2", "cosine"), ("qwen2", "constant_with_warmup")]
+)
 def test_ten_steps_give_trainers_losses_and_weights(tmp_path, rows, family, schedule):
     model = tiny.make_model(tmp_path / "model", family)
     recipe = {"max_steps": 10, "learning_rate": 2e-3, "warmup_steps": 2, "lr_scheduler_type": schedule}
@@ -40,7 +49,9 @@ def test_ten_steps_give_trainers_losses_and_weights(tmp_path, rows, family, sche
     for key in ("loss", "learning_rate", "grad_norm", "epoch"):
         wanted = [line[key] for line in theirs.state.log_history if "loss" in line]
         assert logged(tmp_path / "ours", key) == pytest.approx(wanted, abs=1e-4 if key != "learning_rate" else 1e-9)
-    torch.testing.assert_close(tiny.oracle(tmp_path / "ours").state_dict(), theirs.model.state_dict(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        tiny.oracle(tmp_path / "ours").state_dict(), theirs.model.state_dict(), atol=1e-4, rtol=0
+    )
 
 
 @pytest.fixture(scope="module")
@@ -96,8 +107,8 @@ def test_from_scratch_starts_uniform_and_alike_on_any_ranks(tmp_path, llama, row
     torch.testing.assert_close(weights_in(tmp_path / "0"), weights_in(tmp_path / "3"), atol=1e-5, rtol=0)
 
 
-def test_evaluation_is_the_mean_over_all_targets(tmp_path, llama, rows):
-    texts = {"short": ["one two"], "long": ["three four five six", "seven eight nine ten eleven"]}
+def test_evaluation_is_the_mean_over_all_targets(tmp_path, alone):
+    llama, texts = alone, {"short": ["red green"], "long": [" ".join(tiny.WORDS * 3), "stone river cloud seven north"]}
     files = [tiny.write_rows(tmp_path / f"{name}.jsonl", [{"text": text} for text in texts[name]]) for name in texts]
     train(model=llama, eval_data=files, max_steps=0, output_dir=tmp_path / "out", ranks=2)
     [line] = tiny.read_lines(tmp_path / "out" / "metrics.jsonl")
@@ -107,8 +118,9 @@ def test_evaluation_is_the_mean_over_all_targets(tmp_path, llama, rows):
         logits = model(ids[None]).logits[0, :-1].detach()
         losses.append(torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none"))
         hits.append(logits.argmax(1) == ids[1:])
-    loss = torch.cat(losses).mean().item()
-    wanted = {"step": 0, "eval_loss": loss, "perplexity": math.exp(loss), "eval_accuracy": torch.cat(hits).float().mean()}
+    loss, accuracy = torch.cat(losses).mean().item(), torch.cat(hits).float().mean().item()
+    assert accuracy > 0
+    wanted = {"step": 0, "eval_loss": loss, "perplexity": math.exp(loss), "eval_accuracy": accuracy}
     wanted |= {"eval_short_loss": losses[0].mean().item(), "eval_long_loss": torch.cat(losses[1:]).mean().item()}
     assert line == pytest.approx(wanted, rel=1e-5)
     assert not (tmp_path / "out" / "config.json").exists()
@@ -169,7 +181,9 @@ def test_fp16_skips_and_counts_an_infinite_gradient(tmp_path, llama, rows):
     from functools import partial
 
     recipe = RECIPE | {"precision": "fp16", "save_steps": 1, "save_total_limit": 0}
-    train(model=llama, data=rows, output_dir=tmp_path, ranks=2, before=partial(overflow_on_the_last_rank, [1]), **recipe)
+    train(
+        model=llama, data=rows, output_dir=tmp_path, ranks=2, before=partial(overflow_on_the_last_rank, [1]), **recipe
+    )
     assert logged(tmp_path, "skipped_steps") == [1, 1, 1] and logged(tmp_path, "grad_norm")[1] is None
     first, second, third = (weights_in(tmp_path / f"checkpoint-{step}") for step in (1, 2, 3))
     assert all(torch.equal(first[name], second[name]) and not torch.equal(first[name], third[name]) for name in first)

@@ -81,7 +81,9 @@ def make_rows(count, pairs=False, seed=0):
 
     for index in range(count):
         prompt = ("Answer in plain words. " if index % 3 else "") + f"{index} {words(4)}?"
-        replies = {"chosen": f" yes {words(6)}", "rejected": f" no {words(9)}"} if pairs else {"completion": f" {words(9)}"}
+        replies = (
+            {"chosen": f" yes {words(6)}", "rejected": f" no {words(9)}"} if pairs else {"completion": f" {words(9)}"}
+        )
         rows.append({"prompt": prompt} | replies)
     return rows
 
@@ -169,7 +171,9 @@ def loaded(model, device="cpu", **options):
     from support import hub, model_files, tokenizer
     from support.options import parse
 
-    device, parsed = model_utils.choose_hardware(parse(flags({"model": model, "device": device, "precision": "fp32"} | options)))
+    device, parsed = model_utils.choose_hardware(
+        parse(flags({"model": model, "device": device, "precision": "fp32"} | options))
+    )
     origin = hub.locate(parsed, weights=True)
     parsed = hub.fitted(parsed, origin)
     blueprint = model_files.draw_up(origin, tokenizer.load(origin.tokenizer, origin.config, parsed), parsed, [])
