@@ -1,0 +1,30 @@
+# Each target makes the environment that it needs. ARGS goes to train.py or pytest: make demo ARGS="--lora_rank 8"
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint packaging/constraints.txt
+
+.PHONY: demo test lint
+
+demo: $(VENV)/has-base
+	$(BIN)/python train.py $(ARGS)
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+lint: $(VENV)/has-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(VENV)/has-base: pyproject.toml packaging/constraints.txt packaging/__main__.py
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/has-test: $(VENV)/has-base
+	$(INSTALL) --editable ".[test]"
+	touch $@
