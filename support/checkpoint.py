@@ -1,5 +1,6 @@
 """The output folder: claiming it, saving to it so that a kill loses nothing, and finding where to resume."""
 
+import fcntl
 import json
 import os
 import re
@@ -13,7 +14,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 from torch import Tensor
 
@@ -21,22 +21,28 @@ from support import VERSION, UserError, log, ranks, read_json, weights, write_js
 from support.options import BATCH, RECIPE, Options
 
 FORMAT_VERSION = 1  # of run.json and of a checkpoint's state.json
-OURS = re.compile(  # all that a run writes, and so all that --overwrite_output_dir removes
-    r"(damaged-)?checkpoint-\d+|\.partial|adapter|tensorboard|(run|config|generation_config|tokenizer|tokenizer_config)\.json"
-    r"|(metrics|samples)\.jsonl|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|reference-\w+\.safetensors"
-    r"|chat_template\.jinja|curves\.png|special_tokens_map\.json|added_tokens\.json"
+EXPORT = re.compile(
+    r"adapter|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja"
+    r"|(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
 )
-HARMLESS = re.compile(r"\.lock|\.partial|\.DS_Store|.*\.(log|out|err)")  # a job's own log may come first
+OURS = re.compile(  # all that a run writes, and so all that --overwrite_output_dir removes
+    r"(damaged-|undone-)?checkpoint-\d+|\.partial|tensorboard|run\.json|(metrics|samples)\.jsonl|curves\.png"
+    rf"|reference-\w+\.safetensors|{EXPORT.pattern}"
+)
+HARMLESS = re.compile(r"\.lock|\.partial|\.DS_Store|lost\+found|.*\.(log|out|err)")  # a job's own log may come first
 
 
 @contextmanager
 def claim(options: Options) -> Iterator[Options]:
     """Make the output folder ours for as long as the run lives. The options come back with its name."""
+    named = os.path.expanduser(options.resume_from_checkpoint)
+    options = replace(options, resume_from_checkpoint="" if named.lower() in ("true", "latest", "newest") else named)
     with ExitStack() as held:
         folder = ranks.on_first(lambda: locked_folder(options, held))
-        if not all(ranks.gather(folder.is_dir())):
+        if not all(ranks.gather((folder / ".lock").exists())):
             raise UserError(f"Not every node sees {folder}. Put --output_dir on a file system that they share.")
-        before = {} if options.overwrite_output_dir else read_run(folder).get("options", {})
+        state = read_json(Path(named, "state.json")) if options.resume_from_checkpoint else {}
+        before = (earlier_run(folder, options) or state.get("run", {})).get("options", {})
         parts = BATCH[2:]  # these count per rank, and a resumed run may have other ranks
         if any(getattr(options, name) for name in parts) and all(before.get(n) == getattr(options, n) for n in parts):
             options = replace(options, batch_size=options.batch_size or before["batch_size"])
@@ -49,9 +55,11 @@ def locked_folder(options: Options, held: ExitStack) -> Path:
     folder = Path(options.output_dir or Path("runs", name)).expanduser()
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--output_dir {folder} is a file. Name a folder.")
-    for name in (options.model, options.tokenizer, options.resume_from_checkpoint * options.overwrite_output_dir):
+    base = read_json(Path(options.model, "adapter_config.json").expanduser()).get("base_model_name_or_path")
+    inputs = [options.model, base, options.tokenizer, options.chat_template, *options.data, *options.eval_data]
+    for name in filter(None, [*inputs, options.resume_from_checkpoint * options.overwrite_output_dir]):
         source = Path(name).expanduser().resolve()
-        if name and source.exists() and source.is_relative_to(folder.resolve()):
+        if os.path.exists(source) and source.is_relative_to(folder.resolve()):
             top = source.relative_to(folder.resolve()).parts[:1]
             if not top or OURS.fullmatch(top[0]):
                 raise UserError(f"This run would write over {name}, which it reads. Choose another --output_dir.")
@@ -59,19 +67,27 @@ def locked_folder(options: Options, held: ExitStack) -> Path:
     if others and not options.overwrite_output_dir and not read_run(folder):
         advice = "Choose another --output_dir, or add --overwrite_output_dir."
         raise UserError(f"{folder} holds files that are not from a plaintune run ({', '.join(others[:3])}). {advice}")
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with suppress(NotImplementedError):  # the file system has no locks
-            held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-    except filelock.Timeout:
-        raise UserError(f"Another run is writing to {folder} now. Stop it, or choose another --output_dir.") from None
-    held.callback(lambda: [path.name for path in folder.iterdir()] == [".lock"] and shutil.rmtree(folder))
+    lock = held.enter_context((folder / ".lock").open("a"))
+    with suppress(OSError):  # the file system has no locks; a file that stood in for one would outlive a kill
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another run is writing to {folder}. Stop it, or choose another --output_dir.") from None
+    held.callback(lambda: is_new and os.listdir(folder) == [".lock"] and shutil.rmtree(folder, ignore_errors=True))
     return folder
 
 
 def read_run(folder: Path) -> dict[str, Any]:
     run = read_json(folder / "run.json")
-    return versioned(run, folder / "run.json") if "format_version" in run else {}
+    return versioned(run, folder / "run.json") if isinstance(run.get("format_version"), int) else {}
+
+
+def earlier_run(folder: Path, options: Options) -> dict[str, Any]:
+    """The record of the run to go on with. It is empty where the folder has nothing to lose."""
+    run = {} if options.overwrite_output_dir else read_run(folder)
+    return run if run and not run.get("clearing") and (run.get("finished") or checkpoints(folder)) else {}
 
 
 def versioned(record: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -107,33 +123,38 @@ def require_same(old: dict[str, Any], new: dict[str, Any], where: Path) -> None:
         raise UserError(f"{where} holds another run: {'; '.join(found)}. {advice}")
 
 
-def checkpoints(folder: Path) -> list[Path]:
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.split("-")[1]))
+def checkpoints(folder: Path, after: int = 0) -> list[Path]:
+    steps = [int(path.name[11:]) for path in folder.iterdir() if re.fullmatch(r"checkpoint-[1-9]\d*", path.name)]
+    return [folder / f"checkpoint-{step}" for step in sorted(steps) if step > after]
 
 
 def find(record: dict[str, Any], options: Options) -> tuple[dict[str, Any], Path | None]:
     """The run's record, with the id and the state that the folder has for it, and the checkpoint to resume from."""
     folder, named = Path(options.output_dir), options.resume_from_checkpoint
-    named = "" if named.lower() in ("true", "latest", "newest") else named
-    old = {} if options.overwrite_output_dir else read_run(folder)
-    own = checkpoints(folder) if old else []
-    if old and (own or old["finished"]):  # else the folder has nothing to lose
+    if old := earlier_run(folder, options):
         require_same(old, record, folder)
         record = record | {"id": old["id"], "finished": old["finished"]}
     if record["finished"]:
         return record, None
-    if named and not (own and old["options"]["resume_from_checkpoint"] == named):  # a rerun goes on from its own
-        if fault := damage(Path(named)):
-            raise UserError(f"Cannot resume from {named}: {fault}.")
-        require_same(read_json(Path(named) / "state.json")["run"], record, Path(named))
-        return record, Path(named)
-    for path in reversed(own):
-        if not (fault := damage(path)):
-            return record, path
-        log.warn(f"{path} is damaged ({fault}). It is set aside, and the run goes on from what came before it.")
-        ranks.on_first(lambda: move(path, folder / f"damaged-{path.name}"))  # noqa: B023
-    return record, None
+    if old and named in ("", old["options"]["resume_from_checkpoint"]):  # a rerun goes on from its own
+        for path in reversed(checkpoints(folder)):
+            if not (fault := damage(path)):
+                return record, path
+            set_aside(path, "damaged", f"is damaged ({fault}), so the run goes on from what came before it")
+    if not named:
+        return record, None
+    if fault := damage(source := Path(named)):
+        raise UserError(f"Cannot resume from {named}: {fault}.")
+    state = read_json(source / "state.json")
+    require_same(state["run"], record, source)
+    for path in checkpoints(folder, state["progress"]["step"]) if old else ():
+        set_aside(path, "undone", f"comes after {named}")  # else a rerun would take it, and skip lines of metrics.jsonl
+    return record, source
+
+
+def set_aside(path: Path, prefix: str, reason: str) -> None:
+    log.warn(f"{path} {reason}. It is kept as {prefix}-{path.name}.")
+    ranks.on_first(lambda: move(path, path.with_name(f"{prefix}-{path.name}")))
 
 
 def checksum(path: Path) -> int:
@@ -168,7 +189,8 @@ def damage(path: Path) -> str:
 
 def begin(folder: Path, record: dict[str, Any], fresh: bool) -> None:
     """On the first rank, once the model has loaded: clear what an earlier run left, and write run.json."""
-    if fresh:
+    if fresh or read_run(folder).get("clearing"):
+        write_run(folder, record | {"clearing": True})  # after a kill, what is left must not pass for a run
         for path in sorted(folder.iterdir(), key=lambda path: path.name != "config.json"):
             if OURS.fullmatch(path.name) and path.name != "run.json":
                 remove(path)
@@ -202,13 +224,10 @@ def aside(folder: Path) -> Iterator[Path]:
     try:
         ranks.on_first(lambda: remove(draft) or draft.mkdir())  # type: ignore[func-returns-value]
         yield draft
-        ranks.on_first(lambda: [weights.sync(path) for path in (*draft.rglob("*"), draft)])
+        ranks.on_first(lambda: [weights.sync(path) for path in (*draft.rglob("*"), draft, *folder.glob("*.jsonl"))])
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
-        advice = (
-            "Earlier checkpoints are whole. Free some space or lower --save_total_limit, and run the command again."
-        )
-        raise UserError(f"Cannot write to {folder}: {error}. {advice}") from None
+        raise UserError(f"Cannot write to {folder}: {error}. {ranks.DISK_FULL}") from None
 
 
 def save(
@@ -254,7 +273,7 @@ def finish(folder: Path, record: dict[str, Any], write_model: Callable[[Path], N
     with aside(folder) as draft:
         write_model(draft)
     if ranks.rank() == 0:
-        for stale in [folder / "config.json", *filter(lambda path: OURS.fullmatch(path.name), folder.glob("model*"))]:
+        for stale in [folder / "config.json", *filter(lambda path: EXPORT.fullmatch(path.name), folder.iterdir())]:
             remove(stale)
         for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
             move(path, folder / path.name)

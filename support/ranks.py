@@ -1,7 +1,9 @@
 """The processes of a job: joining them, agreeing among them, and ending all of them with one message."""
 
 import contextlib
+import errno
 import os
+import re
 import signal
 import sys
 import time
@@ -17,6 +19,8 @@ from support import UserError
 T = TypeVar("T")
 OUT_OF_MEMORY = """Out of memory. Lower --micro_batch_tokens or --max_seq_length, or use --gradient_checkpointing, \
 --lora_rank or more ranks. Checkpoints are untouched, and the same command with new memory options resumes."""
+DISK_FULL = "Earlier checkpoints are whole. Free some space or lower --save_total_limit, and run the command again."
+patient = None  # the group for `gather`, which may wait for hours while one rank prepares data
 
 
 def rank() -> int:
@@ -35,7 +39,7 @@ def gather(value: T) -> list[T]:
     """Every rank's value, on every rank. It travels over gloo, which waits as long as it takes."""
     values = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, patient)
     return values
 
 
@@ -68,14 +72,16 @@ def catch_signals() -> list[int]:
 
 def launch(main: Callable[[], int | None]) -> NoReturn:
     """Run a script, alone or under torchrun. A user's mistake is printed once, and the exit status is 2."""
+    global patient
     store = None
     try:
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            patience = timedelta(days=7)  # one rank may prepare data for hours; a rank that dies is noticed at once
             store, index, count = next(dist.rendezvous("env://"))
             store = dist.PrefixStore(f"plaintune{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-            dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=patience)
+            # Gloo notices a dead rank at once, but NCCL may learn of one only from its time-out.
+            dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=timedelta(minutes=30))
+            patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
         status = main() or 0
         gather(None)
     except KeyboardInterrupt:
@@ -84,13 +90,16 @@ def launch(main: Callable[[], int | None]) -> NoReturn:
         os._exit(141)
     except Exception as error:
         fail(error, store)
-    if store is not None:
+    if dist.is_initialized():
         dist.destroy_process_group()
+        patient = None
     sys.exit(status)
 
 
 def fail(error: Exception, store: Any) -> NoReturn:
-    memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    refused = isinstance(error, RuntimeError) and re.search("(t allocate|not enough|out of) memory", str(error))
+    memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(refused)
+    advice = f". {DISK_FULL}" if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
     expected, first = memory or isinstance(error, UserError | OSError), True
     if store is not None:
         with contextlib.suppress(RuntimeError):  # the store goes with the node that serves it
@@ -102,7 +111,7 @@ def fail(error: Exception, store: Any) -> NoReturn:
         raise error
     sys.stdout.flush()
     if first:
-        print(f"error: {OUT_OF_MEMORY if memory else error}", file=sys.stderr, flush=True)
+        print(f"error: {OUT_OF_MEMORY if memory else error}{advice}", file=sys.stderr, flush=True)
     if store is None:
         sys.exit(2)
     with contextlib.suppress(RuntimeError):
