@@ -1,0 +1,114 @@
+"""The ways to get the product (a wheel, a git URL, a copy of the files), and what it may import."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from importlib.util import find_spec
+
+import pytest
+
+import tiny
+from tiny import ROOT
+
+TOP, SUPPORT = sorted(ROOT.glob("*.py")), sorted(ROOT.glob("support/*.py"))
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+COMMANDS = ("train", "data", "generate", "report")
+BASE = {"torch", "tokenizers", "numpy", "safetensors", "tqdm", "jinja2", "filelock", "fsspec", "huggingface_hub"}
+
+
+def call(*command, cwd=ROOT, status=0, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def copy_scripts(folder):
+    shutil.copytree(ROOT / "support", folder / "support")
+    for path in TOP:
+        shutil.copy(path, folder)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Where pip has put the product, from a git URL and so by way of a wheel."""
+    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    copy_scripts(source)
+    for name in ("packaging", "examples"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in ("init", "add .", "commit -m all"):
+        call(*git, *command.split(), cwd=source)
+    offline = ["--no-build-isolation"] if find_spec("hatchling") else []
+    call(sys.executable, "-m", "pip", "install", "--no-deps", *offline, "--target", site, f"git+{source.as_uri()}")
+    return site
+
+
+@pytest.fixture
+def crowded(tmp_path):
+    """A user's folder, with modules that have our modules' names."""
+    for name in (*(path.name for path in TOP), "support.py"):
+        (tmp_path / name).write_text("raise SystemExit('the wrong module')")
+    return tmp_path
+
+
+def test_the_package_holds_the_product_and_the_demo_under_one_name(site):
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "plaintune"}
+    package = site / "plaintune"
+    files = {path.relative_to(package).as_posix() for path in package.rglob("*.*") if path.suffix != ".pyc"}
+    wanted = {path.relative_to(ROOT).as_posix() for path in TOP + SUPPORT}
+    assert files == wanted | {"__main__.py", "examples/demo.jsonl", "examples/demo_prompts.jsonl"}
+
+
+def test_the_commands_work_beside_a_users_own_data_py(site, crowded, llama, rows):
+    def plaintune(*arguments, status=0):
+        return call(site / "bin" / "plaintune", *arguments, cwd=crowded, status=status, PYTHONPATH=site)
+
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", tiny.free_port()]
+    options = tiny.flags({"model": llama, "data": rows, "max_steps": 1, "output_dir": "out", "device": "cpu"})
+    assert "2 x cpu" in call(*torchrun, "-m", "plaintune", "train", *options, cwd=crowded, PYTHONPATH=site)
+    assert (crowded / "out" / "curves.png").is_file()
+    plaintune("generate", "--model", "out", "--prompt", "red", "--prompt_tokens", 2, "--device", "cpu")
+    assert "final loss" in plaintune("report", "out")
+    assert "is not a command" in plaintune("tune", status=2)
+    assert all(command in plaintune() for command in COMMANDS)
+
+
+def test_a_copy_of_the_scripts_trains(tmp_path, llama, rows):
+    copy_scripts(tmp_path)
+    options = tiny.flags({"model": llama, "data": rows, "max_steps": 1, "output_dir": "out", "device": "cpu"})
+    call(sys.executable, "train.py", *options, cwd=tmp_path)
+    assert tiny.weights_in(tmp_path / "out")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_imports_no_torch(site, crowded, command):
+    for start in ([ROOT / f"{command}.py"], ["-m", "plaintune", command]):
+        output = call(sys.executable, "-X", "importtime", *start, "--help", cwd=crowded, PYTHONPATH=site)
+        imported = set(re.findall(r"^import time:.*\| +(\w+)", output, re.MULTILINE))
+        assert "--out" in output and "support" in imported and not imported & BASE
+
+
+def imports(path):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "." for node in nodes if isinstance(node, ast.ImportFrom)]
+    return {name.split(".")[0] for name in names} - sys.stdlib_module_names
+
+
+def test_the_product_imports_only_the_base_install():
+    assert {re.match(r"\w+", requirement)[0] for requirement in PROJECT["dependencies"]} == BASE
+    for path in TOP + SUPPORT:
+        assert imports(path) <= BASE | {"support"} | {module.stem for module in TOP}, path
+        assert not re.search(r"""(need|import_module|__import__)\(["'](transformers|peft|trl)""", path.read_text())
+
+
+def test_support_never_imports_from_the_top():
+    for path in SUPPORT:
+        assert not imports(path) & {module.stem for module in TOP}, path
