@@ -1,0 +1,182 @@
+"""The command line, and the page that lists it. `python tests/test_options.py` writes that page's tables again."""
+
+import json
+import re
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from support import UserError  # noqa: E402
+from support.options import FIELDS, HEADINGS, INSTEAD, NAMES, SPELLINGS, answer_help, parse  # noqa: E402
+
+PAGE, MARK = ROOT / "docs" / "options.md", "<!-- From here on, `python tests/test_options.py` writes this page. -->\n"
+
+
+def given(line, *more):
+    return parse(["--model", "M", *line.split(), *map(str, more)])
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--model_name_or_path X", "--model X"),
+        ("--tokenizer_name_or_path X", "--tokenizer X"),
+        ("--training_data_path a --train_file b --dataset c", "--data a b c"),
+        ("--validation_data_path a --validation_file b", "--eval_data a b"),
+        ("--validation_split_percentage 5", "--val_size 0.05"),
+        ("--block_size 8", "--max_seq_length 8"),
+        ("--context_size 8", "--max_seq_length 8"),
+        ("--epochs 2 --lr=1e-05", "--num_train_epochs 2 --learning_rate 0.00001"),
+        ("--r 4", "--lora_rank 4"),
+        ("--peft_method lora", "--lora_rank 8"),
+        ("--r 4 --peft_method lora", "--lora_rank 4"),
+        ("--bf16", "--precision bf16"),
+        ("--bf16 false --fp16 true", "--precision fp16"),
+        ("--use_flash_attn=false", "--attention portable"),
+        ("--use_flash_attn --include_tokens_per_second=true --do_train --do_eval", ""),
+        ("--max-seq_length 8", "--max_seq_length 8"),
+        ("--seed 1 --seed 2", "--seed 2"),
+        ("--max_steps 1e3", "--max_steps 1000"),
+        ("--max_steps -1 --micro_batch_tokens auto --compile auto --eot= --pad=", ""),
+    ],
+)
+def test_other_spellings(theirs, ours):
+    assert given(theirs) == given(ours)
+
+
+@pytest.mark.parametrize(("on", "off"), [("true", "false"), ("True", "False"), ("yes", "no"), ("1", "0")])
+def test_booleans(on, off):
+    assert given(f"--dedup {on}").dedup is given(f"--dedup={on}").dedup is given("--dedup --seed 1").dedup is True
+    assert given(f"--packing {off}").packing is given(f"--packing={off}").packing is False
+
+
+def test_values_are_taken_as_they_are():
+    options = given("--system=a=b-c --add_special_tokens <|a|> <|b-c|> --response_template", "\n--- Answer:")
+    assert (options.system, options.response_template) == ("a=b-c", "\n--- Answer:")
+    assert options.add_special_tokens == ("<|a|>", "<|b-c|>")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--learning_rte 1", "Did you mean --learning_rate?"),
+        ("--learning 1", "Unknown option --learning."),
+        ("--zzzzzz", "See --help."),
+        ("--deepspeed ds.json", "--shard_size"),
+        ("--fsdp full_shard auto_wrap", "--shard_size"),
+        ("--packing maybe", "takes true or false"),
+        ("--seed 1.5", "takes a whole number"),
+        ("--seed inf", "takes a whole number"),
+        ("--lr fast", "takes a number"),
+        ("--lr nan", "must be at least 0"),
+        ("--lr -1", "must be at least 0"),
+        ("--top_p 2", "at most 1"),
+        ("--seed", "takes one value, and got 0"),
+        ("--data", "got 0"),
+        ("--system two words", "in quotes"),
+        ("--precision int8", "one of auto, bf16, fp16, fp32"),
+        ("--report_to wandb mlflow", "not 'mlflow'"),
+        ("--peft_method pt", "lora or none"),
+        ("--bf16 --fp16", "only one of"),
+        ("--batch_size 2 --batch_tokens 9", "only one of"),
+        ("--batch_size 2 --gradient_accumulation_steps 2", "only one of"),
+        ("--val_size 2 --eval_data a", "only one of"),
+        ("--instruction_template Q", "needs --response_template"),
+        ("--config absent.toml", "there is no file absent.toml"),
+    ],
+)
+def test_a_mistake_names_the_way_out(line, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        given(line)
+
+
+def test_a_value_needs_an_option_and_data_needs_a_model():
+    with pytest.raises(UserError, match="follows no option"):
+        parse(["rows.jsonl"])
+    with pytest.raises(UserError, match="Give --model"):
+        parse(["--data", "rows.jsonl"])
+
+
+def test_the_demo_takes_other_options():
+    demo = parse(["--max_steps", "1", "--batch_tokens", "99", "--eval_data", "mine.jsonl"])
+    assert demo.model.endswith("SmolLM2-135M") and Path(demo.data[0]).is_file() and Path(demo.prompt_file).is_file()
+    assert (demo.max_steps, demo.batch_size, demo.batch_tokens, demo.val_size) == (1, None, 99, 0)
+    assert given("").data == () and given("").learning_rate is None
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", 'lr = 1e-4\ndata = ["a", "b"]\npacking = false\nbatch-size = 4\nbf16 = true\nseed = 0'),
+        ("a.json", '{"lr": 1e-4, "data": ["a", "b"], "packing": false, "batch-size": 4, "bf16": true, "seed": 0}'),
+    ],
+)
+def test_flags_override_a_config(tmp_path, name, text):
+    (path := tmp_path / name).write_text(text)
+    assert given("--config", path) == given("--lr 1e-4 --data a b --packing no --batch_size 4 --bf16 --seed 0")
+    flags = "--learning_rate 1 --data c --packing --batch_tokens 9 --fp16 --seed 1"
+    assert given(f"{flags} --config", path) == given(flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.toml", "lr = ", "not valid TOML"),
+        ("a.toml", "sede = 1", "Did you mean --seed?"),
+        ("a.json", "{", "not valid JSON"),
+        ("a.json", "[]", "should hold a JSON object"),
+    ],
+)
+def test_a_bad_config(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=re.escape(message)):
+        given("--config", tmp_path / name)
+
+
+def test_run_json_gives_the_same_options_and_a_new_folder(tmp_path):
+    line = "--data a b --lora_rank 4 --compile false --shuffle false"
+    options = asdict(given(f"{line} --output_dir old --overwrite_output_dir"))
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "options": options}))
+    assert parse(["--config", str(tmp_path / "run.json")]) == given(line)
+
+
+def test_help_names_every_spelling(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--no_such_option", "-h"])
+    with pytest.raises(SystemExit, match="0"):
+        answer_help("")
+    assert {*NAMES, *SPELLINGS, "config"} <= set(re.findall(r"--(\w+)", capsys.readouterr().out))
+
+
+def tables():
+    def flags(names):
+        return ", ".join(f"`--{name}`" for name in names)
+
+    def row(*cells):
+        marked = (re.sub(r"--\w+|<\|\w+\|>", r"`\g<0>`", cell) if "`" not in cell else cell for cell in cells)
+        return "| " + " | ".join(cell.replace("|", r"\|") for cell in marked) + " |"
+
+    lines = []
+    for name, option in FIELDS.items():
+        if name in HEADINGS:
+            lines += ["", f"## {HEADINGS[name]}", "", "| option | default | meaning |", "|---|---|---|"]
+        about, default = option.metadata, option.default
+        default = "auto" if default is None else " ".join(default) if isinstance(default, tuple) else str(default)
+        choices = f" ({', '.join(about['choices'])})" if about["choices"] else ""
+        lines.append(row(flags([name, *about["aliases"]]), default.lower().removesuffix(".0"), about["help"] + choices))
+    lines += ["", "## Refused", "", "| option | instead |", "|---|---|"]
+    return "\n".join(lines + [row(flags(names.split()), advice) for names, advice in INSTEAD.items()]) + "\n"
+
+
+def test_the_page_is_in_step_with_the_code():
+    prose, written = PAGE.read_text().split(MARK)
+    assert written == tables(), "docs/options.md is out of date. Run: python tests/test_options.py"
+    assert all(f"`--{name}" in prose for name in SPELLINGS)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text().split(MARK)[0] + MARK + tables())
