@@ -1,0 +1,483 @@
+"""Stopping, killing and resuming, against unbroken runs; and what may happen to an output folder."""
+
+import errno
+import fcntl
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from bench import kills
+from tiny import logged, train, weights_in
+
+STEPS = 6  # three epochs of 9 rows, each a full step and a short one
+RECIPE = {
+    "device": "cpu", "precision": "fp32", "batch_size": 6, "num_train_epochs": 3, "val_size": 1, "warmup_steps": 1,
+    "learning_rate": 3e-3, "adam_epsilon": 1e-4, "weight_decay": 0.1, "logging_steps": 1, "eval_steps": 3,
+    "save_steps": 2,
+}  # fmt: skip
+CLOCKS = ("elapsed", "second", "runtime", "memory")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    model = tiny.make_model(folder / "model", num_hidden_layers=1, tie_word_embeddings=True)
+    return RECIPE | {"model": model, "data": tiny.write_rows(folder / "rows.jsonl", tiny.make_rows(10))}
+
+
+@pytest.fixture(scope="module")
+def kinds(base, pairs):
+    lora = {"lora_rank": 2, "add_special_tokens": "stone river"}  # an added token's rows are trained too
+    return {"full": base, "lora": base | lora, "dpo": base | {"data": pairs}, "fp16": base | {"precision": "fp16"}}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, kinds):
+    root = tmp_path_factory.mktemp("unbroken")
+    in_turn([(options | {"output_dir": root / kind}, None) for kind, options in kinds.items()])
+    return root
+
+
+@pytest.fixture(scope="module")
+def stopped_once(tmp_path_factory, base):
+    folder = tmp_path_factory.mktemp("stopped")
+    train(**base, output_dir=folder, before=partial(signal_in_step, 5), status=143)
+    return folder
+
+
+@pytest.fixture
+def stopped(tmp_path, stopped_once):
+    """A run with checkpoint-4 and checkpoint-5."""
+    return shutil.copytree(stopped_once, tmp_path / "out")
+
+
+def on_call(owner, name, action, when=lambda *arguments: True):
+    """Do `action` before each call of a function whose arguments pass `when`."""
+    function = getattr(owner, name)
+
+    def patched(*arguments, **settings):
+        if when(*arguments):
+            action()
+        return function(*arguments, **settings)
+
+    setattr(owner, name, patched)
+
+
+def in_step(number, action):
+    """On the last rank only."""
+    from support import ranks
+
+    def is_due(run, batches, totals, scaler, step):
+        return step + 1 == number and ranks.rank() == ranks.size() - 1
+
+    on_call(sys.modules["train"], "accumulate", action, is_due)
+
+
+def signal_in_step(step, number=signal.SIGTERM, times=1):
+    in_step(step, lambda: [signal.raise_signal(number) for _ in range(times)])
+
+
+def run_each(commands):
+    import train as script
+    from support import ranks
+
+    launch, accumulate = ranks.launch, script.accumulate
+
+    def main():
+        for options, stop in commands:
+            sys.argv[1:], script.accumulate = tiny.flags(options), accumulate
+            signal_in_step(stop)
+            assert script.main() == (143 if stop else None)
+            ranks.gather(None)
+
+    ranks.launch = lambda _: launch(main)
+
+
+def in_turn(commands, ranks=0):
+    """Several runs in one set of processes, which saves their start-up. Each has a step to stop after, or None."""
+    return train(ranks=ranks, before=partial(run_each, commands))
+
+
+def metrics(folder):
+    lines = tiny.read_lines(folder / "metrics.jsonl")
+    return [{key: value for key, value in line.items() if not any(word in key for word in CLOCKS)} for line in lines]
+
+
+def assert_same_run(folder, wanted, atol=0):
+    torch.testing.assert_close(weights_in(folder), weights_in(wanted), atol=atol, rtol=0)
+    assert metrics(folder) == [pytest.approx(line, abs=atol, rel=atol) for line in metrics(wanted)]
+
+
+def names(folder, pattern="*"):
+    return sorted(path.name for path in folder.glob(pattern))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def refusal(options, folder):
+    """The message of a run that is refused, and that leaves the folder as it was."""
+    before = contents(folder)
+    output = train(**options, output_dir=folder, status=2).output
+    assert contents(folder) == before and output.count("error: ") == 1
+    return output.split("error: ")[1]
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_a_stop_at_every_step_changes_no_bit(tmp_path, kinds, ranks):
+    commands = []
+    for kind, options in kinds.items():  # a line of metrics spans two steps, so half of the stops fall within one
+        options = options | {"dropout": 0.1, "lora_dropout": 0.1, "logging_steps": 2, "save_steps": STEPS}
+        commands += [(options | {"output_dir": tmp_path / "whole" / kind}, None)]
+        commands += [(options | {"output_dir": tmp_path / kind}, stop) for stop in [*range(1, STEPS + 1), None]]
+    assert in_turn(commands, ranks).output.count("Resuming from") == STEPS * len(kinds)
+    for kind in kinds:
+        assert_same_run(tmp_path / kind, tmp_path / "whole" / kind)
+        ours, theirs = (folder / kind / f"checkpoint-{STEPS}" for folder in (tmp_path, tmp_path / "whole"))
+        torch.testing.assert_close(*(weights_in(path, "*.safetensors") for path in (ours, theirs)), atol=0, rtol=0)
+        scalers = [json.loads((path / "state.json").read_text())["scaler"] for path in (ours, theirs)]
+        assert scalers[0] == scalers[1] and bool(scalers[0]) == (kind == "fp16")
+
+
+def test_a_stop_at_every_step_with_a_new_layout_each_time(tmp_path, base, kinds, unbroken):
+    layouts = [(2, {}), (0, {"micro_batch_tokens": 70}), (3, {}), (4, {"shard_size": 2}), (1, {"packing": False})]
+    layouts += [(0, {"gradient_checkpointing": True}), (0, {})]
+    for stop, (ranks, layout) in zip([*range(1, STEPS + 1), None], layouts, strict=True):
+        in_turn([(options | layout | {"output_dir": tmp_path / kind}, stop) for kind, options in kinds.items()], ranks)
+    for kind in ("full", "lora", "dpo"):
+        assert_same_run(tmp_path / kind, unbroken / kind, atol=1e-5)
+    folders = base["model"], tmp_path / "fp16", unbroken / "fp16"
+    start, ours, theirs = (torch.cat([t.flatten() for t in weights_in(folder).values()]) for folder in folders)
+    assert (ours - theirs).norm() < 0.02 * (theirs - start).norm()
+    assert logged(tmp_path / "fp16", "step") == logged(unbroken / "fp16", "step")
+    assert logged(tmp_path / "fp16") == pytest.approx(logged(unbroken / "fp16"), abs=0.005)
+
+
+def test_dpo_keeps_the_starting_policy_as_its_reference_when_the_file_is_damaged(tmp_path, kinds, unbroken):
+    in_turn([(kinds["dpo"] | {"output_dir": tmp_path}, 3)])
+    flip_last_byte(next(tmp_path.glob("reference-*")))
+    assert "Reference pass" in train(**kinds["dpo"], output_dir=tmp_path).output
+    assert_same_run(tmp_path, unbroken / "dpo")
+
+
+def test_a_batch_size_given_per_device_is_kept_when_the_ranks_change(tmp_path, base, unbroken):
+    options = {name: value for name, value in base.items() if name != "batch_size"} | {"per_device_train_batch_size": 3}
+    first, second = tmp_path / "first", tmp_path / "second"
+    in_turn([(options | {"output_dir": first}, 1)], ranks=2)
+    train(**options, output_dir=second, resume_from_checkpoint=first / "checkpoint-1")
+    train(**options, output_dir=first)
+    assert_same_run(first, unbroken / "full", atol=1e-5)
+    torch.testing.assert_close(weights_in(second), weights_in(first), atol=0, rtol=0)
+
+
+def test_the_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
+    """Never make these files anew: a later format gets a folder of its own."""
+    monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests" / "stored" / "format-1", tmp_path / "moved"))
+    result = train(config="recipe.toml", output_dir="run")
+    assert "after step 3" in result.output and "warning" not in result.output
+    train(config="recipe.toml", output_dir="whole")
+    assert_same_run(Path("run"), Path("whole"), atol=1e-5)
+
+
+def test_checkpoints_load_in_transformers_and_peft(base, unbroken):
+    from peft import PeftModel
+
+    ids = torch.arange(20)[None]
+    (start := tiny.oracle(base["model"])).resize_token_embeddings(tiny.VOCAB + 1)
+    adapted = PeftModel.from_pretrained(start, unbroken / "lora" / "checkpoint-6")
+    torch.testing.assert_close(adapted(ids).logits, tiny.oracle(unbroken / "lora")(ids).logits)
+    saved, exported = tiny.oracle(unbroken / "full" / "checkpoint-6"), tiny.oracle(unbroken / "full")
+    assert torch.equal(saved(ids).logits, exported(ids).logits)
+
+
+def test_a_few_sigkills(tmp_path, base):
+    landed, distances = kills.torment(tmp_path, base["model"], kills=3, seed=1)
+    assert landed.total() == 3 and max(distances) < 1e-5
+
+
+def flip_last_byte(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        ("model.safetensors", flip_last_byte),
+        ("optimizer.safetensors", lambda path: os.truncate(path, 9000)),
+        ("config.json", Path.unlink),
+        ("state.json", lambda path: os.truncate(path, 100)),
+        ("state.json", lambda path: path.write_text(path.read_text().replace('"step": 5', '"step": 3'))),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(stopped, base, unbroken, name, harm):
+    harm(stopped / "checkpoint-5" / name)
+    output = train(**base, output_dir=stopped).output
+    assert f"checkpoint-5 is damaged ({name}" in output and "after step 4" in output
+    assert names(stopped, "*checkpoint*") == ["checkpoint-4", "checkpoint-6", "damaged-checkpoint-5"]
+    assert_same_run(stopped, unbroken / "full")
+
+
+def test_with_every_checkpoint_damaged_the_run_starts_again(stopped, base, unbroken):
+    for step, name in ((4, "model"), (5, "optimizer")):
+        flip_last_byte(stopped / f"checkpoint-{step}" / f"{name}.safetensors")
+    assert train(**base, output_dir=stopped, ranks=2).output.count("is damaged") == 2
+    assert_same_run(stopped, unbroken / "full", atol=1e-5)
+
+
+def limit_files(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def fill_the_log():
+    from support import log
+
+    on_call(log.Log, "append", partial(throw, OSError(errno.ENOSPC, "No space left on device")))
+
+
+def throw(error):
+    raise error
+
+
+def test_a_full_disk_loses_nothing(stopped, base, unbroken):
+    saved = contents(stopped / "checkpoint-4") | contents(stopped / "checkpoint-5")
+    model_fits = (stopped / "checkpoint-5" / "model.safetensors").stat().st_size + 1000  # the moments are twice that
+    for hook in (partial(limit_files, model_fits), fill_the_log):
+        output = train(**base, output_dir=stopped, save_total_limit=1, before=hook, status=2).output
+        assert "Earlier checkpoints are whole. Free some space" in output
+        assert saved.items() <= contents(stopped).items() and not names(stopped, ".partial")
+    train(**base, output_dir=stopped, save_total_limit=1)
+    assert names(stopped, "checkpoint-*") == ["checkpoint-6"]
+    assert_same_run(stopped, unbroken / "full")
+
+
+def test_another_recipe_data_or_model_is_refused_by_name(tmp_path, stopped, base):
+    message = refusal(base | {"learning_rate": 0.01, "seed": 7}, stopped)
+    assert "--learning_rate was 0.003 and is now 0.01; --seed was 42 and is now 7" in message
+    (data := tmp_path / "rows.jsonl").write_text(base["data"].read_text().replace("red", "rod", 1))
+    assert "the training data's tokens differ (--data changed)" in refusal(base | {"data": data}, stopped)
+    assert "the starting model differs" in refusal(
+        base | {"model": shutil.copytree(stopped / "checkpoint-4", tmp_path / "m")}, stopped
+    )
+
+
+def test_paths_and_logging_may_change(tmp_path, stopped, base, unbroken):
+    moved = {"model": shutil.copytree(base["model"], tmp_path / "model"), "data": shutil.copy(base["data"], tmp_path)}
+    with (stopped / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 6, "lo')  # as a kill may leave it
+    changes = {"save_steps": 1, "cache_dir": tmp_path / "cache", "resume_from_checkpoint": True}
+    assert "after step 5" in train(**base | moved | changes, output_dir=stopped).output
+    assert_same_run(stopped, unbroken / "full")
+
+
+def test_a_newer_format_is_refused(stopped, base):
+    record = json.loads((stopped / "run.json").read_text())
+    (stopped / "run.json").write_text(json.dumps(record | {"format_version": 99}))
+    assert "has format 99, from a newer plaintune" in refusal(base, stopped)
+
+
+def test_a_finished_run_is_left_alone(tmp_path, base, unbroken):
+    before = contents(folder := shutil.copytree(unbroken / "full", tmp_path / "out"))
+    assert "has finished already" in train(**base, output_dir=folder).output and contents(folder) == before
+    assert "--num_train_epochs was 3.0 and is now 4.0" in refusal(base | {"num_train_epochs": 4}, folder)
+    assert "would write over" in refusal(base | {"model": folder, "overwrite_output_dir": True}, folder)
+    data = shutil.copy(base["data"], folder / "samples.jsonl")
+    assert "would write over" in refusal(base | {"data": data, "overwrite_output_dir": True}, folder)
+
+
+def test_other_peoples_files_are_kept(tmp_path, base):
+    (tmp_path / "run.json").write_text('{"format_version": "2.0"}')
+    (tmp_path / "thesis.tex").write_text("mine")
+    assert "not from a plaintune run (run.json, thesis.tex)" in refusal(base, tmp_path)
+    train(**base, output_dir=tmp_path, overwrite_output_dir=True)
+    assert (tmp_path / "thesis.tex").read_text() == "mine"
+
+
+def test_a_run_that_cannot_start_removes_only_a_folder_that_it_made(tmp_path, base):
+    for folder in (tmp_path / "new", tmp_path):
+        train(**base | {"data": "absent.jsonl"}, output_dir=folder, status=2)
+    assert tmp_path.is_dir() and not (tmp_path / "new").exists()
+
+
+def wait_until(condition, is_alive):
+    while not condition():
+        assert is_alive()
+        time.sleep(0.02)
+
+
+def pause_in_step_2(flag):
+    in_step(2, lambda: (flag.touch(), time.sleep(600)))
+
+
+def test_a_live_run_is_not_disturbed_and_a_killed_one_holds_no_lock(tmp_path, base, unbroken):
+    folder, flag = tmp_path / "out", tmp_path / "paused"
+    [live] = tiny.start("train", base | {"output_dir": folder}, tmp_path / "log", before=partial(pause_in_step_2, flag))
+    try:
+        wait_until(flag.exists, live.is_alive)
+        assert "Another run is writing" in refusal(base | {"overwrite_output_dir": True}, folder)
+    finally:
+        live.kill()
+        live.join()
+    train(**base, output_dir=folder)
+    assert_same_run(folder, unbroken / "full")
+
+
+def no_locks():
+    fcntl.flock = lambda *_: throw(OSError(errno.ENOSYS, "Function not implemented"))
+
+
+def test_a_file_system_without_locks(stopped, base, unbroken):
+    train(**base, output_dir=stopped, before=no_locks)
+    assert_same_run(stopped, unbroken / "full")
+
+
+def die_on(function, name):
+    from support import checkpoint
+
+    on_call(checkpoint, function, partial(signal.raise_signal, signal.SIGKILL), lambda path, *_: path.name == name)
+
+
+@pytest.mark.parametrize(("name", "rerun"), [("checkpoint-4", {}), ("model.safetensors", {"seed": 7})])
+def test_an_overwrite_that_is_killed_leaves_nothing_of_the_old_run(tmp_path, base, unbroken, name, rerun):
+    folder = shutil.copytree(unbroken / "full", tmp_path / "out")
+    hook = partial(die_on, "remove", name)
+    train(**base | {"seed": 7}, output_dir=folder, overwrite_output_dir=True, before=hook, status=-9)
+    assert "Resuming" not in train(**base | rerun, output_dir=folder).output
+    train(**base | rerun, output_dir=tmp_path / "whole")
+    assert_same_run(folder, tmp_path / "whole")
+
+
+def test_going_back_to_a_named_checkpoint(tmp_path, base, unbroken):
+    folder, options = tmp_path / "out", base | {"save_total_limit": 0}
+    in_turn([(options | {"output_dir": folder}, 5)])
+    assert "Cannot resume from absent" in refusal(options | {"resume_from_checkpoint": "absent"}, folder)
+    options |= {"resume_from_checkpoint": folder / "checkpoint-2"}
+    assert "--seed was 42" in refusal(options | {"seed": 7}, tmp_path / "new")
+    output = in_turn([(options | {"output_dir": folder}, stop) for stop in (3, None)]).output
+    assert "checkpoint-2, after step 2" in output and "checkpoint-3, after step 3" in output
+    assert names(folder, "undone-*") == ["undone-checkpoint-4", "undone-checkpoint-5"]
+    assert_same_run(folder, unbroken / "full")
+
+
+def die_after_a_sharded_export():
+    from support import weights
+
+    weights.FILE_BYTES = 20_000
+    die_on("move", "config.json")
+
+
+def test_an_export_leaves_nothing_of_an_earlier_one(tmp_path, base, kinds, unbroken):
+    train(**kinds["lora"], output_dir=tmp_path, save_strategy="no", before=die_after_a_sharded_export, status=-9)
+    assert len(names(tmp_path, "model*")) > 3 and names(tmp_path, "adapter") and not names(tmp_path, "config.json")
+    train(**base, output_dir=tmp_path)
+    assert names(tmp_path) == names(unbroken / "full")
+    assert_same_run(tmp_path, unbroken / "full")
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_saves_even_with_saving_off(tmp_path, base, unbroken, number):
+    hook = partial(signal_in_step, 4, number)
+    output = train(**base, output_dir=tmp_path, save_strategy="no", before=hook, status=128 + number).output
+    assert "Stopped and saved after step 4" in output and names(tmp_path, "checkpoint-*") == ["checkpoint-4"]
+    torch.testing.assert_close(*(weights_in(f / "checkpoint-4") for f in (tmp_path, unbroken / "full")), atol=0, rtol=0)
+
+
+def test_a_second_ctrl_c_stops_at_once(stopped, base):
+    train(**base, output_dir=stopped, before=partial(signal_in_step, 6, signal.SIGINT, 2), status=130)
+    assert names(stopped, "checkpoint-*") == ["checkpoint-4", "checkpoint-5"]
+
+
+def an_hour_passes_in_step_3():
+    clock = time.monotonic
+    in_step(3, lambda: setattr(time, "monotonic", lambda: clock() + 3600))
+
+
+def test_save_minutes_by_the_clock_of_any_rank(tmp_path, base):
+    options = base | {"save_steps": 100, "save_minutes": 59}
+    train(**options, output_dir=tmp_path, ranks=2, before=an_hour_passes_in_step_3)
+    assert names(tmp_path, "checkpoint-*") == ["checkpoint-3"]
+
+
+def test_a_rank_that_dies_ends_the_others(stopped, base):
+    result = train(**base, output_dir=stopped, ranks=2, before=partial(signal_in_step, 6, signal.SIGKILL), status=None)
+    assert result.statuses == [1, -9] and names(stopped, "checkpoint-*") == ["checkpoint-4", "checkpoint-5"]
+
+
+def ask_for_a_petabyte():
+    in_step(6, lambda: torch.empty(2**50, dtype=torch.uint8))
+
+
+def test_running_out_of_memory_on_one_rank_gives_advice(stopped, base):
+    result = train(**base, output_dir=stopped, ranks=2, before=ask_for_a_petabyte, status=2)
+    assert result.output.count("error: ") == 1 and "Out of memory. Lower --micro_batch_tokens" in result.output
+    assert names(stopped, "checkpoint-*") == ["checkpoint-4", "checkpoint-5"]
+
+
+def prepare_slowly():
+    from datetime import timedelta
+
+    from support import hub, ranks
+
+    def dawdle():
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.05))
+        time.sleep(0.5 * (ranks.rank() == 0))
+
+    on_call(hub, "locate", dawdle)
+
+
+def test_preparation_may_outlast_the_time_out_of_collectives(base):
+    assert "Plan: 9 examples" in tiny.run("data", **base, ranks=2, before=prepare_slowly).output
+
+
+@contextmanager
+def torchrun(settings, options, log):
+    command = [sys.executable, "-m", "torch.distributed.run", "--master_addr", "127.0.0.1", *tiny.flags(settings)]
+    with log.open("w") as file:
+        agent = subprocess.Popen([*command, tiny.ROOT / "train.py", *tiny.flags(options)], stdout=file, stderr=file)
+    try:
+        yield agent
+    finally:
+        agent.terminate()  # torchrun ends its workers
+        with suppress(subprocess.TimeoutExpired):
+            agent.wait(60)
+        agent.kill()
+
+
+def test_two_nodes_with_their_own_caches_give_the_one_process_result(tmp_path, base, unbroken):
+    group = {"nnodes": 2, "nproc_per_node": 1, "master_port": tiny.free_port()}
+
+    def node(rank):
+        options = base | {"output_dir": tmp_path / "out", "cache_dir": tmp_path / f"cache-{rank}"}
+        return torchrun(group | {"node_rank": rank}, options, tmp_path / f"{rank}.log")
+
+    with node(0) as first, node(1) as second:
+        assert (first.wait(400), second.wait(400)) == (0, 0), (tmp_path / "0.log").read_text()
+    assert names(tmp_path / "cache-0") and names(tmp_path / "cache-1")
+    assert_same_run(tmp_path / "out", unbroken / "full", atol=1e-5)
+
+
+def test_torchrun_passes_on_a_signal_and_waits_for_the_save(tmp_path, base):
+    folder, log = tmp_path / "out", tmp_path / "log"
+    options = base | {"lr_scheduler_type": "constant", "save_strategy": "no", "eval_strategy": "no"}
+    settings = {"nproc_per_node": 2, "master_port": tiny.free_port(), "signals_to_handle": "SIGTERM,SIGINT,SIGUSR1"}
+    with torchrun(settings, options | {"output_dir": folder, "max_steps": 9999}, log) as agent:
+        wait_until((folder / "metrics.jsonl").exists, lambda: agent.poll() is None)
+        agent.send_signal(signal.SIGUSR1)
+        agent.wait(400)
+    [saved], steps = folder.glob("checkpoint-*"), len(logged(folder))
+    assert f"Stopped and saved after step {steps}." in log.read_text()
+    train(**options, output_dir=tmp_path / "whole", max_steps=steps)
+    torch.testing.assert_close(weights_in(saved), weights_in(tmp_path / "whole"), atol=1e-5, rtol=0)
