@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +52,19 @@ def cell(value: Any) -> str:
 def draw(folders: list[Path], out: Path) -> None:
     curves = {key: [curve(folder, key) for folder in folders] for key in PANELS}
     curves = {key: runs for key, runs in curves.items() if any(runs) or key == "loss"}
-    columns, rows = min(len(curves), 3), -(-len(curves) // 3)
+    rows = -(-len(curves) // 3)
+    columns = -(-len(curves) // rows)
     figure = need("matplotlib.figure", "Drawing").Figure((4.5 * columns, 3.2 * rows + 0.4), layout="constrained")
     for number, (key, runs) in enumerate(curves.items(), 1):
         axes = figure.add_subplot(rows, columns, number, title=PANELS[key], xlabel="step")
-        for folder, points in zip(folders, runs):
+        for folder, points, dashes in zip(folders, runs, cycle(["-", "--", ":"])):  # equal curves all stay visible
             label = " " + str(folder).replace("$", r"\$") if number == 1 else None  # a name is not a formula
-            axes.plot(list(points), list(points.values()), marker="." if len(points) < 40 else "", label=label)
-        axes.set_ylim(bottom=0 if key in ("learning_rate", "grad_norm", "tokens_per_second") else None)
-        axes.xaxis.get_major_locator().set_params(integer=True)
+            axes.plot(list(points), list(points.values()), dashes, marker="." if len(points) < 40 else "", label=label)
+        if key in ("learning_rate", "grad_norm", "tokens_per_second"):
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=min(len(folders), 3), frameon=False)
+    figure.legend(loc="outside lower center", ncols=min(len(folders), columns), frameon=False)
     figure.savefig(out, dpi=110)
 
 

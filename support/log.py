@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from support import need, ranks
+from support import UserError, need, ranks
 
 
 @dataclass
@@ -80,30 +80,38 @@ class Log(ExitStack):
         self.folder, self.steps = Path(record["options"]["output_dir"]), steps
         self.trackers: list[Callable[[dict[str, float], int], None]] = []
         if ranks.rank() == 0:
-            for name in ("metrics.jsonl", "samples.jsonl"):
-                rewind(self.folder / name, step)
-            self.connect(record, step)
-        self.bar = self.enter_context(bar("Training", steps, initial=step, unit="step"))
+            rewind(self.folder / "samples.jsonl", step)
+            last = rewind(self.folder / "metrics.jsonl", step)
+            if "tensorboard" in record["options"]["report_to"]:
+                self.connect_tensorboard(step, last)
+            if "wandb" in record["options"]["report_to"]:
+                self.connect_wandb(record)
+        layout = "{l_bar}{bar}| {n}/{total} [{elapsed}<{remaining}{postfix}]"  # fits 80 columns
+        self.bar = self.enter_context(bar("Training", steps, initial=step, bar_format=layout))
 
-    def connect(self, record: dict[str, Any], step: int) -> None:
-        if "tensorboard" in record["options"]["report_to"]:
-            from torch.utils.tensorboard import SummaryWriter
+    def connect_tensorboard(self, step: int, last: dict[str, Any]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
 
-            # Purging hides what a killed run logged past its checkpoint.
-            writer = self.enter_context(
-                SummaryWriter(self.folder / "tensorboard", purge_step=step + 1 if step else None)
-            )
+        def send(metrics: dict[str, float], step: int) -> None:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, step)
 
-            def to_tensorboard(metrics: dict[str, float], step: int) -> None:
-                for name, value in metrics.items():
-                    writer.add_scalar(name, value, step)
+        # Purging hides what a killed run logged from this step on, which includes the one line that still holds.
+        writer = self.enter_context(SummaryWriter(self.folder / "tensorboard", purge_step=step))
+        if last.pop("step", None) == step:
+            send({name: value for name, value in last.items() if value is not None}, step)
+        self.trackers.append(send)
 
-            self.trackers.append(to_tensorboard)
-        if "wandb" in record["options"]["report_to"]:
-            settings = {"id": record["id"], "name": self.folder.name, "dir": self.folder, "config": record["options"]}
-            run = self.enter_context(need("wandb", "--report_to wandb").init(resume="allow", **settings))
-            run.define_metric("*", step_metric="step")  # wandb's own counter cannot go back to a checkpoint
-            self.trackers.append(lambda metrics, step: run.log(metrics | {"step": step}))
+    def connect_wandb(self, record: dict[str, Any]) -> None:
+        wandb = need("wandb", "--report_to wandb")
+        settings = {"id": record["id"], "name": self.folder.name, "dir": self.folder, "config": record["options"]}
+        try:
+            run = wandb.init(resume="allow", **settings)
+        except wandb.Error as error:
+            raise UserError(f"wandb did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+        self.push(lambda failure, *_: run.finish(int(bool(failure))))  # its own __exit__ prints a traceback
+        run.define_metric("*", step_metric="step")  # wandb's own counter cannot go back to a checkpoint
+        self.trackers.append(lambda metrics, step: run.log(metrics | {"step": step}))
 
     def append(self, name: str, line: dict[str, Any]) -> None:
         if ranks.rank() == 0:
@@ -115,7 +123,7 @@ class Log(ExitStack):
         self.append("metrics.jsonl", {"step": step} | dict.fromkeys(metrics) | finite)  # JSON has no infinity
         for send in self.trackers:
             send(finite, step)
-        if self.bar.disable or "loss" not in metrics:
+        if "loss" not in metrics or self.bar.disable or not sys.stdout.isatty():  # else the bar shows it
             shown = (
                 f"{name} {value:,.0f}" if abs(value) > 999 else f"{name} {value:.4g}" for name, value in metrics.items()
             )
@@ -126,8 +134,12 @@ class Log(ExitStack):
         self.bar.update()
 
 
-def rewind(path: Path, step: int) -> None:
-    """A step's training line comes before its checkpoint; its evaluation and its samples come after."""
+def rewind(path: Path, step: int) -> dict[str, Any]:
+    """Cut a file back to the checkpoint after `step`, and return the last line that stays.
+
+    A step's training line comes before its checkpoint; its evaluation and its samples come after.
+    """
+    last = {}
     if path.exists():
         with path.open("r+b") as file:
             end = 0
@@ -137,5 +149,6 @@ def rewind(path: Path, step: int) -> None:
                     is_done = line["step"] < step or (line["step"] == step and "loss" in line)
                     if not text.endswith(b"\n") or not is_done:
                         break
-                    end += len(text)
+                    end, last = end + len(text), line
             file.truncate(end)
+    return last
