@@ -111,7 +111,7 @@ class Dataset:
     def sequences(self, number: int) -> list[Sequence]:
         index, source, nth = self.find(number)
         if source.shape.kind != "text":
-            return source.prepared.example(source.kept[nth])
+            return [sequence for sequence in source.prepared.example(source.kept[nth]) if len(sequence.ids) > 1]
         return pack(lambda i: source.document(source.kept[i]), self.edges[index], nth, self.size, self.apart)
 
     def place(self, number: int) -> str:

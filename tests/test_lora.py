@@ -1,0 +1,175 @@
+"""Adapters to and from peft, token rows, and the merge."""
+
+import json
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+
+import tiny
+from support import UserError, model_files
+from test_models import SEQUENCES, edit_weights, their_logits
+from tiny import logged, train, weights_in
+
+LORA = {
+    "lora_rank": 4,
+    "max_steps": 3,
+    "batch_size": 4,
+    "learning_rate": 2e-2,
+    "adam_epsilon": 1e-5,
+    "logging_steps": 1,
+}
+WITH_NEW = [*SEQUENCES, [257, 3, 258, 4, 5]]
+
+
+@pytest.fixture(scope="module")
+def marked(tmp_path_factory):
+    rows = [row | {"completion": f"<x>{row['completion']}<y>"} for row in tiny.make_rows(8)]
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "marked.jsonl", rows)
+
+
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "phi3", "gemma2"])
+def test_our_adapter_in_peft_and_merged(tmp_path, marked, family, added):
+    source, out = tiny.make_model(tmp_path / "source", family), tmp_path / "out"
+    tokens = {"add_special_tokens": ["<x>", "<y>"]} if added else {}
+    train(model=source, data=marked, output_dir=out, gradient_checkpointing=True, weight_decay=0.1, **LORA, **tokens)
+    sequences, adapter = WITH_NEW if added else SEQUENCES, weights_in(out / "adapter")
+    got = tiny.logits_of(tiny.loaded(out / "adapter")[0], sequences)
+    in_peft = AutoPeftModelForCausalLM.from_pretrained(out / "adapter", attn_implementation="eager")
+    for theirs in (in_peft, tiny.oracle(out)):
+        torch.testing.assert_close(got, their_logits(theirs, sequences), atol=1e-4, rtol=0)
+    assert all(value.abs().max() > 0 for name, value in adapter.items() if "lora_B" in name)
+    before, after = weights_in(source), weights_in(out)
+    assert before.keys() == after.keys()  # tied stays tied
+    for name in before:
+        is_adapted = f"base_model.model.{name.removesuffix('weight')}lora_A.weight" in adapter and name.endswith(
+            "weight"
+        )
+        assert torch.equal(after[name][: len(before[name])], before[name]) != is_adapted
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"target_modules": ["q_proj", "v_proj"]}),
+        ("gpt2", {"target_modules": "all-linear", "use_rslora": True, "fan_in_fan_out": True}),
+        ("glm4", {"target_modules": ["gate_up_proj"], "layers_to_transform": [1]}),
+        ("gpt2", {"fan_in_fan_out": True, "trainable_token_indices": [258, 257]}),
+        ("gpt_neox", {"trainable_token_indices": {"embed_in": [257, 258], "lm_head": [258]}}),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
+        ("gemma2", {"modules_to_save": ["lm_head"]}),
+    ],
+    ids=str,
+)
+def test_pefts_adapter_here_and_back(tmp_path, rows, family, settings):
+    source, start, out = tiny.make_model(tmp_path / "source", family), tmp_path / "start", tmp_path / "out"
+    base, grows = tiny.oracle(source), "trainable_token_indices" in settings
+    if grows:
+        base.resize_token_embeddings(259, mean_resizing=False)
+    theirs = get_peft_model(base, LoraConfig(r=4, lora_alpha=12, task_type="CAUSAL_LM", **settings))
+    for parameter in filter(lambda parameter: parameter.requires_grad, theirs.parameters()):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    theirs.save_pretrained(start)
+    sequences = WITH_NEW if grows else SEQUENCES
+    wanted = their_logits(theirs, sequences)
+    torch.testing.assert_close(tiny.logits_of(tiny.loaded(start)[0], sequences), wanted, atol=1e-4, rtol=0)
+
+    train(model=start, data=rows, output_dir=out, max_steps=1, learning_rate=0)
+    base = tiny.oracle(source)
+    base.resize_token_embeddings(259 if grows else 257, mean_resizing=False)
+    for again in (PeftModel.from_pretrained(base, out / "adapter"), tiny.oracle(out)):
+        torch.testing.assert_close(their_logits(again, sequences), wanted, atol=1e-4, rtol=0)
+
+
+def test_sharding_changes_nothing_and_an_adapter_goes_on(tmp_path, llama, marked):
+    common = {"data": marked, "eval_data": marked, "add_special_tokens": ["<x>", "<y>"], **LORA}
+    train(model=llama, output_dir=tmp_path / "one", **common)
+    train(
+        model=llama,
+        output_dir=tmp_path / "three",
+        ranks=3,
+        gradient_checkpointing=True,
+        micro_batch_tokens=50,
+        **common,
+    )
+    for part in (".", "adapter"):
+        torch.testing.assert_close(
+            *(weights_in(tmp_path / name / part) for name in ("one", "three")), atol=1e-4, rtol=0
+        )
+    train(model=llama, output_dir=tmp_path / "half", ranks=2, precision="bf16", merge=False, **common)
+    assert logged(tmp_path / "half") == pytest.approx(logged(tmp_path / "one"), abs=0.03)
+    assert not (tmp_path / "half" / "config.json").exists()
+    train(model=tmp_path / "three" / "adapter", output_dir=tmp_path / "on", data=marked, eval_data=marked, max_steps=2)
+    first, last = logged(tmp_path / "on", "eval_loss")[::2]
+    assert first == pytest.approx(logged(tmp_path / "three", "eval_loss")[-1], abs=1e-5) and last < first
+    assert weights_in(tmp_path / "on" / "adapter").keys() == weights_in(tmp_path / "three" / "adapter").keys()
+
+
+def test_modules_to_save_keeps_a_tied_head_tied(tmp_path, llama, rows):
+    train(
+        model=llama,
+        data=rows,
+        output_dir=tmp_path,
+        modules_to_save=["lm_head", "norm"],
+        target_modules="q_proj,v_proj",
+        **LORA,
+    )
+    changed = {name for name, value in weights_in(llama).items() if not torch.equal(value, weights_in(tmp_path)[name])}
+    assert {name.split(".")[-2] for name in changed} == {"embed_tokens", "norm", "q_proj", "v_proj"}
+    wanted = their_logits(tiny.oracle(tmp_path))
+    torch.testing.assert_close(
+        their_logits(PeftModel.from_pretrained(tiny.oracle(llama), tmp_path / "adapter")), wanted, atol=1e-4, rtol=0
+    )
+    assert tiny.loaded(tmp_path / "adapter")[0].head is None
+
+
+def test_only_never_trained_template_tokens_get_rows(tmp_path):
+    from tokenizers import Tokenizer
+
+    source = tiny.make_model(tmp_path / "source", vocab_size=260)
+    backend = Tokenizer.from_file(str(source / "tokenizer.json"))
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    backend.save(str(source / "tokenizer.json"))
+    head = weights_in(source)["lm_head.weight"].clone()
+    head[258] = head[259] + 1e-3  # what pre-training makes of two tokens that it never sees
+    edit_weights(source, {"lm_head.weight": head})
+    chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
+    train(model=source, data=tiny.write_rows(tmp_path / "chat.jsonl", [chat]), output_dir=tmp_path / "out", **LORA)
+    before, after = weights_in(source), weights_in(tmp_path / "out")
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        assert (before[name] != after[name]).any(1).nonzero().flatten().tolist() == [258]
+    assert 258 in json.loads((tmp_path / "out" / "generation_config.json").read_text())["eos_token_id"]
+
+
+@pytest.mark.parametrize(("name", "untrained"), [("SmolLM2-135M", [1, 2]), ("SmolLM2-135M-Instruct", [])])
+def test_never_trained_tokens_of_real_models(name, untrained):
+    from support import hub, weights
+
+    table = weights.index(hub.fetch(f"HuggingFaceTB/{name}", "", weights=True))["model.embed_tokens.weight"]
+    assert model_files.never_trained(table, [0, 1, 2]) == untrained
+
+
+def test_a_merge_into_bf16_is_rounded_once(tmp_path, rows):
+    source = tiny.make_model(tmp_path / "source")
+    train(model=source, data=rows, output_dir=tmp_path / "out", precision="bf16", save_dtype="bf16", **LORA)
+    name, adapter = "model.layers.1.mlp.up_proj", weights_in(tmp_path / "out" / "adapter")
+    a, b = (adapter[f"base_model.model.{name}.lora_{side}.weight"] for side in "AB")
+    wanted = (weights_in(source)[f"{name}.weight"] + 2 * b @ a).bfloat16()
+    assert torch.equal(weights_in(tmp_path / "out")[f"{name}.weight"], wanted)
+
+
+def test_the_frozen_base_is_in_the_compute_type(llama):
+    model = tiny.loaded(llama, lora_rank=2, precision="bf16")[0]
+    assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+def test_refusals(tmp_path, llama):
+    with pytest.raises(UserError, match="no 'c_attn' for it. Choose from: q_proj"):
+        tiny.loaded(llama, lora_rank=2, target_modules="c_attn")
+    get_peft_model(tiny.oracle(llama), LoraConfig(r=4)).save_pretrained(tmp_path / "plain")
+    with pytest.raises(UserError, match="an adapter of rank 4"):
+        tiny.loaded(tmp_path / "plain", lora_rank=2)
+    get_peft_model(tiny.oracle(llama), LoraConfig(use_dora=True)).save_pretrained(tmp_path / "dora")
+    with pytest.raises(UserError, match="use_dora"):
+        tiny.loaded(tmp_path / "dora")

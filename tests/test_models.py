@@ -1,0 +1,233 @@
+"""Each family and feature against transformers: logits, gradients, and the export."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import model_utils
+import tiny
+from model import Decoder, rope_angles
+from support import UserError, families, hub, model_files, weights
+from support.families import FAMILIES
+from support.options import Options
+
+START = list(range(20, 34))
+SEQUENCES = [START + [1, 2, 3, 4, 5, 6, 7, 8, 9], list(range(60, 80)), START + [1, 2, 9, 9, 9, 9], START[:10] + [7] * 9]
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 300.0} | settings}
+
+
+LONG = {"long_factor": [2.0, 3.0, 5.0], "short_factor": [1.0, 1.5, 2.0], "partial_rotary_factor": 0.75}
+LOCAL_AND_GLOBAL = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
+}
+CASES = {name: (name, {}) for name in FAMILIES} | {
+    "gpt2 scales": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False, "n_inner": 40}),
+    "neox serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
+    "tied, biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 12}),
+    "linear": ("llama", rope("linear", factor=3.0)),
+    "dynamic": ("llama", rope("dynamic", factor=3.0)),
+    "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)),
+    "yarn": ("qwen3", rope("yarn", factor=4.0, original_max_position_embeddings=64)),
+    "yarn mscale": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=64, mscale=2.0, mscale_all_dim=0.5, truncate=False)),
+    "longrope long": ("phi3", rope("longrope", **LONG) | {"original_max_position_embeddings": 16}),
+    "longrope short": ("phi3", rope("longrope", **LONG) | {"original_max_position_embeddings": 64, "sliding_window": 6}),
+    "window": ("mistral", {"sliding_window": 5}),
+    "upper window": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "multipliers": ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 2.0}),
+    "soft caps": ("gemma2", {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0, "sliding_window": 5, "query_pre_attn_scalar": 9}),
+    "two ropes": ("gemma3_text", {"sliding_window": 5, "layer_types": list(LOCAL_AND_GLOBAL), "rope_parameters": LOCAL_AND_GLOBAL, "query_pre_attn_scalar": 9}),
+}  # fmt: skip
+
+
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in drop}))
+
+
+def their_logits(model, sequences=SEQUENCES):
+    return tuple(model(torch.tensor([ids])).logits[0] for ids in sequences)
+
+
+def loss_of(logits, sequences=SEQUENCES):
+    return sum(
+        torch.nn.functional.cross_entropy(one[:-1], torch.tensor(ids[1:])) for one, ids in zip(logits, sequences)
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_gradients_and_export(tmp_path, case):
+    source = tiny.make_model(tmp_path / "source", CASES[case][0], **CASES[case][1])
+    (ours, blueprint, options), theirs = tiny.loaded(source, max_seq_length=40), tiny.oracle(source)
+    got, wanted = tiny.logits_of(ours, SEQUENCES), their_logits(theirs)
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
+    loss_of(got).backward()
+    loss_of(wanted).backward()
+    gradients = {model_files.our_name(ours.config, name): p.grad for name, p in theirs.named_parameters()}
+    torch.testing.assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients, atol=1e-4, rtol=1e-4)
+
+    (export := tmp_path / "export").mkdir()
+    model_utils.export(ours, blueprint, options, export)
+    assert tiny.weights_in(export).keys() == tiny.weights_in(source).keys()
+    torch.testing.assert_close(their_logits(tiny.oracle(export)), wanted, atol=0, rtol=0)
+    edit_config(export, drop=("rope_parameters", "dtype"))  # what transformers 4 reads, and writes
+    torch.testing.assert_close(their_logits(tiny.oracle(export)), wanted, atol=0, rtol=0)
+    torch.testing.assert_close(
+        tiny.logits_of(tiny.loaded(export, max_seq_length=40)[0], SEQUENCES), got, atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "qwen2"])
+def test_old_configs_name_no_layer_types(tmp_path, family):
+    tiny.make_model(tmp_path, family, num_hidden_layers=6, sliding_window=5)
+    old = {"sliding_window": 5} | ({"use_sliding_window": True, "max_window_layers": 2} if family == "qwen2" else {})
+    edit_config(tmp_path, drop=("layer_types", "rope_parameters", "_sliding_window_pattern"), **old)
+    got = tiny.logits_of(tiny.loaded(tmp_path)[0], SEQUENCES)
+    torch.testing.assert_close(got, their_logits(tiny.oracle(tmp_path)), atol=1e-4, rtol=0)
+
+
+REAL = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+
+
+@pytest.mark.parametrize("name", [*REAL, "openai-community/gpt2", "EleutherAI/pythia-70m"])
+def test_real_models(tmp_path, name):
+    (ours, blueprint, options), theirs = tiny.loaded(name), tiny.oracle(name)
+    start = "The old lighthouse keeper climbed the stairs every single night,"
+    sequences = [blueprint.tokenizer.encode(start + end) for end in (" and lit the lamp.", " but not tonight.")]
+    got, wanted = tiny.logits_of(ours, sequences), their_logits(theirs, sequences)
+    # Pythia's logits are near 1,000, where fp32 itself steps by 1e-4, and its attention scores are larger still.
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4 if "pythia" in name else 2e-6)
+    loss_of(got, sequences).backward()
+    loss_of(wanted, sequences).backward()
+    gradients = {model_files.our_name(ours.config, name): p.grad for name, p in theirs.named_parameters()}
+    error = sum((p.grad - gradients[name]).square().sum() for name, p in ours.named_parameters()) ** 0.5
+    assert error < (1e-2 if "pythia" in name else 1e-4) * sum(g.square().sum() for g in gradients.values()) ** 0.5
+    model_utils.export(ours, blueprint, options, tmp_path)
+    torch.testing.assert_close(their_logits(tiny.oracle(tmp_path), sequences), wanted, atol=0, rtol=0)
+    (tmp_path / "model.safetensors").unlink()
+
+
+@tiny.needs_shared
+@pytest.mark.parametrize("path", sorted((tiny.SHARED / "configs").glob("*.json")), ids=lambda path: path.stem)
+def test_published_configs(path):
+    raw = json.loads(path.read_text())
+    if raw["model_type"] == "mixtral":
+        with pytest.raises(UserError, match="'mixtral' is not supported"):
+            families.describe(raw, 4096)
+        return
+    with model_utils.no_init():
+        ours = Decoder(families.describe(raw, 4096))
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**raw))
+    head = "embed_out" if raw["model_type"] == "gpt_neox" else "lm_head"  # transformers renames it as it saves
+    wanted = {name.replace("lm_head", head): p.shape for name, p in theirs.named_parameters()}
+    assert {families.stored_name(ours.config, name): p.shape for name, p in ours.named_parameters()} == wanted
+
+
+@pytest.mark.parametrize("layout", ["shards", "bin", "old bin", "no prefix"])
+def test_other_ways_to_store_weights(tmp_path, layout):
+    theirs = tiny.oracle(tiny.make_model(tmp_path, "gpt2"))
+    wanted, state = their_logits(theirs), {name: value.clone() for name, value in theirs.state_dict().items()}
+    (tmp_path / "model.safetensors").rename(tmp_path / "aside")
+    if layout == "shards":
+        theirs.save_pretrained(tmp_path, max_shard_size="20KB")
+    elif layout == "no prefix":
+        state = {name.removeprefix("transformer."): value for name, value in state.items() if name != "lm_head.weight"}
+        save_file(state | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, tmp_path / "model.safetensors")
+    else:
+        torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=layout == "bin")
+    ours = tiny.loaded(tmp_path)[0]
+    assert ours.head is None
+    torch.testing.assert_close(tiny.logits_of(ours, SEQUENCES), wanted, atol=1e-4, rtol=0)
+
+
+def edit_weights(folder, changes):
+    tensors = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()} | changes
+    save_file({name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors")
+
+
+def pickle_with_code(folder):
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Options()}, folder / "pytorch_model.bin")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda folder: edit_config(folder, quantization_config={"bits": 4}), "quantization_config"),
+        (lambda folder: edit_config(folder, rope_parameters={"rope_type": "spiral"}), "RoPE type 'spiral'"),
+        (lambda folder: edit_config(folder, hidden_act="relu2"), "activation 'relu2'"),
+        (lambda folder: edit_config(folder, drop=["hidden_size"]), "lacks 'hidden_size'"),
+        (lambda folder: edit_config(folder, intermediate_size=50), r"has the shape \(32, 48\)"),
+        (lambda folder: edit_config(folder, vocab_size=300), r"has the shape \(257, 32\)"),
+        (lambda folder: edit_weights(folder, {"model.norm.weight": None}), "lack model.norm.weight"),
+        (lambda folder: edit_weights(folder, {"lm_head.weight": None}), "lack lm_head.weight"),
+        (lambda folder: edit_weights(folder, {"score.weight": torch.ones(2)}), "unexpected score.weight"),
+        (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "--from_scratch"),
+        (pickle_with_code, "not plain weights"),
+    ],
+)
+def test_refusals_name_the_cause(tmp_path, spoil, message):
+    spoil(tiny.make_model(tmp_path))
+    with pytest.raises(UserError, match=message):
+        tiny.loaded(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [("GatedRepoError", "is gated"), ("RepositoryNotFoundError", "no folder or hub model")]
+)
+def test_hub_refusals(monkeypatch, error, message):
+    import huggingface_hub
+
+    def refuse(*arguments, **settings):
+        kind = getattr(huggingface_hub.errors, error)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(UserError, match=message):
+        hub.fetch("some/model", "", weights=True)
+
+
+@pytest.mark.parametrize(("rows", "grown"), [(257, 259), (258, 259), (288, 288)])
+@pytest.mark.parametrize("family", ["gptj", "gpt2"])
+def test_new_tokens_take_spare_rows_then_grow(tmp_path, family, rows, grown):
+    source = tiny.make_model(tmp_path / "source", family, vocab_size=rows)
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "a<x>b<y>c"}])
+    common = {"model": source, "data": data, "add_special_tokens": ["<x>", "<y>", "<x>", "a"], "max_steps": 1}
+    tiny.train(output_dir=tmp_path / "start", learning_rate=0, ranks=3, **common)
+    tiny.train(output_dir=tmp_path / "moved", learning_rate=1e-3, **common)
+    before, start, moved = (tiny.weights_in(tmp_path / name) for name in ("source", "start", "moved"))
+    assert AutoTokenizer.from_pretrained(tmp_path / "start").encode("<x><y>") == [257, 258]
+    for name in (name for name in before if len(before[name]) == rows):
+        old = [i for i in range(rows) if i not in (257, 258)]
+        assert len(start[name]) == grown and torch.equal(start[name][old], before[name][old])
+        assert ((start[name][257:259] - before[name].mean(0)).abs() < 0.5 * before[name].std(0)).all()
+        assert not torch.equal(start[name][257], start[name][258])
+        assert (moved[name] - start[name])[257:259].abs().max() == pytest.approx(1e-3, rel=0.01)
+    assert tiny.oracle(tmp_path / "moved").config.vocab_size == grown
+
+
+def test_the_export_keeps_the_sources_type_and_can_be_sharded(tmp_path, monkeypatch):
+    source = tiny.make_model(tmp_path / "source", dtype=torch.bfloat16)
+    ours, blueprint, options = tiny.loaded(source)
+    monkeypatch.setattr(weights, "FILE_BYTES", 20_000)
+    for kind, dtype in (("auto", torch.bfloat16), ("fp32", torch.float32)):
+        (folder := tmp_path / kind).mkdir()
+        model_utils.export(ours, blueprint, replace(options, save_dtype=kind), folder)
+        assert (
+            len(list(folder.glob("*.safetensors"))) > 2 and AutoModelForCausalLM.from_pretrained(folder).dtype == dtype
+        )
+        torch.testing.assert_close(tiny.oracle(folder).state_dict(), tiny.oracle(source).state_dict(), atol=0, rtol=0)
+
+
+def test_far_positions_keep_their_own_angles_in_bf16():
+    with torch.autocast("cpu", torch.bfloat16):
+        cos, _ = rope_angles(families.Rope((1.0,), 1.0), torch.tensor([256, 257]))
+    torch.testing.assert_close(cos.flatten(), torch.tensor([256.0, 257.0]).cos())
