@@ -23,7 +23,7 @@ PANELS = {
 def curve(folder: Path, key: str) -> dict[int, float]:
     if not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} has no metrics.jsonl. Name the --output_dir of a run.")
-    points = {}
+    points: dict[int, float] = {}
     for text in (folder / "metrics.jsonl").read_bytes().splitlines():
         with suppress(ValueError):  # a live run may be in the middle of a line
             line = json.loads(text)

@@ -193,7 +193,8 @@ def test_a_terminal_gets_one_bar_and_a_file_gets_lines(tmp_path, llama, rows):
         train(model=llama, data=rows, output_dir=tmp_path / "a", ranks=2, before=before, **RECIPE)
     os.close(screen)
     shown = reading.result()
-    bars = re.findall(r"Training: +100%\S+ 6/6 \[[\d:]+<[\d:]+, loss [\d.]+, [\d,]+ tokens/s\]\r\n", shown)
+    finished = r"100%\S+ 6/6 \[[\d:]+<[\d:]+, loss [\d.]+, [\d,]+ tokens/s\]\r\n"
+    bars = re.findall(finished + r"(?!\rEvaluating)", shown)  # that bar opens a line below, for a moment
     assert len(bars) == 1 and "step 6/6: eval_loss" in shown and "step 6/6: loss" not in shown, shown
 
     plain = train(model=llama, data=rows, output_dir=tmp_path / "b", **RECIPE).output
