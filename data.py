@@ -125,7 +125,7 @@ class Dataset:
 
     def longest(self, options: Options) -> int:
         """About the most tokens that one example puts in a row."""
-        candidates = np.argpartition(-self.tokens, min(16, len(self) - 1))[:17] if len(self) else []
+        candidates = np.argpartition(-self.tokens, min(16, len(self) - 1))[:17] if len(self) else np.arange(0)
         return max((laid_out([example], options) for example in self.take(candidates)), default=0)
 
 
@@ -204,12 +204,14 @@ def deal(examples: list[Example], rank_count: int, options: Options) -> list[lis
         sizes = [widest * len(example.sequences) for example in examples]
     # A shared token is computed once, but each branch still attends to it.
     savings = [0] + [masks.shared_length(a, b) * 7 // 8 * share for a, b in zip(starts, starts[1:])]
-    total = sum(min(size - saving, limit) for size, saving in zip(sizes, savings))
-    rounds = -(-total // (limit * rank_count))
+    extras = np.subtract(sizes, savings)
+    middles = (np.cumsum(extras) - extras / 2) / extras.sum()  # of each example, as a share of the step's cost
+    rounds = -(-int(extras.clip(max=limit).sum()) // (limit * rank_count))
     while True:
         count, clumps, costs = rounds * rank_count, list[list[Example]](), list[int]()
-        for example, size, saving in zip(examples, sizes, savings):
-            if 2 * saving >= size and costs[-1] + size - saving <= min(limit, total / count + saving):
+        cuts = np.diff((middles * count).astype(int), prepend=0)  # into `count` even parts
+        for example, size, saving, cut in zip(examples, sizes, savings, cuts):
+            if 2 * saving >= size and not cut:
                 clumps[-1].append(example)
                 costs[-1] += size - saving
             else:

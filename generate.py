@@ -69,7 +69,7 @@ def choose(logits: Tensor, seen: Tensor, draws: Tensor, options: Options) -> Ten
 def generate(
     model: Decoder, prompts: list[list[int]], seeds: list[int], stops: list[int], vocab: int, options: Options
 ) -> Iterator[list[list[int]]]:
-    """The replies so far, after each token. A reply depends on its prompt and its seed, not on the rest of the batch."""
+    """The replies so far, after each token. A reply depends on its prompt and its seed, not on its batch."""
     device, config = next(model.parameters()).device, model.config
     room = config.positions if "positions" in config.names else sys.maxsize
     if max(map(len, prompts)) > room:

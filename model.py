@@ -5,11 +5,12 @@ Shapes: T tokens in the flat row, N targets, D width, H heads, K key/value heads
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from masks import Attend
 from support.families import Config, Layer, Rope
@@ -39,6 +40,9 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.empty(size)) if config.norm == "layer" else None
 
     def forward(self, x: Tensor) -> Tensor:
+        return recomputed(self.normalise, x)
+
+    def normalise(self, x: Tensor) -> Tensor:
         weight = self.weight.float() + 1 if self.kind == "gemma" else self.weight.float()
         if self.bias is not None:
             return F.layer_norm(x.float(), weight.shape, weight, self.bias.float(), self.eps).to(x.dtype)
@@ -68,7 +72,9 @@ class Table(nn.Module):
 class Block(nn.Module):
     """Attention is passed in, so that training and sampling share the block. The halves around it compile alone."""
 
-    __getattr__: Any  # the modules are made by name
+    if TYPE_CHECKING:  # the modules are made by name
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self, config: Config, layer: Layer, dropout: float) -> None:
         super().__init__()
@@ -123,9 +129,9 @@ class Block(nn.Module):
     def mlp(self, x: Tensor) -> Tensor:
         names, activation = self.config.names, ACTIVATIONS[self.config.activation]
         if "gate" not in names and "gate_up" not in names:
-            return self.down(activation(self.up(x)))
+            return recomputed(lambda up: self.down(activation(up)), self.up(x))
         gate, up = self.gate_up(x).chunk(2, dim=1) if "gate_up" in names else (self.gate(x), self.up(x))
-        return self.down(activation(gate) * up)
+        return recomputed(lambda gate, up: self.down(activation(gate) * up), gate, up)
 
 
 class Decoder(nn.Module):
@@ -152,6 +158,11 @@ class Decoder(nn.Module):
             # Past the last attention, a token that predicts no target has no effect.
             x = block(x, angles[layer.rope], attend, predictors if layer is layers[-1] else None)
         return read(self.head or self.embed, self.norm(x))  # (N, D)
+
+
+def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Keep only the inputs of cheap steps. Backward repeats them, but not a matmul that comes last."""
+    return checkpoint(function, *inputs, use_reentrant=False) if torch.is_grad_enabled() else function(*inputs)
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:

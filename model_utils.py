@@ -71,7 +71,8 @@ class LoraLinear(Linear):
         self.lora_B = nn.Parameter(torch.empty(base.outputs, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addmm(super().forward(x), F.linear(self.dropout(x), self.lora_A), self.lora_B.T, alpha=self.scale)
+        update = F.linear(F.linear(self.dropout(x), self.lora_A) * self.scale, self.lora_B, self.bias)
+        return torch.addmm(update, x, self.weight if self.transposed else self.weight.T)  # last, so never recomputed
 
 
 class TokenRows(Table):

@@ -71,9 +71,8 @@ def main() -> int | None:
         )
         record, resumed = checkpoint.find(record, options)
         if record["finished"]:
-            return log.say(
-                f"The run in {options.output_dir} has finished already. --overwrite_output_dir starts again."
-            )
+            log.say(f"The run in {options.output_dir} has finished already. --overwrite_output_dir starts again.")
+            return 0
 
         run = fit_hardware(Run(options, device, blueprint, model, dataset, held_out, plan, prompts))
         model_utils.distribute(model, run.options, device)
@@ -95,9 +94,8 @@ def fit_hardware(run: Run) -> Run:
     for note in model_files.notes(run.blueprint, options):
         log.say(f"  {note}")
     size = f"{options.batch_size} examples" if options.batch_size else f"up to {options.batch_tokens:,} tokens"
-    log.say(
-        f"Recipe: {options.objective}, {size} a step, learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
-    )
+    rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
+    log.say(f"Recipe: {options.objective}, {size} a step, {rate}")
     layout = f"{ranks.size()} x {options.device}" + f", FSDP in groups of {options.shard_size}" * (ranks.size() > 1)
     log.say(
         f"Hardware: {layout}, {options.precision}, {options.attention} attention" + ", compiled" * bool(options.compile)
@@ -121,6 +119,8 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
     progress = checkpoint.restore(resumed, optimizer, parameters, scaler) if resumed else log.Progress()
     if resumed:
         log.say(f"Resuming from {resumed}, after step {progress.step}")
+    if run.device.type == "cuda" and plan.steps:
+        rehearse(run, scaler)
     steps = run.feed(run.dataset, map(plan.numbers, range(progress.step, plan.steps)))
     signals, saved_at, began = ranks.catch_signals(), time.monotonic(), 0.0
     gc.freeze()  # what exists by now lives for the whole run, so collections during steps stay short
@@ -178,12 +178,14 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
                 return 128 + max(ranks.gather(signals))[0]
 
         if not plan.steps:
-            return log.say("There are no steps to take, so no model was written.")
+            log.say("There are no steps to take, so no model was written.")
+            return 0
         journal.write(progress.step, progress.summary())
     checkpoint.finish(folder, record, partial(model_utils.export, model, run.blueprint, options))
     if ranks.rank() == 0 and find_spec("matplotlib"):
         report.draw([folder], folder / "curves.png")
-    return log.say(f"The model is in {folder}" + "/adapter" * bool(options.lora_rank and not options.merge))
+    log.say(f"The model is in {folder}" + "/adapter" * bool(options.lora_rank and not options.merge))
+    return 0
 
 
 def accumulate(run: Run, batches: list[data.Batch], totals: data.Totals, scaler: Any, step: int) -> dict[str, Any]:
@@ -202,6 +204,13 @@ def accumulate(run: Run, batches: list[data.Batch], totals: data.Totals, scaler:
     return sums | {"flops": budget.flops(run.model, *work)}
 
 
+def rehearse(run: Run, scaler: Any) -> None:
+    """Try the longest example on every rank now, rather than run out of memory hours from now."""
+    for batches, totals in run.feed(run.dataset, [[run.dataset.tokens.argmax()] * ranks.size()]):
+        accumulate(run, batches, totals, scaler, 0)
+    run.model.zero_grad()
+
+
 def added_up(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
     """Each figure's sum over all ranks."""
     values = [v if isinstance(v, Tensor) else torch.full((), float(v), device=device) for v in figures.values()]
@@ -209,7 +218,7 @@ def added_up(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
 
 
 def make_optimizer(parameters: list[Tensor], options: Options) -> torch.optim.Optimizer:
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
         {"params": [parameter for parameter in parameters if parameter.ndim == 1], "weight_decay": 0.0},
     ]

@@ -59,11 +59,10 @@ def need(model: Any, options: Options, chunk: int, sharded: bool) -> Need:
     )
     norms = sum(name in config.names for name in ("attn_norm", "attn_post_norm", "mlp_norm", "mlp_post_norm"))
     normed = norms * config.width + attention * ("q_norm" in config.names)
-    layer = byte * (2 * config.width + 3 * attention + config.mlp_width * (4 if gated else 2))
-    layer += normed * (byte if options.compile else 8)
+    layer = byte * (2 * config.width + normed + 3 * attention + config.mlp_width * (1 + gated))
     kept = byte * config.width if options.gradient_checkpointing else layer
     saving = state - 4 * trained / shards + min(weights.FILE_BYTES, 4 * trained + byte * frozen) * 1.25
-    return Need(state, working, len(model.blocks) * kept + 2 * layer, saving)
+    return Need(state, working, len(model.blocks) * kept + 3 * layer, saving)
 
 
 def free_bytes(device: torch.device) -> float:
@@ -87,7 +86,7 @@ def peak_mib(device: torch.device) -> float:
 
 
 def fit(model: Any, options: Options, device: torch.device, chunk: int, longest: int, step: int) -> Options:
-    """Choose the micro-batch size and activation checkpointing. `longest` and `step` are tokens: an example's, a step's."""
+    """Choose the micro-batch size and activation checkpointing. `longest` and `step` count tokens."""
     free, sharded = 0.92 * min(ranks.gather(free_bytes(device))), torch.distributed.is_initialized()
     largest = 16384 if device.type == "cuda" else 2048  # past these, a longer row is no faster
     limits = [options.micro_batch_tokens] if options.micro_batch_tokens else [largest >> i for i in range(7)]
@@ -108,8 +107,8 @@ def fit(model: Any, options: Options, device: torch.device, chunk: int, longest:
     held = 0 if device.type == "cuda" else peak_mib(device)
     log.say(
         f"Memory: about {held + needed.peak(tokens) / MIB:,.0f} MiB on each rank ({needed.state / MIB:,.0f} for weights"
-        f" and optimizer), of {held + free / MIB:,.0f} usable; micro-batches of up to {choice.micro_batch_tokens:,} tokens"
-        f"; activation checkpointing {'on' if choice.gradient_checkpointing else 'off'}"
+        f" and optimizer), of {held + free / MIB:,.0f} usable; micro-batches of up to {choice.micro_batch_tokens:,}"
+        f" tokens; activation checkpointing {'on' if choice.gradient_checkpointing else 'off'}"
     )
     return choice
 
@@ -123,7 +122,8 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int) -> N
     ours = ranks.on_first(lambda: sum(path.stat().st_size for path in folder.rglob("*.safetensors")))
     free = ranks.on_first(lambda: shutil.disk_usage(folder).free) + ours
     log.say(
-        f"Disk: about {needed / MIB:,.0f} MiB in {folder} ({12 * trained / MIB:,.0f} a checkpoint), of {free / MIB:,.0f} free"
+        f"Disk: about {needed / MIB:,.0f} MiB in {folder} ({12 * trained / MIB:,.0f} a checkpoint),"
+        f" of {free / MIB:,.0f} free"
     )
     if needed > free:
         raise UserError(f"{folder} has too little room. Free some, choose another disk, or lower --save_total_limit.")
@@ -131,10 +131,16 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int) -> N
 
 def flops(model: Any, tokens: int, targets: int, keys_seen: int) -> float:
     """Of the matmuls in one forward and backward pass. Recomputation does not count."""
-    config, (trained, frozen) = model.config, sizes(model.blocks[0].parameters())
-    head = sizes((model.head or model.embed).parameters())
-    attention = 12 * config.heads * config.head_size * keys_seen
-    return len(model.blocks) * ((6 * trained + 4 * frozen) * tokens + attention) + (6 * head[0] + 4 * head[1]) * targets
+    config, block = model.config, dict(model.blocks[0].named_parameters())
+
+    def cost(parameters: Any) -> int:
+        trained, frozen = sizes(parameter for parameter in parameters if parameter.ndim == 2)
+        return 6 * trained + 4 * frozen
+
+    late = cost(block[name] for name in block if name.split(".")[0] not in ("qkv", "q", "k", "v"))
+    layer = cost(block.values()) * tokens + 12 * config.heads * config.head_size * keys_seen
+    head = cost((model.head or model.embed).parameters())
+    return len(model.blocks) * layer - late * (tokens - targets) + head * targets  # the last block ends at the targets
 
 
 def peak_flops(device: torch.device) -> float:

@@ -1,6 +1,8 @@
 """What --model names: a folder or a hub id, holding a model, or a peft adapter and so its base model too."""
 
+import os
 import re
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -43,13 +45,12 @@ def fetch(name: str, revision: str, weights: bool) -> Path:
         raise UserError(f"There is no folder {name}. A model is a folder that holds config.json, or a hub id.")
     from huggingface_hub import errors, snapshot_download, utils
 
+    is_watched = sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"
     try:
         for patterns in WEIGHTS if weights else ([],):
-            if not weights:
-                utils.disable_progress_bars()
+            (utils.enable_progress_bars if weights and is_watched else utils.disable_progress_bars)()
             wanted = SMALL_FILES + patterns
             found = snapshot_download(name, revision=revision or None, allow_patterns=wanted, ignore_patterns="*/*")
-            utils.enable_progress_bars()
             if any(next(Path(found).glob(pattern), None) for pattern in patterns):
                 break
         return Path(found)

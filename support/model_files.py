@@ -264,7 +264,7 @@ def write_adapter(folder: Path, blueprint: Blueprint, parameters: dict[str, Tens
     endings = tuple(dict.fromkeys(name.split(".")[-1] for name in targets))
     matrices = [name.removesuffix(".weight") for name in parameters if name.split(".")[-2] in MATRICES]
     is_short = {m for m in matrices if f"{m}.weight" in parameters and stored_name(config, m).endswith(endings)}
-    settings = {
+    settings: dict[str, object] = {
         "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": origin.name,
         "revision": origin.revision or None, "r": options.lora_rank, "lora_alpha": options.lora_alpha,
         "lora_dropout": options.lora_dropout, "bias": "none", "fan_in_fan_out": config.transposed,

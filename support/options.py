@@ -214,7 +214,8 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def settings(raw: dict[str, Any]) -> dict[str, Any]:
     """Names and values as people write them, to fields of Options and values of their types."""
-    implied, named = {}, {}
+    implied: dict[str, Any] = {}
+    named = {}
     for name, value in raw.items():
         if name in NAMES:
             named[NAMES[name]] = convert(name, FIELDS[NAMES[name]].type, value)

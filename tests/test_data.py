@@ -142,7 +142,7 @@ def test_ranks_get_even_loads_and_shared_prompts_stay_together():
             data.Example(n, [Sequence(one, np.float32(np.arange(len(one)) > prompt))], None)
             for n, one in enumerate(ids)
         ]
-        return [data.laid_out(group, Options()) for group in data.deal(examples, 4, Options(micro_batch_tokens=4096))]
+        return [data.laid_out(group, Options()) for group in data.deal(examples, 4, Options(micro_batch_tokens=8192))]
 
     assert max(even := loads(0)) < 1.05 * np.mean(even)
     assert len(shared := loads(1500)) == 4 and max(shared) < 1.2 * np.mean(shared)

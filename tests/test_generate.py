@@ -7,12 +7,12 @@ from io import StringIO
 
 import pytest
 import torch
+from test_models import CASES
 from transformers import AutoTokenizer, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import generate
 import tiny
 from support.options import Options
-from test_models import CASES
 
 PROMPTS = [[5, tiny.EOS, 7], list(range(30, 47)), [9], [tiny.EOS] * 4]
 

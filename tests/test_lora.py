@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from test_models import SEQUENCES, edit_weights, their_logits
 
 import tiny
 from support import UserError, model_files
-from test_models import SEQUENCES, edit_weights, their_logits
 from tiny import logged, train, weights_in
 
 LORA = {

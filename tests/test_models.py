@@ -28,22 +28,26 @@ LOCAL_AND_GLOBAL = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
 }
+OLD = {"original_max_position_embeddings": 64}
 CASES = {name: (name, {}) for name in FAMILIES} | {
     "gpt2 scales": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False, "n_inner": 40}),
     "neox serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
     "tied, biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 12}),
     "linear": ("llama", rope("linear", factor=3.0)),
     "dynamic": ("llama", rope("dynamic", factor=3.0)),
-    "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)),
-    "yarn": ("qwen3", rope("yarn", factor=4.0, original_max_position_embeddings=64)),
-    "yarn mscale": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=64, mscale=2.0, mscale_all_dim=0.5, truncate=False)),
+    "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **OLD)),
+    "yarn": ("qwen3", rope("yarn", factor=4.0, **OLD)),
+    "yarn mscale": ("qwen2", rope("yarn", factor=4.0, mscale=2.0, mscale_all_dim=0.5, truncate=False, **OLD)),
     "longrope long": ("phi3", rope("longrope", **LONG) | {"original_max_position_embeddings": 16}),
-    "longrope short": ("phi3", rope("longrope", **LONG) | {"original_max_position_embeddings": 64, "sliding_window": 6}),
+    "longrope short": ("phi3", rope("longrope", **LONG) | OLD | {"sliding_window": 6}),
     "window": ("mistral", {"sliding_window": 5}),
     "upper window": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
-    "multipliers": ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 2.0}),
-    "soft caps": ("gemma2", {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0, "sliding_window": 5, "query_pre_attn_scalar": 9}),
-    "two ropes": ("gemma3_text", {"sliding_window": 5, "layer_types": list(LOCAL_AND_GLOBAL), "rope_parameters": LOCAL_AND_GLOBAL, "query_pre_attn_scalar": 9}),
+    "multipliers": ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.4,
+                                "attention_multiplier": 0.2, "logits_scaling": 2.0}),
+    "soft caps": ("gemma2", {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0,
+                             "sliding_window": 5, "query_pre_attn_scalar": 9}),
+    "two ropes": ("gemma3_text", {"sliding_window": 5, "layer_types": list(LOCAL_AND_GLOBAL),
+                                  "rope_parameters": LOCAL_AND_GLOBAL, "query_pre_attn_scalar": 9}),
 }  # fmt: skip
 
 
@@ -101,14 +105,24 @@ def test_real_models(tmp_path, name):
     (ours, blueprint, options), theirs = tiny.loaded(name), tiny.oracle(name)
     start = "The old lighthouse keeper climbed the stairs every single night,"
     sequences = [blueprint.tokenizer.encode(start + end) for end in (" and lit the lamp.", " but not tonight.")]
-    got, wanted = tiny.logits_of(ours, sequences), their_logits(theirs, sequences)
-    # Pythia's logits are near 1,000, where fp32 itself steps by 1e-4, and its attention scores are larger still.
-    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4 if "pythia" in name else 2e-6)
-    loss_of(got, sequences).backward()
-    loss_of(wanted, sequences).backward()
-    gradients = {model_files.our_name(ours.config, name): p.grad for name, p in theirs.named_parameters()}
-    error = sum((p.grad - gradients[name]).square().sum() for name, p in ours.named_parameters()) ** 0.5
-    assert error < (1e-2 if "pythia" in name else 1e-4) * sum(g.square().sum() for g in gradients.values()) ** 0.5
+    wanted = their_logits(theirs, sequences)
+    if "pythia" not in name:  # there, transformers' own two attention kernels differ by 1e-2
+        torch.testing.assert_close(tiny.logits_of(ours, sequences[:1])[0], wanted[0], atol=1e-4, rtol=0)
+
+    # Packing changes the order of sums, and in these models fp32's rounding alone moves logits by over 1e-4. So the
+    # packed row is held to transformers in fp64, and may be at most twice as far from it as transformers in fp32 is.
+    exact = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64).eval()
+    found = [tiny.logits_of(ours, sequences), wanted, their_logits(exact, sequences)]
+    for logits in found:
+        loss_of(logits, sequences).backward()
+    our_error, their_error = ((torch.cat(logits) - torch.cat(found[2])).abs().max() for logits in found[:2])
+    assert our_error < max(1e-4, 2 * their_error)
+    truth = {model_files.our_name(ours.config, name): p.grad for name, p in exact.named_parameters()}
+    our_error, their_error = (
+        sum((p.grad - truth[model_files.our_name(ours.config, n)]).square().sum() for n, p in one.named_parameters())
+        for one in (ours, theirs)
+    )
+    assert our_error**0.5 < 2 * their_error**0.5
     model_utils.export(ours, blueprint, options, tmp_path)
     torch.testing.assert_close(their_logits(tiny.oracle(tmp_path), sequences), wanted, atol=0, rtol=0)
     (tmp_path / "model.safetensors").unlink()
