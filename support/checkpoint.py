@@ -75,7 +75,7 @@ def locked_folder(options: Options, held: ExitStack) -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"Another run is writing to {folder}. Stop it, or choose another --output_dir.") from None
-    held.callback(lambda: is_new and os.listdir(folder) == [".lock"] and shutil.rmtree(folder, ignore_errors=True))
+    held.callback(lambda: shutil.rmtree(folder, True) if is_new and os.listdir(folder) == [".lock"] else None)
     return folder
 
 
@@ -224,7 +224,7 @@ def aside(folder: Path) -> Iterator[Path]:
     try:
         ranks.on_first(lambda: remove(draft) or draft.mkdir())  # type: ignore[func-returns-value]
         yield draft
-        ranks.on_first(lambda: [weights.sync(path) for path in (*draft.rglob("*"), draft, *folder.glob("*.jsonl"))])
+        ranks.on_first(lambda: weights.sync(*draft.rglob("*"), draft, *folder.glob("*.jsonl")))
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise UserError(f"Cannot write to {folder}: {error}. {ranks.DISK_FULL}") from None
@@ -237,7 +237,7 @@ def save(
         write_model(draft)
         weights.write(draft, "optimizer", moments, torch.float32)
         names = ranks.on_first(lambda: sorted(path.name for path in draft.iterdir()))
-        state = {"format_version": FORMAT_VERSION, "files": checksums(draft, names)} | state
+        state = state | {"format_version": FORMAT_VERSION, "files": checksums(draft, names)}
         ranks.on_first(lambda: write_json(draft / "state.json", state | {"seal": seal(state)}))
     if ranks.rank() == 0:
         move(draft, new := folder / f"checkpoint-{state['progress']['step']}")

@@ -113,9 +113,9 @@ def save(tensors: dict[str, Tensor], path: Path) -> None:
     sync(path)
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def sync(*paths: Path) -> None:
+    for descriptor in (os.open(path, os.O_RDONLY) for path in paths):
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
