@@ -99,7 +99,7 @@ def run_each(commands):
         for options, stop in commands:
             sys.argv[1:], script.accumulate = tiny.flags(options), accumulate
             signal_in_step(stop)
-            assert script.main() == (143 if stop else None)
+            assert (script.main() or 0) == (143 if stop else 0)
             ranks.gather(None)
 
     ranks.launch = lambda _: launch(main)
