@@ -179,13 +179,8 @@ def main() -> None:
     if options.chat:
         encode("Hello", tok, options)  # fail before the weights are loaded
     longest = max(map(len, prompts), default=0) + options.prompt_tokens  # chooses LongRoPE's frequencies
-    options = replace(
-        hub.fitted(options, origin), max_seq_length=options.max_seq_length or longest, attention="portable"
-    )
-    blueprint, stops = model_files.draw_up(origin, tok, options, []), model_files.stop_ids(origin, tok)
-    model = model_utils.build(blueprint, options, device).to(model_utils.weights.DTYPES[options.precision])
-    model_utils.distribute(model, options, device)
-    model_utils.load(model, blueprint, options.seed)
+    options = replace(options, max_seq_length=options.max_seq_length or longest)
+    model, stops = model_utils.frozen(origin, tok, options, device), model_files.stop_ids(origin, tok)
     if len(prompts) * options.prompt_samples == 1:
         stream(model, prompts[0], stops, tok, options)
     elif prompts:

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from model import Decoder, Linear, Table
-from support import UserError, model_files, ranks, weights
+from support import UserError, hub, model_files, ranks, weights
 from support.model_files import Blueprint
 from support.options import Options
+from support.tokenizer import Tokenizer
 
 
 def choose_hardware(options: Options) -> tuple[torch.device, Options]:
@@ -109,7 +110,8 @@ def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decod
         model.get_submodule(name).requires_grad_()
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else model.dtype)
-    model_files.check(blueprint, dict(model.named_parameters()))
+    if blueprint.stored:
+        model_files.check(blueprint, dict(model.named_parameters()))
     return model
 
 
@@ -157,6 +159,15 @@ def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None =
     for name, parameter in model.named_parameters():
         start = partial(initial, blueprint, name, parameter.shape, seed)
         weights.fill(parameter, saved[name].read if name in saved else start)
+
+
+def frozen(origin: hub.Origin, tok: Tokenizer, options: Options, device: torch.device) -> Decoder:
+    """A whole model or adapter in the compute type, to sample from or to learn from."""
+    plain = hub.fitted(Options(precision=options.precision), origin)
+    blueprint = model_files.draw_up(origin, tok, replace(plain, max_seq_length=options.max_seq_length), [])
+    model = build(blueprint, plain, device).requires_grad_(False)
+    load(model.to(model.dtype).to_empty(device=device), blueprint, options.seed)
+    return model.eval()
 
 
 def initial(blueprint: Blueprint, name: str, shape: Iterable[int], seed: int, start: int, stop: int) -> Tensor:

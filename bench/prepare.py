@@ -2,6 +2,7 @@
 
 python bench/prepare.py chats --data gsm8k_train.jsonl   # beside TRL's SFTTrainer and bare encode_batch_fast
 python bench/prepare.py text --data wikitext2_valid.txt  # 100 MB to 1 GB, as one document and as many rows
+python bench/prepare.py warm --rows 10000000             # a second start, the step plan included
 """
 
 import argparse
@@ -22,8 +23,8 @@ from huggingface_hub import snapshot_download
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from support import cache, read_json, sources, tokenizer
-from support.options import Options
+from support import cache, hub, read_json, sources, tokenizer
+from support.options import Options, parse
 
 MAX_LENGTH = 2048
 
@@ -116,21 +117,44 @@ def text(model: Path, arguments: argparse.Namespace) -> None:
             print(f"| {name} | {megabytes:g} | {figures} |", flush=True)
 
 
+def data_work(model: Path, path: Path) -> float:
+    """Seconds for all that a run does with its data before the first step: the report and the plan too."""
+    import data
+
+    options = parse(["--model", str(model), "--data", str(path), "--cache_dir", str(path.parent), "--val_size", "1000"])
+    origin = hub.locate(options, weights=False)
+    start = time.perf_counter()
+    options, _, dataset, _, _ = data.prepare(hub.fitted(options, origin), origin)
+    dataset.longest(options)
+    return time.perf_counter() - start
+
+
+def warm(model: Path, arguments: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rows.jsonl")
+        with path.open("w") as out:
+            out.writelines(f'{{"prompt": "{n % 3163}", "completion": "{n // 3163}"}}\n' for n in range(arguments.rows))
+        seconds = [alone(data_work, model, path) for _ in range(3)]
+    print(f"{arguments.rows:,} examples: {seconds[0]:.1f} s cold, then {seconds[1]:.2f} s and {seconds[2]:.2f} s warm")
+
+
 def main() -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["chats", "text"])
-    parser.add_argument("--data", type=Path, required=True, help="prompt/completion JSON Lines, or text; repeated")
+    parser.add_argument("what", choices=["chats", "text", "warm"])
+    parser.add_argument("--data", type=Path, help="prompt/completion JSON Lines, or text; repeated")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or hub id")
     parser.add_argument("--rows", type=int, default=30_000)
     parser.add_argument("--processes", type=int, nargs="+", default=sorted({1, cores}), help="TRL's dataset_num_proc")
     parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 300, 1000])
     arguments = parser.parse_args()
+    if arguments.what != "warm" and not arguments.data:
+        parser.error(f"{arguments.what} needs --data")
     model = Path(arguments.model)
     if not model.is_dir():
         model = Path(snapshot_download(arguments.model, allow_patterns=["config.json", "*token*.json", "*.jinja"]))
     print(f"{cores} cores, {arguments.model}\n")
-    {"chats": chats, "text": text}[arguments.what](model, arguments)
+    {"chats": chats, "text": text, "warm": warm}[arguments.what](model, arguments)
 
 
 if __name__ == "__main__":

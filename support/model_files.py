@@ -158,7 +158,7 @@ def check(blueprint: Blueprint, parameters: dict[str, Tensor]) -> None:
     missing = [stored_name(config, name) for name in parameters if name not in stored and not name.endswith(optional)]
     unexpected = [tensor.key for name, tensor in stored.items() if name not in parameters]
     for problem, names in (("lack", missing), ("hold the unexpected", unexpected)):
-        if names and stored:
+        if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise UserError(
                 f"The weights in {where} {problem} {', '.join(names[:3])}{more}. Is its config the right one?"

@@ -117,10 +117,9 @@ def one_rank(script, arguments, environment, output, before):
     torch.set_num_threads(1)
     sys.modules["matplotlib"] = None  # a plot for each run would double the tests' time
     sys.argv = [script, *arguments]
-    main = import_module(script).main
     if before:
         before()
-    import_module("support.ranks").launch(main)
+    import_module("support.ranks").launch(import_module(script).main)
 
 
 def free_port():

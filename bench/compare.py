@@ -1,0 +1,215 @@
+"""plaintune beside TRL, in one run, on the same model, rows, batch and precision.
+
+python bench/compare.py --data DIR [--workloads full lora ...] [--steps 4] [--quick]
+
+DIR holds gsm8k_train.jsonl, gsm8k_pairs.jsonl, tool_calls.jsonl and wikitext2_valid.txt under bench/, and
+templates/qwen2.5.jinja. Speed is the examples' own tokens over the steps after the first, which warms up.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+WORKLOADS: dict[str, dict[str, Any]] = {  # with the TRL settings that --quick tries
+    "full": {"data": "bench/gsm8k_train.jsonl", "quick": ["default", "8", "1", "2 grouped"]},
+    "lora": {"data": "bench/gsm8k_train.jsonl", "lora_rank": 8, "quick": ["default", "1", "2 grouped"]},
+    "tools": {"data": "bench/tool_calls.jsonl", "chat_template": "templates/qwen2.5.jinja", "quick": ["1", "4"]},
+    "dpo": {"data": "bench/gsm8k_pairs.jsonl", "objective": "dpo", "quick": ["1"]},
+    "text": {"data": "bench/wikitext2_valid.txt", "batch_size": 2, "max_seq_length": 1024, "quick": ["default", "1"]},
+}
+SETTINGS = [
+    "default",
+    "8",
+    "1",
+    "2 grouped",
+    "4 grouped",
+    "4 packed",
+    "8 packed",
+    "1 compiled",
+]  # the micro-batch first
+
+
+def flags(options: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
+def in_process(role: str, job: dict[str, Any]) -> dict[str, Any]:
+    """Each measurement has a process of its own, so that its start-up time and its peak memory are its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "job.json")
+        path.write_text(json.dumps(job | {"folder": folder, "launched": time.time()}))
+        subprocess.run([sys.executable, __file__, "--role", role, str(path)], check=True, stdout=sys.stderr)
+        return json.loads(path.read_text())
+
+
+def survey(job: dict[str, Any]) -> dict[str, Any]:
+    """The rows of each step as plaintune encodes them, and this machine's matmul rate."""
+    import torch
+
+    import data
+    from support import hub, weights
+    from support.options import parse
+
+    options = parse(flags(job["options"]))
+    origin = hub.locate(options, weights=True)
+    _, _, dataset, _, plan = data.prepare(hub.fitted(options, origin), origin)
+    steps = [dataset.take(plan.numbers(step)) for step in range(plan.steps)]
+    rows = [[{"input_ids": s.ids.tolist(), "labels": [int(i) if w else -100 for i, w in zip(s.ids, s.weights)]}
+             for example in step for s in example.sequences] for step in steps]  # fmt: skip
+    dtype, seconds = weights.DTYPES[options.precision], []
+    a, b, product = (torch.randn(2048, 2048, dtype=dtype) for _ in range(3))
+    for _ in range(12):
+        started = time.perf_counter()
+        torch.mm(a, b, out=product)
+        seconds.append(time.perf_counter() - started)
+    tokens = [dataset.totals(step).tokens for step in steps]
+    return {"rows": rows, "tokens": tokens, "rate": 2 * 2048**3 / sorted(seconds)[3]}
+
+
+def ours(job: dict[str, Any]) -> dict[str, Any]:
+    import train
+
+    starts, flops, accumulate, reference = [], [], train.accumulate, train.attach_reference
+
+    def timed(*arguments: Any) -> Any:
+        starts.append(time.time())
+        figures = accumulate(*arguments)
+        flops.append(figures["flops"])
+        return figures
+
+    def timed_reference(*arguments: Any) -> float:
+        starts.append(time.time())
+        return reference(*arguments)
+
+    train.accumulate, train.attach_reference = timed, timed_reference  # type: ignore[assignment]
+    sys.argv[1:] = flags(job["options"] | {"output_dir": f"{job['folder']}/out", "logging_steps": 1, "merge": False})
+    train.main()
+    lines = [json.loads(line) for line in Path(job["folder"], "out", "metrics.jsonl").read_text().splitlines()]
+    steps, warm = [line for line in lines if "loss" in line], job["warm"]
+    share = 1 - steps[warm - 1]["tokens"] / steps[-1]["tokens"]  # of the reference pass, which the timed steps bear
+    seconds = steps[-1]["elapsed"] - steps[warm - 1]["elapsed"]
+    return {
+        "seconds": seconds + share * lines[0].get("reference_seconds", 0), "start": starts[0] - job["launched"],
+        "peak": steps[-1]["peak_memory_mib"], "losses": [line["loss"] for line in steps],
+        "flop_rate": sum(flops[warm - len(steps) :]) / seconds,
+    }  # fmt: skip
+
+
+def peer(job: dict[str, Any]) -> dict[str, Any]:
+    """TRL, or where the job says so plain Trainer. It is handed its rows already encoded, but for DPO."""
+    import torch
+    import transformers
+
+    from support.budget import peak_mib
+
+    options, words, marks = job["options"], job["setting"].split(), []
+    batch = options["batch_size"]
+    micro = batch if words == ["default"] else min(int(words[0]), batch)
+    recipe = {name: options[name] for name in ("max_steps", "learning_rate")}
+    recipe |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch // micro, "logging_steps": 1}
+    recipe |= {"bf16": options["precision"] == "bf16", "use_cpu": options["device"] == "cpu", "report_to": []}
+    recipe |= {"save_strategy": "no", "torch_compile": "compiled" in words, "output_dir": job["folder"]}
+    recipe |= {} if words == ["default"] else {"gradient_checkpointing": "checkpointed" in words}
+    halved = options.get("lora_rank") and recipe["bf16"]  # a frozen base, as plaintune keeps it
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        options["model"], dtype=torch.bfloat16 if halved else torch.float32
+    )
+    tok = transformers.AutoTokenizer.from_pretrained(options["model"], pad_token="<|endoftext|>")
+    if rank := options.get("lora_rank"):
+        import peft
+
+        config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, config)
+    by_length = (lambda row: len(row["input_ids"])) if "grouped" in words else (lambda row: 0)
+    rows: Any = [row for step in job["rows"] for row in sorted(step, key=by_length)]
+    if job.get("plain_trainer"):
+        collator = transformers.DataCollatorForSeq2Seq(tok)
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(**recipe), collator, rows)
+    else:
+        import datasets
+        import trl
+
+        if options.get("objective") == "dpo":
+            pairs = Path(options["data"]).read_text().splitlines()[: batch * options["max_steps"]]
+            rows, config = datasets.Dataset.from_list(list(map(json.loads, pairs))), trl.DPOConfig(**recipe)
+            trainer = trl.DPOTrainer(model, args=config, train_dataset=rows, processing_class=tok)
+        else:
+            rows, config = (
+                datasets.Dataset.from_list(rows),
+                trl.SFTConfig(max_length=None, padding_free="packed" in words, **recipe),
+            )
+            trainer = trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tok)
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *arguments: Any, **settings: Any) -> None:
+            marks.extend([] if marks else [time.time()])
+
+        def on_log(self, *arguments: Any, **settings: Any) -> None:  # logging has waited for the device
+            marks.append(time.time())
+
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(rows)
+    trainer.add_callback(Clock)
+    trainer.train()
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    return {
+        "seconds": marks[options["max_steps"]] - marks[job["warm"]], "start": marks[0] - job["launched"],
+        "peak": peak_mib(model.device), "losses": losses,
+    }  # fmt: skip
+
+
+def compare(name: str, job: dict[str, Any], settings: list[str], rate: float = 0) -> None:
+    """Print one table. Each side's share of the matmul rate counts only the FLOPs that are needed."""
+    job |= in_process("survey", job)
+    rate, mine = rate or job["rate"], in_process("ours", job)
+    print(f"\n{name}: matmul rate {rate / 1e9:,.0f} GFLOP/s")
+    print("| | tokens/s | plaintune is | peak MiB | s to first step | share of matmul rate | first, last loss |")
+    print("|---|---|---|---|---|---|---|")
+    for setting in ("", *settings):
+        try:
+            result = in_process("peer", job | {"setting": setting}) if setting else mine
+        except subprocess.CalledProcessError:
+            print(f"| {setting} | failed; see above |", flush=True)
+            continue
+        ratio, losses = result["seconds"] / mine["seconds"], result["losses"]
+        agrees = all(abs(a - b) < 0.02 * max(b, 1) for a, b in zip(losses, mine["losses"], strict=True))
+        cells = [
+            f"{'Trainer' if job.get('plain_trainer') else 'TRL'}, {setting}" if setting else "plaintune",
+            f"{sum(job['tokens'][job['warm'] :]) / result['seconds']:,.0f}", f"{ratio:.2f}x", f"{result['peak']:,.0f}",
+            f"{result['start']:.1f}", f"{mine['flop_rate'] / ratio / rate:.0%}",
+            f"{losses[0]:.4f}, {losses[-1]:.4f}" + ("" if agrees else " DIFFERS"),
+        ]  # fmt: skip
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["--role"]:
+        role, path = {"survey": survey, "ours": ours, "peer": peer}[sys.argv[2]], Path(sys.argv[3])
+        path.write_text(json.dumps(role(json.loads(path.read_text()))))
+        return
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--settings", nargs="*", help=f"TRL's, from: {', '.join(SETTINGS)}")
+    parser.add_argument("--quick", action="store_true", help="try only TRL's likeliest settings")
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    arguments = parser.parse_args()
+    for name in arguments.workloads:
+        options = {"model": arguments.model, "batch_size": 8, "max_steps": arguments.steps, "learning_rate": 2e-5}
+        options |= {"shuffle": False, "device": "cpu", "precision": arguments.precision, "show": 0} | WORKLOADS[name]
+        options |= {key: str(arguments.data / options[key]) for key in ("data", "chat_template") if key in options}
+        quick = options.pop("quick")
+        settings = arguments.settings if arguments.settings is not None else quick if arguments.quick else SETTINGS
+        compare(name, {"options": options, "warm": 1}, settings)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""What a CPU can show of the GPU path: whole graphs, few compilations, no waiting, and no wasted matmul."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.flop_counter import FlopCounterMode
+
+import data
+import losses
+import model_utils
+import tiny
+import train
+from support.formats import Sequence
+
+
+def step_of(model, blueprint, options, lengths, device="cpu", sides=1):
+    rng, examples = np.random.default_rng(lengths), []
+    for number, length in enumerate(lengths):
+        weights = np.float32(np.arange(length) >= length // 2)
+        sequences = [Sequence(rng.integers(0, 256, length).astype(np.uint32), weights, side) for side in range(sides)]
+        examples.append(data.Example(number, sequences, np.zeros(2, np.float32)))
+    batches = [data.collate([example], options, 0, torch.device(device)) for example in examples]
+    run = train.Run(options, torch.device("cpu"), blueprint, model, None, [], None, [])
+    scaler = SimpleNamespace(scale=lambda loss: loss)
+    return partial(train.accumulate, run, batches, data.Totals(len(lengths), sum(lengths) / 2, 0), scaler, 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {}), ("gpt2", {"lora_rank": 2, "gradient_checkpointing": True, "precision": "bf16"})],
+)
+def test_fifty_steps_of_varied_lengths_compile_a_few_whole_graphs(tmp_path, monkeypatch, family, settings):
+    counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(torch, "compile", partial(compile, backend=counter))  # fullgraph makes a break an error
+    torch._dynamo.reset()
+    losses.compiled_cross_entropy.cache_clear()
+    tiny.make_model(tmp_path, family, num_hidden_layers=3)
+    compiled, eager = (tiny.loaded(tmp_path, objective="sft", compile=on, **settings) for on in (True, False))
+    for step, lengths in enumerate(np.random.default_rng(0).integers(6, 100, (50, 2)).tolist()):
+        loss = step_of(*compiled, lengths)()["loss"]
+        if step == 0:
+            torch.testing.assert_close(loss, step_of(*eager, lengths)()["loss"])
+            torch.testing.assert_close(*([p.grad for p in one[0].parameters()] for one in (compiled, eager)))
+            warm = counter.frame_count
+    losses.compiled_cross_entropy.cache_clear()
+    assert 3 <= warm == counter.frame_count <= 12
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo", "orpo"])
+def test_a_micro_batch_never_waits_for_the_device(llama, monkeypatch, objective):
+    """Meta tensors have no values, so any .item(), nonzero() or copy to the host would raise."""
+    monkeypatch.setattr(torch, "autocast", lambda *arguments, **settings: nullcontext())  # it refuses this device
+    _, blueprint, options = tiny.loaded(llama, objective=objective, lora_rank=2, add_special_tokens="<x>")
+    model = model_utils.build(blueprint, options, torch.device("meta"))
+    figures = step_of(model, blueprint, options, [20, 30], "meta", sides=1 if objective == "sft" else 2)()
+    assert figures["loss"].is_meta and model.embed.rows.grad.is_meta
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_no_matmul_is_computed_twice_or_for_a_token_that_predicts_nothing(llama, rank):
+    model, blueprint, options = tiny.loaded(llama, objective="sft", lora_rank=rank)
+    with FlopCounterMode(display=False) as counter:
+        figures = step_of(model, blueprint, replace(options, compile=False), [41])()
+    counted = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
+    tokens, targets, qkv, rest, head = 40, 21, 32 * 64, 32 * 32 + 3 * 32 * 48, 32 * tiny.VOCAB
+    needed = qkv * 2 * tokens + rest * (tokens + targets) + head * targets  # multiplications in one forward pass
+    assert counted == 6 * needed if not rank else 4 * needed * 0.9 < counted < 4 * needed * 1.15
+    assert figures["flops"] == pytest.approx(
+        counted + 2 * 12 * 32 * tokens * (tokens + 1) / 2, rel=0.1 if rank else 1e-9
+    )
