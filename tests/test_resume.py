@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,7 @@ def in_step(number, action):
     def is_due(run, batches, totals, scaler, step):
         return step + 1 == number and ranks.rank() == ranks.size() - 1
 
-    on_call(sys.modules["train"], "accumulate", action, is_due)
+    on_call(import_module("train"), "accumulate", action, is_due)
 
 
 def signal_in_step(step, number=signal.SIGTERM, times=1):
