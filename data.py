@@ -296,7 +296,7 @@ def prepare(options: Options, origin: hub.Origin) -> tuple[Options, tokenizer.To
         log.say(f"Plan: {len(plan.pool):,} examples an epoch, {plan.steps:,} steps")
         log.say(f"Prefix sharing saves {(1 - shared / alone) * options.share_prefixes:.0%} of the first steps' tokens")
     if options.dump:
-        ranks.on_first(lambda: corpus.dump(training, Path(options.dump), dataset.size))
+        ranks.on_first(lambda: corpus.dump(training, evaluation, Path(options.dump), dataset.size))
     return options, tok, dataset, [Dataset([source], options) for source in evaluation], plan
 
 

@@ -200,6 +200,8 @@ def token_rows(files: list[File], tokenizer: Tokenizer, options: Options) -> Res
             ends = [] if options.cross_document_attention else (np.flatnonzero(ids[:-1] == eos) + 1).tolist()
             if len(ids) and ids.max() >= tokenizer.size:
                 yield row, BadRow(f"id {ids.max()} is beyond the vocabulary of {tokenizer.size:,}. {advice}")
+            elif tokenizer.pad_id != eos and (ids == tokenizer.pad_id).any():
+                yield row, BadRow(f"it has padding before its end. {advice}, and --pad")
             elif len(ids) <= len(ends) + 1 or len(ids) < options.min_length:
                 yield row, Encoded([], ("no targets" if len(ids) <= len(ends) + 1 else "too short",))
             else:

@@ -27,7 +27,7 @@ USUAL = ("system", "user", "assistant", "tool")
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"}
 KEYS = {"from": "role", "value": "content", "text": "content", "function_call": "tool_calls"}
-KEYS |= {"reasoning": "reasoning_content", "thinking": "reasoning_content"}
+KEYS |= {"reasoning": "reasoning_content", "thinking": "reasoning_content", "train": "weight", "training": "weight"}
 NOT_UNICODE = "its text holds a lone surrogate, which is not valid Unicode"
 STUB = {"role": "user", "content": "Zq0Zq"}
 as_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode

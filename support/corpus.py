@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import UserError, cache, chat, formats, sources
+from support import UserError, cache, chat, formats, log, sources
 from support.options import Options, cache_folder
 from support.tokenizer import Tokenizer
 
@@ -50,6 +50,8 @@ def select(options: Options, tokenizer: Tokenizer) -> tuple[list[Source], list[S
     found = []
     for index, given in enumerate(options.data + options.eval_data):
         name, repeat = times(given)
+        if repeat != 1 and index >= len(options.data):
+            raise UserError(f"{given}: evaluation takes each row once, so leave out the '::'.")
         files = sources.locate(name, cache_folder(options))
         shape = cache.shape_of(files, options, tokenizer.eos_token)
         if formats.needs_template(shape, options):
@@ -57,6 +59,7 @@ def select(options: Options, tokenizer: Tokenizer) -> tuple[list[Source], list[S
         groups = [[file] for file in files] if shape.name == "tokens" else [files]
         found += [(index, group[0].name if len(groups) > 1 else name, repeat, shape, group) for group in groups]
     check_objective({name: shape for _, name, _, shape, _ in found}, options.objective)
+    warn_of_idle_options([shape for _, _, _, shape, _ in found], options)
     training, evaluation = list[Source](), list[Source]()
     for index, name, repeat, shape, files in found:
         prepared = cache.prepare(files, shape, tokenizer, options)
@@ -89,6 +92,13 @@ def check_objective(shapes: dict[str, formats.Shape], objective: str | None) -> 
     if others and pairs:
         advice = "Train on them apart, or give --objective sft to use only the chosen replies."
         raise UserError(f"{pairs[0]} has preference pairs and {others[0]} has not. {advice}")
+
+
+def warn_of_idle_options(shapes: list[formats.Shape], options: Options) -> None:
+    for key in sorted({*formats.renames(options).values()} - {key for shape in shapes for key in shape.mapped}):
+        log.warn(f"No source's first row has the key '{key}', which --columns or --dataset_text_field names.")
+    if options.response_template and not {"plain text", "your own template"} & {s.name for s in shapes}:
+        log.warn("--response_template acts on plain text, and no source is plain text.")
 
 
 def hashes(chosen: list[Source]) -> np.ndarray:
@@ -147,6 +157,8 @@ def describe(source: Source, tokenizer: Tokenizer, options: Options) -> list[str
     lines = [f"{source.name}: {source.shape.name}{repeat}{ignored}"]
     counts = f"{lengths.sum():,} tokens, {source.column('targets').sum():,} targets"
     lines.append(f"  rows: {prepared.read:,} read, {len(source.kept):,} kept; {counts}")
+    if len(prepared.files) > 1:
+        lines.append(f"  {len(prepared.files):,} files: {', '.join(Path(name).name for name in prepared.files[:8])}")
     lines += [f"  dropped, {reason}: {count:,}" for reason, count in prepared.dropped.items()]
     lines += [f"  {note}: {count:,}" for note, count in (prepared.notes | source.notes).items() if count]
     if len(lengths):
@@ -186,10 +198,11 @@ def report(training: list[Source], evaluation: list[Source], tokenizer: Tokenize
     return "\n".join(lines) + "\n" * bool(options.show)
 
 
-def dump(training: list[Source], path: Path, block: int) -> None:
+def dump(training: list[Source], evaluation: list[Source], path: Path, block: int) -> None:
     """Each sequence's ids and labels, as transformers takes them."""
-    if path.exists() and any(path.samefile(name) for s in training for name in s.prepared.files if Path(name).exists()):
-        raise UserError(f"--dump would overwrite {path}, which is training data. Name another file.")
+    inputs = [Path(name).expanduser() for source in training + evaluation for name in source.prepared.files]
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise UserError(f"--dump would overwrite {path}, which this run reads. Name another file.")
     with path.open("w", encoding="utf-8") as file:
         for source in training:
             room = sys.maxsize if source.blocks[1] is None else source.blocks[1] * block + 1

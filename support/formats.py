@@ -42,6 +42,7 @@ class Shape(NamedTuple):
     kind: str  # text, sft or pairs
     ignored: tuple[str, ...] = ()
     chat: bool = False  # its rows go through the chat template
+    mapped: tuple[str, ...] = ()  # the keys that --columns names and that it has
 
 
 class Part(NamedTuple):
@@ -189,6 +190,8 @@ def parted(job: Job, prompt: Any) -> tuple[Any, list[Any]]:
         prompt = commonprefix(replies)
         if any(reply[len(prompt) :][:1].strip() for reply in replies):  # they may part inside a word
             prompt = prompt[: len(prompt) - len(WORD.findall(prompt[::-1])[0])]
+        if job.shape.kind == "sft" and (speaker := "\n\nAssistant:") in prompt:  # train the words that both open with
+            prompt = prompt[: prompt.rindex(speaker) + len(speaker)]
         return prompt.rstrip(" "), [reply[len(prompt.rstrip(" ")) :] for reply in replies]
     context = spoken(job, prompt or [], "user")
     replies = [spoken(job, job.row[key], "assistant") for key in ("chosen", "rejected")]
@@ -225,6 +228,10 @@ def flag(value: Any) -> bool:
     if (word := str(value).strip().lower()) not in (*FLAGS, "0", "1"):
         raise BadRow(f"a label should be true or false, not {value!r:.60}")
     return word in ("true", "1")
+
+
+def has_flag(row: dict[str, Any]) -> bool:
+    return str(row.get("label")).strip().lower() in FLAGS
 
 
 def replied(job: Job) -> list[Draft]:
@@ -314,7 +321,7 @@ def best_fit(value: Any, row: dict[str, Any], wanted: set[str]) -> tuple[str, se
     fits = {}
     for candidate in ([key for key in row if row[key] is not None], row):  # `encode` names a needed key that is null
         for name, (needs, extras, _) in SHAPES.items():
-            is_flag = "label" not in needs.split() or str(row.get("label")).strip().lower() in FLAGS
+            is_flag = "label" not in needs.split() or has_flag(row)
             if needs and is_flag and all(found(needs, candidate).values()):
                 fits[name] = {key for key in found(f"{needs} {extras}", row).values() if key}
     if not fits:
@@ -339,10 +346,11 @@ def detect(value: Any, options: Options) -> Shape:
     is_chat = function not in (plain, tokenized, segments) and (has_messages or options.prompt_style == "chat")
     if function is not plain and not is_chat and not name.startswith("Alpaca"):
         used -= {"system", "tools"}
-    used = {mapped.get(key, key) for key in used}
+    used = {mapped.get(key, key) for key in used} | ({"label"} if function is replied and has_flag(row) else set())
     ignored = tuple(str(key) for key in keys if str(key).strip().lower() not in used)
     kind = "text" if function is plain and not options.response_template else "sft"
-    return Shape(name, "pairs" if function is preference and options.objective != "sft" else kind, ignored, is_chat)
+    kind = "pairs" if function is preference and options.objective != "sft" else kind
+    return Shape(name, kind, ignored, is_chat, tuple(mapped.values()))
 
 
 def needs_template(shape: Shape, options: Options) -> bool:
@@ -364,6 +372,8 @@ def encode(rows: Iterable[Any], shape: Shape, tok: Tokenizer, options: Options) 
     """One result for each row. Safe to call from several threads."""
     names, (needs, extras, draft) = renames(options), SHAPES[shape.name]
     spellings: dict[tuple[str, ...], dict[str, str | None]] = {}
+    listed = {*names.values(), *(key.strip().lower() for key in shape.ignored)}
+    unread = {"system", "tools"} if not shape.chat and not shape.name.startswith("Alpaca") else set()
 
     def drafted(source: Any) -> tuple[Job, list[Draft]]:
         row = keyed(source.value, names)
@@ -371,8 +381,11 @@ def encode(rows: Iterable[Any], shape: Shape, tok: Tokenizer, options: Options) 
             if missing := [key for key, name in found(needs, row).items() if not name]:
                 raise BadRow(f"'{missing[0]}' is missing or null, and this source's rows are '{shape.name}'")
             spellings[keys] = found(f"{needs} {extras}", row)
-        row = {key: row[name] for key, name in spellings[keys].items() if name} if needs else row
-        job = Job(row, shape, tok, options, source.first, source.last)
+        taken = spellings[keys] | ({"label": "label"} if draft is replied and has_flag(row) else {})
+        known = {key: row[name] for key, name in taken.items() if name} if needs else row
+        job = Job(known, shape, tok, options, source.first, source.last)
+        others = row.keys() - listed - ({*taken.values()} - unread) if needs else ()  # the first row lacks these
+        job.notes += [f"ignored the key '{key:.30}'" for key in sorted(others)[:3]]
         return job, draft(job)
 
     results = [attempt(drafted, source) for source in rows]

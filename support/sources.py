@@ -35,7 +35,8 @@ NOT_DATA = re.compile(r"(readme|license)\.(md|txt)|(dataset_(infos?|dict)|state)
 SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?![a-z])")
 HEADERS = "text prompt completion response instruction input output question answer context target chosen rejected"
 STARTS = {"utf-16": b"\xff\xfe|\xfe\xff", "utf-16-le": b"[^\0]\0.\0", "utf-16-be": b"\0[^\0]\0"}
-JSON = json.JSONDecoder(strict=False)  # a raw tab inside a string can only mean a tab
+# A raw tab inside a string can only mean a tab, and NaN is how pandas writes a missing cell.
+JSON = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 Values = Iterator[tuple[int, Any, int]]  # what a reader yields: line, value, size
 
 
@@ -70,8 +71,11 @@ def choose(source: str, folder: str, found: list[str]) -> tuple[list[str], tuple
     """The data among the files of a folder or a glob, and a note on the rest."""
     names = sorted(name for name in found if SUFFIX.search(name) and not NOT_DATA.fullmatch(Path(name).name))
     if not names:
-        raise UserError(f"{source}: no such file, nor a folder or glob with data files ({KINDS}).")
+        hint = f" For a hub data set, give hf://datasets/{source}" * bool(re.fullmatch(r"[\w-]+/[\w-]+", source))
+        raise UserError(f"{source}: no such file, nor a folder or glob with data files ({KINDS}).{hint}")
     splits = {split[1]: name for name in names if (split := SPLIT.search(name.removeprefix(folder).lower()))}
+    if any(SPLIT.fullmatch(SUFFIX.sub("", Path(name).name).lower()) for name in names):  # test.jsonl beside data.jsonl
+        splits = {"train": name for name in names if not SPLIT.search(name.removeprefix(folder).lower())} | splits
     if folder and len(splits) > 1:
         raise UserError(f"{source} holds several splits ({', '.join(splits.values())}). Name one, by path or glob.")
     rest = sorted(Path(name).name for name in set(found) - set(names))
@@ -176,8 +180,13 @@ def read(file: File, stream: Any, options: Options, end_token: str, notes: Count
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{file.name}, line 1: this is a Git LFS pointer, not the data. Run: git lfs pull")
     if kind in ("txt", "md"):
-        return read_text(file, decoded(stream, notes), options, end_token)
-    if kind in ("csv", "tsv"):
+        first = (text := decoded(stream, notes)).readline(PIECE)
+        notes.update(["read as plain text; if it is JSON Lines, name it .jsonl"] * first.startswith('{"'))
+        text.seek(0)
+        if len({cell.strip(' "\n').lower() for cell in first.split("\t")} & set(HEADERS.split())) < 2:
+            return read_text(file, text, options, end_token)
+        values = read_table(file, text, options, notes)  # as spreadsheets save "Text"
+    elif kind in ("csv", "tsv"):
         values = read_table(file, decoded(stream, notes), options, notes)
     elif "json" in kind or re.match(rb"(\xef\xbb\xbf)?\s*[{\[]", head):
         values = read_json_lines(decoded(stream, notes))
@@ -224,6 +233,8 @@ def decoded(stream: Any, notes: Counter[str]) -> TextIO:
         if sum(map(len, re.findall(rb"[\x80-\xff]{4,}", block))) > foreign / 4 or b"\0" in block:
             raise ValueError("it is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 (iconv -f ITS_OWN -t utf-8).")
         encoding = "cp1252"
+        words = b" ".join(re.findall(rb"[A-Za-z]{0,20}[\x80-\xff][A-Za-z\x80-\xff]{0,20}", block)[:3])
+        notes[f"if '{words.decode(encoding, 'replace')}' is misspelt, save the file as UTF-8"] += 1
     notes.update([f"not UTF-8: read as {encoding}"] if encoding else [])
     stream.seek(0)
     return io.TextIOWrapper(stream, encoding or "utf-8-sig", "surrogateescape")  # damaged bytes make bad rows

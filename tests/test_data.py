@@ -224,3 +224,45 @@ def test_tokens_files_train_as_their_documents_do(tmp_path, llama, rows, width, 
     tiny.train(data=tmp_path / "rows.tokens", token_dtype=width, output_dir=tmp_path / "tokens", **common)
     tiny.train(data=documents, output_dir=tmp_path / "documents", **common)
     assert tiny.logged(tmp_path / "tokens") == pytest.approx(tiny.logged(tmp_path / "documents"), abs=1e-5)
+
+
+PLAIN = '{"question": "q", "answer": "a"}\n'
+CHAT = '{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a", "train": false}, '
+TRANSCRIPTS = r'{"chosen": "\n\nHuman: hi\n\nAssistant: I am fine", "rejected": "\n\nHuman: hi\n\nAssistant: I am not"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "shown"),
+    [
+        ("a.jsonl", PLAIN + '{"question": "q", "answer": "b", "label": false}', {}, "dropped, labelled false: 1"),
+        ("a.jsonl", PLAIN + '{"question": "q", "answer": "b", "system": "s"}', {}, "ignored the key 'system': 1"),
+        ("a.jsonl", PLAIN + '{"question": "q", "answer": NaN}', {"skip_bad_rows": True}, "is missing or null"),
+        ("a.jsonl", PLAIN, {"columns": "completion=Answr"}, "has the key 'answr'"),
+        ("a.jsonl", PLAIN, {"response_template": "A:"}, "no source is plain text"),
+        ("a.jsonl", CHAT + '{"role": "assistant", "content": "b"}]}', {}, "\na<|im_end|>\n<|im_start|>assistant\n[[b"),
+        ("a.jsonl", TRANSCRIPTS, {"objective": "sft"}, "Assistant:[[ I am fine"),
+        ("a.txt", "Prompt\tCompletion\r\nsun\tset\r\n".encode("utf-16"), {}, "sun[[set<|endoftext|>]]"),
+        ("a.txt", PLAIN, {}, "name it .jsonl"),
+        ("a.csv", "text\nDziękuję\n".encode("cp1250"), {}, "if 'Dziêkujê' is misspelt"),
+    ],
+)
+def test_nothing_is_misread_in_silence(tmp_path, capsys, llama, name, content, options, shown):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    prepared(llama, data=tmp_path / name, **options)
+    assert shown in "".join(capsys.readouterr())
+
+
+def test_what_would_spoil_or_lose_data_is_refused(tmp_path, llama):
+    data, test = (tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.make_rows(2)) for name in ("data", "test"))
+    (tmp_path / "other").mkdir()
+    pad_id = prepared(llama, data=data, pad="~").tok.pad_id
+    np.array([[1, tiny.EOS, pad_id]] * 2, "uint16").tofile(narrow := tmp_path / "other" / "rows.tokens")
+    for options, message in (
+        ({"data": tmp_path}, "several splits"),
+        ({"data": data, "eval_data": test, "dump": test}, "would overwrite"),
+        ({"data": data, "eval_data": f"{test}::0.5"}, "takes each row once"),
+        ({"data": narrow, "context_size": 6, "pad": "~"}, "padding before its end"),
+    ):
+        with pytest.raises(UserError, match=message):
+            prepared(llama, **options)
+    assert tiny.read_lines(test) == tiny.make_rows(2)
