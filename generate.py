@@ -21,7 +21,7 @@ from torch import Tensor
 import masks
 import model_utils
 from model import Decoder
-from support import BadRow, UserError, chat, hub, log, model_files, ranks, sources, tokenizer
+from support import BadRow, UserError, chat, families, hub, log, model_files, ranks, sources, tokenizer
 from support.families import Layer
 from support.options import cache_folder
 from support.tokenizer import Tokenizer
@@ -72,8 +72,6 @@ def generate(
     """The replies so far, after each token. A reply depends on its prompt and its seed, not on its batch."""
     device, config = next(model.parameters()).device, model.config
     room = config.positions if "positions" in config.names else sys.maxsize
-    if max(map(len, prompts)) > room:
-        raise UserError(f"A prompt has {max(map(len, prompts)):,} tokens, and this model has {room:,} positions.")
     forest = masks.lay_out([np.array(prompt) for prompt in prompts], share=False)
     owners, rows = np.zeros(len(forest.tokens), np.int64), torch.arange(len(prompts), device=device)
     for index, path in enumerate(forest.paths):
@@ -96,35 +94,32 @@ def generate(
             chosen = ranks.gather(choose(logits[:, :vocab].float(), seen, draws, options).tolist())[0]  # ranks agree
             for index in list(going):
                 replies[index].append(chosen[index])
-                if chosen[index] in stops or len(replies[index]) >= min(
-                    options.prompt_tokens, room + 1 - len(prompts[index])
-                ):
+                longest = min(options.prompt_tokens, room + 1 - len(prompts[index]))
+                if chosen[index] in stops or len(replies[index]) >= longest:
                     going.remove(index)
             yield replies
             tokens, position = torch.tensor(chosen, device=device), (position[last] + 1).clamp(max=room - 1)
             attend, owner, last = cache.attend(rows, position, None), rows, rows
 
 
-def encode(prompt: Any, tok: Tokenizer, options: Options) -> list[int]:
+def encode(prompt: Any, tok: Tokenizer, options: Options, origin: hub.Origin) -> list[int]:
     """Of text, or of a chat in any shape that training takes."""
     if isinstance(prompt, str) and not options.chat:
-        return tok.encode(prompt) or [tok.eos_id]  # an empty prompt starts a document
-    if not tok.template:
-        raise UserError("This model has no chat template. Use plain prompts, or give --chat_template.")
-    ids, markers = chat.prompt_ids(
-        tok, opening(options) + [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    )
-    if markers:
-        log.warn(f"{markers} turn markers or end tokens inside a message are taken as plain text.")
+        ids = tok.encode(prompt) or [tok.eos_id]  # an empty prompt starts a document
+    else:
+        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        row = {"system": options.system} | (prompt if isinstance(prompt, dict) else {"messages": prompt})
+        ids, markers = chat.prompt_ids(tok, row)
+        if markers:
+            log.warn(f"{markers} turn markers or end tokens inside a message are taken as plain text.")
+    config = families.describe(origin.config, len(ids))
+    if "positions" in config.names and len(ids) > config.positions:
+        raise UserError(f"The prompt has {len(ids):,} tokens, and this model has {config.positions:,} positions.")
     return ids
 
 
-def opening(options: Options) -> list[dict[str, str]]:
-    return [{"role": "system", "content": options.system}] if options.system else []
-
-
-def read_prompts(tok: Tokenizer, options: Options) -> list[list[int]]:
-    prompts = [encode(prompt, tok, options) for prompt in options.prompt]
+def read_prompts(tok: Tokenizer, options: Options, origin: hub.Origin) -> list[list[int]]:
+    prompts = [encode(prompt, tok, options, origin) for prompt in options.prompt]
     files = sources.locate(options.prompt_file, cache_folder(options)) if options.prompt_file else []
     for row in sources.rows(files, replace(options, text_split="line"), "\0"):
         try:
@@ -132,7 +127,7 @@ def read_prompts(tok: Tokenizer, options: Options) -> list[list[int]]:
                 raise value
             text = value.get("text", value.get("prompt", value)) if isinstance(value, dict) else value
             if not isinstance(text, str) or text.strip():
-                prompts.append(encode(text, tok, options))
+                prompts.append(encode(text, tok, options, origin))
         except UserError as error:
             raise UserError(f"{row.file}, line {row.line}: {error}") from None
     if files and not prompts:
@@ -157,7 +152,7 @@ def sample(
 
 def text_of(prompt: list[int], reply: list[int], stops: list[int], tok: Tokenizer) -> str:
     """Decoded alone, a reply may lose its first space."""
-    return tok.decode(prompt[-1:] + [i for i in reply if i not in stops]).removeprefix(tok.decode(prompt[-1:]))
+    return tok.decode(prompt + [i for i in reply if i not in stops]).removeprefix(tok.decode(prompt))
 
 
 def stream(model: Decoder, prompt: list[int], stops: list[int], tok: Tokenizer, options: Options) -> str:
@@ -175,9 +170,9 @@ def main() -> None:
     device, options = model_utils.choose_hardware(replace(parse(sys.argv[1:], demo=False), compile=False))
     origin = hub.locate(options, weights=True)
     tok = tokenizer.load(origin.tokenizer, origin.config, options)
-    prompts = read_prompts(tok, options)
+    prompts = read_prompts(tok, options, origin)
     if options.chat:
-        encode("Hello", tok, options)  # fail before the weights are loaded
+        encode("Hello", tok, options, origin)  # fail before the weights are loaded
     longest = max(map(len, prompts), default=0) + options.prompt_tokens  # chooses LongRoPE's frequencies
     options = replace(options, max_seq_length=options.max_seq_length or longest)
     model, stops = model_utils.frozen(origin, tok, options, device), model_files.stop_ids(origin, tok)
@@ -187,10 +182,10 @@ def main() -> None:
         for result in sample(model, prompts, stops, tok, options):
             print(f"--- {result['prompt']!r} ---\n{result['sample']}", flush=True)
     else:
-        history, interactive = opening(options), sys.stdin.isatty()
+        history, interactive = [], sys.stdin.isatty()
         while print("> " * interactive, end="", flush=True) or (line := sys.stdin.readline()):  # type: ignore[func-returns-value]
             history.append({"role": "user", "content": line.rstrip("\r\n")})
-            ids = encode(history if options.chat else history[-1]["content"], tok, options)
+            ids = encode(history if options.chat else history[-1]["content"], tok, options, origin)
             history.append({"role": "assistant", "content": stream(model, ids, stops, tok, options)})
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from model import Decoder, Linear, Table
-from support import UserError, hub, model_files, ranks, weights
+from support import UserError, hub, log, model_files, ranks, weights
 from support.model_files import Blueprint
 from support.options import Options
 from support.tokenizer import Tokenizer
@@ -49,6 +49,15 @@ def choose_hardware(options: Options) -> tuple[torch.device, Options]:
         compile=kind == "cuda" if options.compile is None else options.compile,
         shard_size=shard_size,
     )
+
+
+def compiler_fault(device: torch.device) -> str:
+    """Why torch.compile does not work here, or "". It needs a C compiler, and Triton needs a recent GPU."""
+    try:
+        torch.compile(lambda x: x * 2 + 1, fullgraph=True)(torch.ones(8, device=device))
+    except Exception as error:  # compilers fail in many ways
+        return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    return ""
 
 
 def autocast(model: Decoder, device: torch.device) -> torch.autocast:
@@ -230,8 +239,13 @@ def save(model: Decoder, blueprint: Blueprint, options: Options, folder: Path) -
 
 def export(model: Decoder, blueprint: Blueprint, options: Options, folder: Path) -> None:
     parameters: dict[str, Tensor] = dict(model.named_parameters())
-    dtype = model_files.export_dtype(blueprint, options)
+    dtype, probe = model_files.export_dtype(blueprint, options), [*blueprint.adapted, "blocks.0.down"][0] + ".weight"
+
+    def start(name: str) -> Tensor:
+        return initial(blueprint, name, parameters[name].shape, options.seed, 0, len(parameters[name])).float()
+
     if not options.lora_rank:
+        warn_of_rounding(start(probe), weights.whole(parameters[probe]).cpu(), dtype)
         return model_files.write_model(folder, blueprint, parameters, dtype)
     ranks.on_first((folder / "adapter").mkdir)
     save(model, blueprint, options, folder / "adapter")
@@ -239,10 +253,7 @@ def export(model: Decoder, blueprint: Blueprint, options: Options, folder: Path)
 
     def merged(name: str) -> Tensor:
         """From the source's own weights, not from their copy in the compute type: summed in fp32, rounded once."""
-        (module, leaf), shape = name.rsplit(".", 1), parameters[name].shape
-        weight = (
-            trained[name] if name in trained else initial(blueprint, name, shape, options.seed, 0, shape[0]).float()
-        )
+        (module, leaf), weight = name.rsplit(".", 1), trained[name] if name in trained else start(name)
         if leaf == "weight" and module in blueprint.adapted:
             update = blueprint.scale * trained[f"{module}.lora_B"] @ trained[f"{module}.lora_A"]
             return weight + (update.T if blueprint.config.transposed else update)
@@ -251,4 +262,12 @@ def export(model: Decoder, blueprint: Blueprint, options: Options, folder: Path)
         return weight
 
     if options.merge:
+        warn_of_rounding(start(probe), merged(probe), dtype)
         model_files.write_model(folder, blueprint, parameters, dtype, merged)
+
+
+def warn_of_rounding(before: Tensor, after: Tensor, dtype: torch.dtype) -> None:
+    """A short or gentle run may move weights by less than a half-precision type can show."""
+    if (lost := (after.to(dtype) - after).norm() / (after - before).norm()) > 0.5:
+        advice = "--save_dtype fp32 keeps it whole, as checkpoints and adapters do"
+        log.warn(f"Rounding to {dtype} moves a matrix {lost:.0%} as far as training did. {advice}.")

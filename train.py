@@ -61,14 +61,13 @@ def main() -> int | None:
         # Everything that can be wrong with the data is found before the weights are fetched.
         origin = hub.locate(options, weights=False)
         options, tok, dataset, held_out, plan = data.prepare(hub.fitted(options, origin), origin)
-        prompts = generate.read_prompts(tok, options)
+        prompts = generate.read_prompts(tok, options, origin)
         used = chat.marker_ids(tok) if any(source.shape.chat for source in dataset.sources) else []
         used += [tok.added[token] for token in options.add_special_tokens]
         blueprint = model_files.draw_up(hub.locate(options, weights=not options.from_scratch), tok, options, used)
         model = model_utils.build(blueprint, options, device)
-        record = checkpoint.record_of(
-            options, dataset.fingerprint, ranks.on_first(lambda: model_files.fingerprint(blueprint))
-        )
+        identity = ranks.on_first(lambda: model_files.fingerprint(blueprint))
+        record = checkpoint.record_of(options, dataset.fingerprint, identity, origin.config)
         record, resumed = checkpoint.find(record, options)
         if record["finished"]:
             log.say(f"The run in {options.output_dir} has finished already. --overwrite_output_dir starts again.")
@@ -86,6 +85,9 @@ def main() -> int | None:
 def fit_hardware(run: Run) -> Run:
     """Settle the back end and the memory options, and say what is about to run."""
     options, model, config = run.options, run.model, run.blueprint.config
+    if options.compile and (fault := max(ranks.gather(model_utils.compiler_fault(run.device)))):
+        log.warn(f"torch.compile fails here ({fault}), so nothing is compiled.")
+        options = replace(options, compile=False, attention="portable")
     if options.attention == "flex" and (fault := max(ranks.gather(masks.flex_fault(config, model.dtype, run.device)))):
         log.warn(f"Flex attention fails here ({fault}), so the portable back end is used.")
         options = replace(options, attention="portable")
@@ -101,7 +103,7 @@ def fit_hardware(run: Run) -> Run:
         f"Hardware: {layout}, {options.precision}, {options.attention} attention" + ", compiled" * bool(options.compile)
     )
     longest = max(dataset.longest(options) for dataset in (run.dataset, *run.held_out))
-    step = sys.maxsize if run.held_out else options.batch_tokens or longest * (options.batch_size or 1)
+    step = options.batch_tokens or longest * (options.batch_size or 1)
     options = budget.fit(model, options, run.device, losses.chunk_size(config.vocab, run.device), longest, step)
     if run.plan.steps:
         planned = run.plan.steps // every(options.save_steps, run.plan)
@@ -112,15 +114,15 @@ def fit_hardware(run: Run) -> Run:
 
 def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
     options, model, plan, folder = run.options, run.model, run.plan, Path(run.options.output_dir)
-    reference_seconds = attach_reference(run, record, resumed) if options.objective in losses.NEEDS_REFERENCE else 0
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     optimizer = make_optimizer(list(parameters.values()), options)
     scaler = torch.amp.GradScaler(run.device.type, enabled=options.precision == "fp16")
+    if run.device.type == "cuda" and plan.steps:
+        rehearse(run, scaler)
+    reference_seconds = attach_reference(run, record, resumed) if options.objective in losses.NEEDS_REFERENCE else 0
     progress = checkpoint.restore(resumed, optimizer, parameters, scaler) if resumed else log.Progress()
     if resumed:
         log.say(f"Resuming from {resumed}, after step {progress.step}")
-    if run.device.type == "cuda" and plan.steps:
-        rehearse(run, scaler)
     steps = run.feed(run.dataset, map(plan.numbers, range(progress.step, plan.steps)))
     signals, saved_at, began = ranks.catch_signals(), time.monotonic(), 0.0
     gc.freeze()  # what exists by now lives for the whole run, so collections during steps stay short
@@ -172,9 +174,8 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
                 checkpoint.save(folder, state, moments, write, options.save_total_limit)
                 saved_at = time.monotonic()
             if stop:
-                log.say(
-                    f"Stopped and saved after step {progress.step}. To resume, run again with --output_dir {folder}"
-                )
+                again = f"--output_dir {folder}" + " and no --overwrite_output_dir" * options.overwrite_output_dir
+                log.say(f"Stopped and saved after step {progress.step}. To resume, run again with {again}")
                 return 128 + max(ranks.gather(signals))[0]
 
         if not plan.steps:
@@ -206,9 +207,11 @@ def accumulate(run: Run, batches: list[data.Batch], totals: data.Totals, scaler:
 
 def rehearse(run: Run, scaler: Any) -> None:
     """Try the longest example on every rank now, rather than run out of memory hours from now."""
+    moments = [torch.empty_like(p) for p in run.model.parameters() if p.requires_grad for _ in range(2)]  # Adam's
     for batches, totals in run.feed(run.dataset, [[run.dataset.tokens.argmax()] * ranks.size()]):
         accumulate(run, batches, totals, scaler, 0)
     run.model.zero_grad()
+    moments.clear()
 
 
 def added_up(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
@@ -306,6 +309,8 @@ def attach_reference(run: Run, record: dict[str, Any], resumed: Path | None) -> 
     A pair is scored in the micro-batch where training first meets it, so the first loss is ln 2 in any precision.
     """
     datasets = [run.dataset, *run.held_out]
+    if not run.plan.steps:
+        log.warn("With no steps the model is its own reference, so rewards are 0. Compare the log-probabilities.")
 
     def compute() -> dict[str, Tensor]:
         if resumed:

@@ -8,6 +8,7 @@ templates/qwen2.5.jinja. Speed is the examples' own tokens over the steps after 
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -57,20 +58,20 @@ def survey(job: dict[str, Any]) -> dict[str, Any]:
     from support import hub, weights
     from support.options import parse
 
-    options = parse(flags(job["options"]))
+    options = parse(flags(job["options"] | {"cache_dir": job["folder"]}))
     origin = hub.locate(options, weights=True)
     _, _, dataset, _, plan = data.prepare(hub.fitted(options, origin), origin)
     steps = [dataset.take(plan.numbers(step)) for step in range(plan.steps)]
     rows = [[{"input_ids": s.ids.tolist(), "labels": [int(i) if w else -100 for i, w in zip(s.ids, s.weights)]}
              for example in step for s in example.sequences] for step in steps]  # fmt: skip
-    dtype, seconds = weights.DTYPES[options.precision], []
-    a, b, product = (torch.randn(2048, 2048, dtype=dtype) for _ in range(3))
+    dtype, seconds, size = weights.DTYPES[options.precision], [], 8192 if options.device == "cuda" else 2048
+    a, b, product = (torch.randn(size, size, dtype=dtype, device=options.device) for _ in range(3))
     for _ in range(12):
         started = time.perf_counter()
-        torch.mm(a, b, out=product)
+        torch.mm(a, b, out=product)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     tokens = [dataset.totals(step).tokens for step in steps]
-    return {"rows": rows, "tokens": tokens, "rate": 2 * 2048**3 / sorted(seconds)[3]}
+    return {"rows": rows, "tokens": tokens, "rate": 2 * size**3 / sorted(seconds)[3]}
 
 
 def ours(job: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +90,11 @@ def ours(job: dict[str, Any]) -> dict[str, Any]:
         return reference(*arguments)
 
     train.accumulate, train.attach_reference = timed, timed_reference  # type: ignore[assignment]
-    sys.argv[1:] = flags(job["options"] | {"output_dir": f"{job['folder']}/out", "logging_steps": 1, "merge": False})
+    sys.argv[1:] = flags(
+        job["options"]
+        | {"cache_dir": job["folder"]}
+        | {"output_dir": f"{job['folder']}/out", "logging_steps": 1, "merge": False}
+    )
     train.main()
     lines = [json.loads(line) for line in Path(job["folder"], "out", "metrics.jsonl").read_text().splitlines()]
     steps, warm = [line for line in lines if "loss" in line], job["warm"]
@@ -168,6 +173,7 @@ def compare(name: str, job: dict[str, Any], settings: list[str], rate: float = 0
     """Print one table. Each side's share of the matmul rate counts only the FLOPs that are needed."""
     job |= in_process("survey", job)
     rate, mine = rate or job["rate"], in_process("ours", job)
+    tolerance = 2e-3 if job["options"]["precision"] == "fp32" else 0.03  # LoRA's first adapters differ
     print(f"\n{name}: matmul rate {rate / 1e9:,.0f} GFLOP/s")
     print("| | tokens/s | plaintune is | peak MiB | s to first step | share of matmul rate | first, last loss |")
     print("|---|---|---|---|---|---|---|")
@@ -178,7 +184,7 @@ def compare(name: str, job: dict[str, Any], settings: list[str], rate: float = 0
             print(f"| {setting} | failed; see above |", flush=True)
             continue
         ratio, losses = result["seconds"] / mine["seconds"], result["losses"]
-        agrees = all(abs(a - b) < 0.02 * max(b, 1) for a, b in zip(losses, mine["losses"], strict=True))
+        agrees = all(abs(a - b) < tolerance for a, b in zip(losses, mine["losses"], strict=True))
         cells = [
             f"{'Trainer' if job.get('plain_trainer') else 'TRL'}, {setting}" if setting else "plaintune",
             f"{sum(job['tokens'][job['warm'] :]) / result['seconds']:,.0f}", f"{ratio:.2f}x", f"{result['peak']:,.0f}",
@@ -208,7 +214,8 @@ def main() -> None:
         options |= {key: str(arguments.data / options[key]) for key in ("data", "chat_template") if key in options}
         quick = options.pop("quick")
         settings = arguments.settings if arguments.settings is not None else quick if arguments.quick else SETTINGS
-        compare(name, {"options": options, "warm": 1}, settings)
+        settings = dict.fromkeys(re.sub(" (grouped|packed)", "", one) if name == "dpo" else one for one in settings)
+        compare(name, {"options": options, "warm": 1}, list(settings))
 
 
 if __name__ == "__main__":

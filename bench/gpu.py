@@ -33,7 +33,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "full": {"batch_size": 8},
     "lora": {"batch_size": 2, "lora_rank": 8, "micro_batch_tokens": 4096, "gradient_checkpointing": True},
 }
-PEERS = {"full": ["2", "2 compiled"], "lora": ["1 checkpointed"]}
+PEERS = {"full": ["2", "2 compiled"], "lora": ["1 checkpointed", "1 compiled"]}
 
 
 def write_model(folder: Path, raw: dict[str, Any], device: torch.device) -> None:

@@ -27,8 +27,9 @@ EXPORT = re.compile(
 )
 OURS = re.compile(  # all that a run writes, and so all that --overwrite_output_dir removes
     r"(damaged-|undone-)?checkpoint-\d+|\.partial|tensorboard|run\.json|(metrics|samples)\.jsonl|curves\.png"
-    rf"|reference-\w+\.safetensors|{EXPORT.pattern}"
+    rf"|reference-\w+|{EXPORT.pattern}"
 )
+BOOKKEEPING = {"transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"}
 HARMLESS = re.compile(r"\.lock|\.partial|\.DS_Store|lost\+found|.*\.(log|out|err)")  # a job's own log may come first
 
 
@@ -96,12 +97,12 @@ def versioned(record: dict[str, Any], path: Path) -> dict[str, Any]:
     return record
 
 
-def record_of(options: Options, data: str, model: str) -> dict[str, Any]:
+def record_of(options: Options, data: str, model: str, config: dict[str, Any]) -> dict[str, Any]:
     """What run.json holds. `data` and `model` are fingerprints."""
     versions = {name: metadata.version(name) for name in ("torch", "tokenizers", "numpy", "safetensors")}
     record = {"format_version": FORMAT_VERSION, "id": os.urandom(8).hex(), "finished": False, "ranks": ranks.size()}
     record |= {"versions": {"plaintune": VERSION} | versions, "data_fingerprint": data, "model_fingerprint": model}
-    return ranks.gather(json.loads(json.dumps(record | {"options": asdict(options)})))[0]
+    return ranks.gather(json.loads(json.dumps(record | {"model_config": config, "options": asdict(options)})))[0]
 
 
 def require_same(old: dict[str, Any], new: dict[str, Any], where: Path) -> None:
@@ -118,6 +119,9 @@ def require_same(old: dict[str, Any], new: dict[str, Any], where: Path) -> None:
         found.append(f"the training data's tokens differ ({causes})")
     if old["model_fingerprint"] != new["model_fingerprint"]:
         found.append("the starting model differs (--model, or its added tokens)")
+    configs = old["model_config"], new["model_config"]
+    if keys := sorted(k for k in {*configs[0], *configs[1]} - BOOKKEEPING if configs[0].get(k) != configs[1].get(k)):
+        found.append(f"the model's config.json differs in {', '.join(keys[:5])}")
     if found:
         advice = "Restore that, choose another --output_dir, or add --overwrite_output_dir to start again."
         raise UserError(f"{where} holds another run: {'; '.join(found)}. {advice}")
@@ -281,10 +285,13 @@ def finish(folder: Path, record: dict[str, Any], write_model: Callable[[Path], N
 
 
 def kept_reference(folder: Path, key: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The reference log-probabilities that the folder has for `key`. A file's name ends with its checksum."""
+    """The reference log-probabilities that the folder has for `key`.
+
+    The file's name ends with its checksum, and not with .safetensors, since vLLM would load it as weights.
+    """
 
     def whole_file() -> Path | None:
-        files = folder.glob(f"reference-{key}_*.safetensors")
+        files = folder.glob(f"reference-{key}_*")
         return next((path for path in files if path.stem.endswith(f"_{checksum(path)}")), None)
 
     if path := ranks.on_first(whole_file):
@@ -292,5 +299,5 @@ def kept_reference(folder: Path, key: str, compute: Callable[[], dict[str, Tenso
     tensors = compute()
     with aside(folder) as draft:
         ranks.on_first(lambda: weights.save(tensors, draft / "new"))
-    ranks.on_first(lambda: move(draft / "new", folder / f"reference-{key}_{checksum(draft / 'new')}.safetensors"))
+    ranks.on_first(lambda: move(draft / "new", folder / f"reference-{key}_{checksum(draft / 'new')}"))
     return tensors

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from support import UserError, families, read_json
+from support import UserError, families, log, read_json
 from support.options import Options
 
 SMALL_FILES = [
@@ -75,7 +75,10 @@ def locate(options: Options, weights: bool) -> Origin:
         name, revision = adapter["base_model_name_or_path"], adapter.get("revision") or ""
         folder = fetch(name, revision, weights)
     if not (config := read_json(folder / "config.json")):
-        raise UserError(f"{name} has no config.json, so it is not a model. For an unfinished run, name a checkpoint.")
+        advice = (
+            f"Its adapter is {name}/adapter" if (folder / "adapter").is_dir() else "If it is a run, name a checkpoint"
+        )
+        raise UserError(f"{name} has no config.json, so it is not a model. {advice}.")
     families.describe(config, 1)  # refuse what is not supported before anything large is fetched
     tokenizer = given if (given / "tokenizer_config.json").exists() else folder
     tokenizer = fetch(options.tokenizer, "", False) if options.tokenizer else tokenizer
@@ -108,6 +111,8 @@ def fitted(options: Options, origin: Origin) -> Options:
             raise UserError(f"{options.model} is an adapter of rank {rank} and alpha {alpha:g}. {advice}")
     if rank and options.from_scratch:
         raise UserError("LoRA adapts trained weights. Leave out --lora_rank or --from_scratch.")
+    if not rank and options.lora_dropout:
+        log.warn("--lora_dropout does nothing without --lora_rank.")
     if not rank and (options.lora_alpha or options.modules_to_save or options.target_modules != ("all-linear",)):
         raise UserError("--lora_alpha, --target_modules and --modules_to_save need LoRA. Add --lora_rank 8.")
     return replace(options, max_seq_length=length, lora_rank=rank, lora_alpha=alpha or None)

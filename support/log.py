@@ -127,7 +127,8 @@ class Log(ExitStack):
             shown = (
                 f"{name} {value:,.0f}" if abs(value) > 999 else f"{name} {value:.4g}" for name, value in metrics.items()
             )
-            say(f"step {step}/{self.steps}: {', '.join(shown)}")
+            with suppress(BrokenPipeError):  # Ctrl-C also ends `| tee`, and the save is still to come
+                say(f"step {step}/{self.steps}: {', '.join(shown)}")
 
     def advance(self, loss: float, speed: float) -> None:
         self.bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)

@@ -86,15 +86,23 @@ def with_lora(plain: Blueprint, options: Options, used_tokens: list[int]) -> Blu
     modules = [f"blocks.{layer.index}.{name}" for layer in config.layers for name in inner]
     matrices = [name for name in modules if name.split(".")[-1] in MATRICES]
     modules += [name for name in TOP if name in config.names]
+    chosen = options.target_modules != ("all-linear",)
     if adapter:
         adapted, saved = [name for name in matrices if f"{name}.lora_A" in stored], adapter.get("modules_to_save") or []
         unfrozen = [m for m in modules if any(f"{part}." in f"{peft_name(config, m)}." for part in saved)]
-        unfrozen += matching(config, modules, options.modules_to_save, "--modules_to_save")
+        asked = {*matching(config, matrices, options.target_modules, "--target_modules")} if chosen else {*adapted}
+        extra = matching(config, modules, options.modules_to_save, "--modules_to_save")
+        if asked != {*adapted} or any(
+            m in adapted or (m in ("embed", "head") and adapter_rows(plain, m)) for m in extra
+        ):
+            advice = "Leave out --target_modules and --modules_to_save, or start from the merged model."
+            raise UserError(f"{options.model} has adapters or token rows of its own, which cannot change. {advice}")
+        unfrozen += extra
     else:
         unfrozen = matching(config, modules, options.modules_to_save, "--modules_to_save")
-        everything = options.target_modules == ("all-linear",)
-        adapted = matrices if everything else matching(config, matrices, options.target_modules, "--target_modules")
-        adapted = [name for name in adapted if name not in unfrozen]
+        adapted = matching(config, matrices, options.target_modules, "--target_modules") if chosen else matrices
+        if not (adapted := [name for name in adapted if name not in unfrozen]):
+            raise UserError("--modules_to_save takes every one of --target_modules, which leaves LoRA nothing.")
     unfrozen = ["embed" if name == "head" and config.tied else name for name in unfrozen]
     tables = [name for name in ("embed", "head") if f"{name}.weight" in stored]
     fresh = {i for table in tables for i in never_trained(stored[f"{table}.weight"], used_tokens)}
@@ -192,6 +200,8 @@ def notes(blueprint: Blueprint, options: Options) -> Iterator[str]:
         yield f"LoRA also trains the rows of: {' '.join(tok.decode([i]) for i in ids[:20])}"
     if rates := [f"{key} {value}" for key, value in raw.items() if key.endswith(("dropout", "pdrop")) and value]:
         yield f"not applied: the config's {', '.join(rates)}; --dropout is {options.dropout:g}"
+    if (rate := blueprint.origin.adapter_config.get("lora_dropout")) and rate != options.lora_dropout:
+        yield f"not applied: the adapter's lora_dropout {rate}; --lora_dropout is {options.lora_dropout:g}"
     if (kind := families.rope_settings(families.settings(raw))["rope_type"]) in ("longrope", "dynamic"):
         yield f"the {kind} frequencies are fixed at those for {options.max_seq_length:,} tokens"
     if (options.max_seq_length or 0) > config.positions:

@@ -158,6 +158,8 @@ INSTEAD = {
     "load_in_4bit load_in_8bit": "quantized training is not supported; --lora_rank and torchrun save memory",
     "trust_remote_code": "no model's own code is ever run",
 }
+NEEDS = dict.fromkeys(("top_k", "top_p", "prompt_samples"), "temperature")  # any of these gives an option its effect
+NEEDS |= {"prompt_every": "prompt_file", "system": "chat prompt_file"}
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 DEMO = {
     "model": "HuggingFaceTB/SmolLM2-135M", "data": (str(EXAMPLES / "demo.jsonl"),), "val_size": 12.0,
@@ -275,6 +277,9 @@ def checked(options: Options) -> Options:
         raise UserError("Give only one of --eval_data and --val_size.")
     if options.instruction_template and not options.response_template:
         raise UserError("--instruction_template needs --response_template.")
+    for name, needed in NEEDS.items() if os.environ.get("RANK", "0") == "0" else ():
+        if getattr(options, name) != FIELDS[name].default and not any(getattr(options, n) for n in needed.split()):
+            print(f"warning: --{name} does nothing without --{needed.split()[0]}.", file=sys.stderr)
     return options
 
 

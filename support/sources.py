@@ -75,7 +75,8 @@ def choose(source: str, folder: str, found: list[str]) -> tuple[list[str], tuple
         raise UserError(f"{source}: no such file, nor a folder or glob with data files ({KINDS}).{hint}")
     splits = {split[1]: name for name in names if (split := SPLIT.search(name.removeprefix(folder).lower()))}
     if any(SPLIT.fullmatch(SUFFIX.sub("", Path(name).name).lower()) for name in names):  # test.jsonl beside data.jsonl
-        splits = {"train": name for name in names if not SPLIT.search(name.removeprefix(folder).lower())} | splits
+        unnamed = [name for name in names if not SPLIT.search(name.removeprefix(folder).lower())]
+        splits = dict(zip(["train"], unnamed)) | splits
     if folder and len(splits) > 1:
         raise UserError(f"{source} holds several splits ({', '.join(splits.values())}). Name one, by path or glob.")
     rest = sorted(Path(name).name for name in set(found) - set(names))

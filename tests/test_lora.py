@@ -173,3 +173,22 @@ def test_refusals(tmp_path, llama):
     get_peft_model(tiny.oracle(llama), LoraConfig(use_dora=True)).save_pretrained(tmp_path / "dora")
     with pytest.raises(UserError, match="use_dora"):
         tiny.loaded(tmp_path / "dora")
+
+
+def test_options_that_would_undo_an_adapter_are_refused(tmp_path, llama):
+    config = LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3])
+    get_peft_model(tiny.oracle(llama), config).save_pretrained(tmp_path)
+    assert len(tiny.loaded(tmp_path, target_modules="q_proj")[1].adapted) == 2
+    for options in ({"modules_to_save": "q_proj"}, {"modules_to_save": "lm_head"}, {"target_modules": "up_proj"}):
+        with pytest.raises(UserError, match="cannot change"):
+            tiny.loaded(tmp_path, **options)
+    with pytest.raises(UserError, match="leaves LoRA nothing"):
+        tiny.loaded(llama, lora_rank=2, target_modules="q_proj", modules_to_save="q_proj")
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_an_export_that_rounds_the_update_away_says_so(tmp_path, rows, rank):
+    source = tiny.make_model(tmp_path / "source", dtype=torch.bfloat16)
+    for rate, warns in ((1e-6, True), (1e-2, False)):
+        output = train(model=source, data=rows, output_dir=tmp_path / str(rate), lora_rank=rank, lr=rate).output
+        assert ("--save_dtype fp32" in output) == warns

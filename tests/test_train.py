@@ -2,9 +2,13 @@
 
 import json
 import math
+import subprocess
+import sys
+from functools import partial
 
 import pytest
 import torch
+from test_models import edit_config
 from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 import tiny
@@ -127,8 +131,6 @@ def test_evaluation_is_the_mean_over_all_targets(tmp_path, alone):
 
 
 def test_a_command_copied_from_another_trainer_runs(tmp_path, llama, rows):
-    import subprocess
-    import sys
 
     command = f"""--include_tokens_per_second=true --learning_rate=1e-05 --logging_steps=1 --logging_strategy=steps
         --max_steps=100 --model_name_or_path={llama} --output_dir={tmp_path} --per_device_train_batch_size=1
@@ -178,7 +180,6 @@ def overflow_on_the_last_rank(calls):
 
 
 def test_fp16_skips_and_counts_an_infinite_gradient(tmp_path, llama, rows):
-    from functools import partial
 
     recipe = RECIPE | {"precision": "fp16", "save_steps": 1, "save_total_limit": 0}
     train(
@@ -191,7 +192,6 @@ def test_fp16_skips_and_counts_an_infinite_gradient(tmp_path, llama, rows):
 
 @pytest.mark.parametrize(("precision", "step"), [("fp32", 2), ("fp16", 18)])
 def test_an_infinite_gradient_that_cannot_be_skipped_stops_the_run(tmp_path, llama, rows, precision, step):
-    from functools import partial
 
     recipe = RECIPE | {"precision": precision, "save_steps": 1, "max_steps": 30, "eval_strategy": "no"}
     spoil = partial(overflow_on_the_last_rank, range(1, 99))
@@ -231,3 +231,54 @@ def one_gpu():
 def test_more_ranks_than_gpus(llama, rows):
     result = train(model=llama, data=rows, device="cuda", ranks=2, before=one_gpu, status=2)
     assert result.output.count("There are 2 ranks on this node, but 1 usable cuda devices") == 1
+
+
+def no_compiler():
+    def fail(*arguments):
+        raise RuntimeError("no C compiler")
+
+    torch.compile = lambda *arguments, **settings: fail
+
+
+def test_a_broken_compiler_is_reported_and_the_run_goes_on(tmp_path, llama, rows, alone):
+    output = train(model=llama, data=rows, output_dir=tmp_path, compile=True, before=no_compiler, **RECIPE).output
+    assert "torch.compile fails here (no C compiler)" in output
+    assert logged(tmp_path) == pytest.approx(logged(alone), abs=1e-5)
+
+
+def rehearse_on_the_cpu():
+    import train as script
+
+    loop = script.train
+    script.train = lambda run, *rest: script.rehearse(run, torch.amp.GradScaler(enabled=False)) or loop(run, *rest)
+
+
+def test_rehearsing_the_longest_example_changes_nothing(tmp_path, llama, rows, alone):
+    train(model=llama, data=rows, output_dir=tmp_path, ranks=2, before=rehearse_on_the_cpu, **RECIPE)
+    torch.testing.assert_close(weights_in(tmp_path), weights_in(alone), atol=1e-5, rtol=0)
+
+
+def little_memory(free):
+    from support import budget
+
+    budget.free_bytes = lambda device: free
+
+
+def test_memory_options_are_chosen_to_fit_or_the_run_is_refused_early(tmp_path, llama, rows):
+
+    chosen = []
+    for free in (1e9, 4e6, 1.35e6):
+        train(model=llama, data=rows, output_dir=tmp_path / str(free), before=partial(little_memory, free), **RECIPE)
+        options = json.loads((tmp_path / str(free) / "run.json").read_text())["options"]
+        chosen.append((options["micro_batch_tokens"], options["gradient_checkpointing"]))
+    assert chosen[0] == (2048, False) and 2048 > chosen[1][0] > chosen[2][0] and chosen[2][1]
+    result = train(model=llama, data=rows, output_dir=tmp_path / "no", before=partial(little_memory, 1e5), status=2)
+    assert "does not fit in memory" in result.output and not (tmp_path / "no").exists()
+
+
+def test_an_edited_config_is_another_run(tmp_path, rows):
+
+    common = {"model": tiny.make_model(tmp_path / "model"), "data": rows, "output_dir": tmp_path / "out"}
+    train(**common)
+    edit_config(common["model"], rms_norm_eps=0.1)
+    assert "config.json differs in rms_norm_eps" in train(**common, status=2).output
