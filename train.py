@@ -117,6 +117,7 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     optimizer = make_optimizer(list(parameters.values()), options)
     scaler = torch.amp.GradScaler(run.device.type, enabled=options.precision == "fp16")
+    gc.freeze()  # what exists by now lives for the whole run, so collections during steps stay short
     if run.device.type == "cuda" and plan.steps:
         rehearse(run, scaler)
     reference_seconds = attach_reference(run, record, resumed) if options.objective in losses.NEEDS_REFERENCE else 0
@@ -125,7 +126,6 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
         log.say(f"Resuming from {resumed}, after step {progress.step}")
     steps = run.feed(run.dataset, map(plan.numbers, range(progress.step, plan.steps)))
     signals, saved_at, began = ranks.catch_signals(), time.monotonic(), 0.0
-    gc.freeze()  # what exists by now lives for the whole run, so collections during steps stay short
 
     with log.Log(record, progress.step, plan.steps) as journal:
         if reference_seconds and not progress.step:
