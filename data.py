@@ -137,10 +137,9 @@ class Plan:
         self.order = lru_cache(maxsize=2)(self.shuffled)
         pool = [np.zeros(0, np.int64)]
         for source, first, stop in zip(dataset.sources, dataset.firsts, dataset.firsts[1:]):
-            times, part = (
-                divmod(max(round(source.repeat * (stop - first)), 1), stop - first) if stop > first else (0, 0)
-            )
-            extra = np.random.default_rng([options.seed, 2]).choice(stop - first, part, replace=False)
+            count = stop - first
+            times, part = divmod(max(round(source.repeat * count), 1), count) if count else (0, 0)
+            extra = np.random.default_rng([options.seed, 2]).choice(count, part, replace=False)
             pool += [np.tile(np.arange(first, stop), times), first + np.sort(extra)]
         self.pool = np.concatenate(pool)
         if options.max_steps and not len(self.pool):
@@ -185,9 +184,8 @@ def fed(sequence: Sequence) -> np.ndarray:
 def forest_of(examples: list[Example], options: Options, pad_id: int = 0) -> masks.Forest:
     sequences = [fed(sequence) for example in examples for sequence in example.sequences]
     row = 0 if options.packing else max(map(len, sequences))
-    return masks.lay_out(
-        sequences, options.share_prefixes, pad_id, row, masks.BLOCK if options.attention == "flex" else 1
-    )
+    multiple = masks.BLOCK if options.attention == "flex" else 1
+    return masks.lay_out(sequences, options.share_prefixes, pad_id, row, multiple)
 
 
 def laid_out(examples: list[Example], options: Options) -> int:
@@ -290,11 +288,10 @@ def prepare(options: Options, origin: hub.Origin) -> tuple[Options, tokenizer.To
     plan = Plan(dataset, options)
     log.say(corpus.report(training, evaluation, tok, options))
     if steps := [dataset.take(plan.numbers(step)[:256]) for step in range(min(plan.steps, 4))]:
-        shared, alone = (
-            sum(laid_out(step, replace(options, share_prefixes=on)) for step in steps) for on in (True, False)
-        )
+        shared = sum(laid_out(step, options) for step in steps)
+        alone = sum(laid_out(step, replace(options, share_prefixes=False)) for step in steps)
         log.say(f"Plan: {len(plan.pool):,} examples an epoch, {plan.steps:,} steps")
-        log.say(f"Prefix sharing saves {(1 - shared / alone) * options.share_prefixes:.0%} of the first steps' tokens")
+        log.say(f"Prefix sharing saves {1 - shared / alone:.0%} of the first steps' tokens")
     if options.dump:
         ranks.on_first(lambda: corpus.dump(training, evaluation, Path(options.dump), dataset.size))
     return options, tok, dataset, [Dataset([source], options) for source in evaluation], plan

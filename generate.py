@@ -84,7 +84,7 @@ def generate(
     seen = torch.zeros(len(prompts), vocab, dtype=torch.bool, device=device)  # spare embedding rows are no tokens
     replies, going = [list[int]() for _ in prompts], set(range(len(prompts)))
     with (
-        model_utils.evaluating(model, device),
+        model_utils.evaluating(model, device, many_passes=True),
         torch.compiler.set_stance("force_eager") if options.compile else nullcontext(),
     ):
         while going:

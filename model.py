@@ -79,23 +79,15 @@ class Block(nn.Module):
     def __init__(self, config: Config, layer: Layer, dropout: float) -> None:
         super().__init__()
         self.config, self.layer, self.dropout = config, layer, nn.Dropout(dropout)
-        d, q, kv, mlp = (
-            config.width,
-            config.heads * config.head_size,
-            config.kv_heads * config.head_size,
-            config.mlp_width,
-        )
+        d, mlp = config.width, config.mlp_width
+        q, kv = config.heads * config.head_size, config.kv_heads * config.head_size
         matrices = {"qkv": (d, q + 2 * kv), "q": (d, q), "k": (d, kv), "v": (d, kv), "out": (q, d)}
         matrices |= {"gate_up": (d, 2 * mlp), "gate": (d, mlp), "up": (d, mlp), "down": (mlp, d)}
         for name, (inputs, outputs) in matrices.items():
             if name in config.names:
                 self.add_module(name, Linear(inputs, outputs, name in config.biased, config.transposed))
         norms = dict.fromkeys(("attn_norm", "attn_post_norm", "mlp_norm", "mlp_post_norm"), d)
-        norms |= (
-            {"q_norm": q, "k_norm": kv}
-            if config.wide_qk_norm
-            else dict.fromkeys(("q_norm", "k_norm"), config.head_size)
-        )
+        norms["q_norm"], norms["k_norm"] = (q, kv) if config.wide_qk_norm else (config.head_size, config.head_size)
         for name, size in norms.items():
             self.add_module(name, Norm(config, size) if name in config.names else nn.Identity())
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from model import Decoder, Linear, Table
-from support import UserError, hub, log, model_files, ranks, weights
+from support import UserError, budget, hub, log, model_files, ranks, weights
 from support.model_files import Blueprint
 from support.options import Options
 from support.tokenizer import Tokenizer
@@ -151,15 +151,21 @@ def distribute(model: Any, options: Options, device: torch.device) -> None:
 
 
 @contextmanager
-def evaluating(model: Any, device: torch.device) -> Iterator[None]:
-    """Not inference_mode, which would break FSDP's next training pass."""
+def evaluating(model: Any, device: torch.device, many_passes: bool = False) -> Iterator[None]:
+    """Not inference_mode, which would break FSDP's next training pass. `many_passes` gathers once, if there is room."""
+    sharded = [module for module in (model, *model.blocks) if hasattr(module, "reshard")]
+    size = model.dtype.itemsize * sum(budget.sizes(model.parameters()))
+    kept = sharded[1:-1] if many_passes and all(ranks.gather(2 * size < budget.free_bytes(device))) else []
+    for block in kept:
+        block.set_reshard_after_forward(False)
     model.eval()
     with torch.no_grad(), autocast(model, device):
         yield
     model.train()
-    for module in model.modules():
-        if hasattr(module, "reshard"):  # with no backward pass, FSDP would leave rounded copies in place
-            module.reshard()
+    for block in kept:
+        block.set_reshard_after_forward(True)
+    for module in sharded:  # with no backward pass, FSDP would leave rounded copies in place
+        module.reshard()
 
 
 def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None = None) -> None:
@@ -182,7 +188,7 @@ def frozen(origin: hub.Origin, tok: Tokenizer, options: Options, device: torch.d
 def initial(blueprint: Blueprint, name: str, shape: Iterable[int], seed: int, start: int, stop: int) -> Tensor:
     """Some rows of a parameter as training starts. New weights are drawn whole, so the rank count changes nothing."""
     (module, leaf), config, stored = name.rsplit(".", 1), blueprint.config, blueprint.stored.get(name)
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    generator = seeded(f"{seed} {name}")
     if leaf == "rows":
         table, known = f"{module}.weight", model_files.adapter_rows(blueprint, module)
         rows = token_rows(blueprint, table, blueprint.rows[module], seed)
@@ -210,6 +216,10 @@ def initial(blueprint: Blueprint, name: str, shape: Iterable[int], seed: int, st
     return drawn[start:stop]
 
 
+def seeded(key: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(key.encode()))
+
+
 def token_rows(blueprint: Blueprint, name: str, ids: list[int], seed: int) -> Tensor:
     """Rows of an embedding or head. A new one starts near the mean row, so that it is no likelier than other tokens."""
     stored, new = blueprint.stored[name], set(model_files.new_ids(blueprint, name))
@@ -221,9 +231,7 @@ def token_rows(blueprint: Blueprint, name: str, ids: list[int], seed: int) -> Te
     spread = 0.1 * (square - mean**2).clamp(min=0).sqrt()  # enough to tell new tokens apart
 
     def row(i: int) -> Tensor:
-        noise = torch.randn(
-            mean.shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{seed} {name} {i}".encode()))
-        )
+        noise = torch.randn(mean.shape, generator=seeded(f"{seed} {name} {i}"))
         return mean + spread * noise if i in new else stored.read(i, i + 1)[0].float()
 
     return torch.stack([row(i) for i in ids])

@@ -99,9 +99,8 @@ def fit_hardware(run: Run) -> Run:
     rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
     log.say(f"Recipe: {options.objective}, {size} a step, {rate}")
     layout = f"{ranks.size()} x {options.device}" + f", FSDP in groups of {options.shard_size}" * (ranks.size() > 1)
-    log.say(
-        f"Hardware: {layout}, {options.precision}, {options.attention} attention" + ", compiled" * bool(options.compile)
-    )
+    kernels = f"{options.precision}, {options.attention} attention" + ", compiled" * bool(options.compile)
+    log.say(f"Hardware: {layout}, {kernels}")
     longest = max(dataset.longest(options) for dataset in (run.dataset, *run.held_out))
     step = options.batch_tokens or longest * (options.batch_size or 1)
     options = budget.fit(model, options, run.device, losses.chunk_size(config.vocab, run.device), longest, step)
@@ -225,19 +224,14 @@ def make_optimizer(parameters: list[Tensor], options: Options) -> torch.optim.Op
         {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
         {"params": [parameter for parameter in parameters if parameter.ndim == 1], "weight_decay": 0.0},
     ]
-    betas = options.adam_beta1, options.adam_beta2
-    return torch.optim.AdamW(
-        groups, betas=betas, eps=options.adam_epsilon, weight_decay=options.weight_decay, fused=True
-    )
+    betas, decay = (options.adam_beta1, options.adam_beta2), options.weight_decay
+    return torch.optim.AdamW(groups, betas=betas, eps=options.adam_epsilon, weight_decay=decay, fused=True)
 
 
 def learning_rate(step: int, steps: int, options: Options) -> float:
     """Trainer's formulas. `step` counts from 0."""
-    peak, kind, warmup = (
-        options.learning_rate or 0.0,
-        options.lr_scheduler_type,
-        options.warmup_steps or options.warmup_ratio,
-    )
+    peak, kind = options.learning_rate or 0.0, options.lr_scheduler_type
+    warmup = options.warmup_steps or options.warmup_ratio
     warmup = int(warmup) if options.warmup_steps >= 1 else math.ceil(warmup * steps)
     if step < warmup and kind != "constant":
         return peak * step / warmup
@@ -251,11 +245,9 @@ def every(interval: float, plan: data.Plan) -> int:
 
 
 def due(strategy: str, interval: float, step: int, plan: data.Plan) -> bool:
-    return (
-        plan.epoch(step).is_integer()
-        if strategy == "epoch"
-        else strategy == "steps" and step % every(interval, plan) == 0
-    )
+    if strategy == "epoch":
+        return plan.epoch(step).is_integer()
+    return strategy == "steps" and step % every(interval, plan) == 0
 
 
 def diverged(run: Run, step: int, loss: float, norm: float) -> UserError:
@@ -296,9 +288,8 @@ def evaluate(run: Run) -> dict[str, float]:
 
 def sample(run: Run, journal: log.Log, step: int) -> None:
     tok = run.blueprint.tokenizer
-    for result in generate.sample(
-        run.model, run.prompts, model_files.stop_ids(run.blueprint.origin, tok), tok, run.options
-    ):
+    stops = model_files.stop_ids(run.blueprint.origin, tok)
+    for result in generate.sample(run.model, run.prompts, stops, tok, run.options):
         journal.append("samples.jsonl", {"step": step} | result)
         log.say(f"step {step}, sample: {result['prompt']!r} -> {result['sample']!r}" + " ..." * (not result["stopped"]))
 
@@ -323,11 +314,10 @@ def attach_reference(run: Run, record: dict[str, Any], resumed: Path | None) -> 
             model_utils.load(run.model, run.blueprint, run.options.seed, resumed)
         return found
 
-    recipe = [getattr(run.options, name) for name in ("seed", "shuffle", "batch_size", "batch_tokens")]
-    about = repr((record["model_fingerprint"], [dataset.fingerprint for dataset in datasets], run.plan.steps, recipe))
-    found = checkpoint.kept_reference(
-        Path(run.options.output_dir), hashlib.sha256(about.encode()).hexdigest()[:16], compute
-    )
+    about = [getattr(run.options, name) for name in ("seed", "shuffle", "batch_size", "batch_tokens", "max_seq_length")]
+    about += [run.plan.steps, record["model_fingerprint"], record["model_config"], [d.fingerprint for d in datasets]]
+    key = hashlib.sha256(repr(about).encode()).hexdigest()[:16]
+    found = checkpoint.kept_reference(Path(run.options.output_dir), key, compute)
     for i, dataset in enumerate(datasets):
         dataset.reference = found[str(i)].numpy()
     return found["seconds"].item()

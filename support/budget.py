@@ -43,20 +43,16 @@ def need(model: Any, options: Options, chunk: int, sharded: bool) -> Need:
     """`chunk` is the number of targets whose logits are held at once."""
     config, byte, shards = model.config, model.dtype.itemsize, options.shard_size or 1
     (trained, frozen), block = sizes(model.parameters()), sizes(model.blocks[0].parameters())
-    root, head = (
-        (trained - block[0] * len(model.blocks), frozen - block[1] * len(model.blocks)),
-        model.head or model.embed,
-    )
+    root = trained - block[0] * len(model.blocks), frozen - block[1] * len(model.blocks)
+    head = model.head or model.embed
     state = (16 * trained + byte * frozen) / shards
     working = chunk * config.vocab * (12 + byte) + sizes(head.parameters())[0] * (4 + byte)
     if sharded:  # the root stays gathered; a block is gathered while the next arrives; gradients are reduced in fp32
         working += byte * (2 * sum(root) + 3 * sum(block)) + (4 + byte) * (root[0] + block[0])
     elif byte < 4:  # autocast's copies are kept for the backward pass
         working += byte * (root[0] + block[0] if options.gradient_checkpointing else trained)
-    attention, gated = (
-        config.head_size * (config.heads + config.kv_heads),
-        "up" not in config.names or "gate" in config.names,
-    )
+    attention = config.head_size * (config.heads + config.kv_heads)
+    gated = "gate" in config.names or "gate_up" in config.names
     norms = sum(name in config.names for name in ("attn_norm", "attn_post_norm", "mlp_norm", "mlp_post_norm"))
     normed = norms * config.width + attention * ("q_norm" in config.names)
     layer = byte * (2 * config.width + normed + 3 * attention + config.mlp_width * (1 + gated))
@@ -99,9 +95,7 @@ def fit(model: Any, options: Options, device: torch.device, chunk: int, longest:
         if needed.peak(tokens) <= free:
             break
     else:
-        advice = (
-            "Use more ranks, a larger --shard_size, --lora_rank, or a lower --max_seq_length or --micro_batch_tokens."
-        )
+        advice = "Use more ranks, a larger --shard_size, LoRA, or a lower --max_seq_length or --micro_batch_tokens."
         sizes = f"about {needed.peak(tokens) / MIB:,.0f} MiB on each rank, and {free / MIB:,.0f} MiB are usable"
         raise UserError(f"This run does not fit in memory: it needs {sizes}. {advice}")
     held = 0 if device.type == "cuda" else peak_mib(device)

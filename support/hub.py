@@ -75,9 +75,7 @@ def locate(options: Options, weights: bool) -> Origin:
         name, revision = adapter["base_model_name_or_path"], adapter.get("revision") or ""
         folder = fetch(name, revision, weights)
     if not (config := read_json(folder / "config.json")):
-        advice = (
-            f"Its adapter is {name}/adapter" if (folder / "adapter").is_dir() else "If it is a run, name a checkpoint"
-        )
+        advice = f"Try {name}/adapter" if (folder / "adapter").is_dir() else "If it is a run, name a checkpoint"
         raise UserError(f"{name} has no config.json, so it is not a model. {advice}.")
     families.describe(config, 1)  # refuse what is not supported before anything large is fetched
     tokenizer = given if (given / "tokenizer_config.json").exists() else folder

@@ -38,9 +38,8 @@ class Blueprint:
 
 
 def our_name(config: Config, key: str) -> str:
-    name = re.sub(r"\.(base_layer|token_adapter)|(?<=lora_[AB])\.weight", "", key).replace(
-        "trainable_tokens_delta", "rows"
-    )
+    name = re.sub(r"\.(base_layer|token_adapter)|(?<=lora_[AB])\.weight", "", key)
+    name = name.replace("trainable_tokens_delta", "rows")
     if inner := re.fullmatch(r"(?:.*\.)?(?:h|layers)\.(\d+)\.(.+)\.(\w+)", name):
         modules = {theirs: ours for ours, theirs in config.names.items()}
         return f"blocks.{inner[1]}.{modules.get(inner[2], inner[2])}.{inner[3]}"
@@ -92,9 +91,8 @@ def with_lora(plain: Blueprint, options: Options, used_tokens: list[int]) -> Blu
         unfrozen = [m for m in modules if any(f"{part}." in f"{peft_name(config, m)}." for part in saved)]
         asked = {*matching(config, matrices, options.target_modules, "--target_modules")} if chosen else {*adapted}
         extra = matching(config, modules, options.modules_to_save, "--modules_to_save")
-        if asked != {*adapted} or any(
-            m in adapted or (m in ("embed", "head") and adapter_rows(plain, m)) for m in extra
-        ):
+        taken = {*adapted, *(table for table in ("embed", "head") if adapter_rows(plain, table))}
+        if asked != {*adapted} or taken.intersection(extra):
             advice = "Leave out --target_modules and --modules_to_save, or start from the merged model."
             raise UserError(f"{options.model} has adapters or token rows of its own, which cannot change. {advice}")
         unfrozen += extra
@@ -213,9 +211,8 @@ def export_dtype(blueprint: Blueprint, options: Options) -> torch.dtype:
         return weights.DTYPES[options.save_dtype]
     if blueprint.stored:
         return blueprint.stored["blocks.0.down.weight"].read(0, 1).dtype
-    return getattr(
-        torch, blueprint.origin.config.get("dtype") or blueprint.origin.config.get("torch_dtype") or "float32"
-    )
+    raw = blueprint.origin.config
+    return getattr(torch, raw.get("dtype") or raw.get("torch_dtype") or "float32")
 
 
 def stop_ids(origin: Origin, tok: Tokenizer) -> list[int]:
@@ -228,9 +225,8 @@ def write_settings(folder: Path, blueprint: Blueprint, dtype: torch.dtype | None
     """The tokenizer and the generation settings; with a `dtype`, for a whole model, config.json too."""
     origin, tok, stops = blueprint.origin, blueprint.tokenizer, stop_ids(blueprint.origin, blueprint.tokenizer)
     tok.save(folder)
-    generation = {"bos_token_id": origin.config.get("bos_token_id")} | read_json(
-        origin.folder / "generation_config.json"
-    )
+    generation = read_json(origin.folder / "generation_config.json")
+    generation.setdefault("bos_token_id", origin.config.get("bos_token_id"))
     generation.pop("_from_model_config", None)  # it would let transformers rebuild these from config.json
     ends = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
     write_json(folder / "generation_config.json", generation | ends | {"pad_token_id": tok.pad_id})
