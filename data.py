@@ -125,7 +125,8 @@ class Dataset:
 
     def longest(self, options: Options) -> int:
         """About the most tokens that one example puts in a row."""
-        candidates = np.argpartition(-self.tokens, min(16, len(self) - 1))[:17] if len(self) else np.arange(0)
+        least = np.sort(self.tokens)[-16:][:1]  # much faster than argpartition where many lengths are equal
+        candidates = [*np.flatnonzero(self.tokens > least), *np.flatnonzero(self.tokens == least)[:16]]
         return max((laid_out([example], options) for example in self.take(candidates)), default=0)
 
 

@@ -19,11 +19,12 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub import snapshot_download
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from support import cache, hub, read_json, sources, tokenizer
+from support import cache, hub, read_json, sources, tokenizer, write_json
 from support.options import Options, parse
 
 MAX_LENGTH = 2048
@@ -130,12 +131,23 @@ def data_work(model: Path, path: Path) -> float:
 
 
 def warm(model: Path, arguments: argparse.Namespace) -> None:
+    """Encoding millions of rows takes long, so the cache of the first thousand is repeated, with new hashes."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "rows.jsonl")
-        with path.open("w") as out:
-            out.writelines(f'{{"prompt": "{n % 3163}", "completion": "{n // 3163}"}}\n' for n in range(arguments.rows))
-        seconds = [alone(data_work, model, path) for _ in range(3)]
-    print(f"{arguments.rows:,} examples: {seconds[0]:.1f} s cold, then {seconds[1]:.2f} s and {seconds[2]:.2f} s warm")
+        path, copies = Path(folder, "rows.jsonl"), arguments.rows // 1000
+        options = Options(cache_dir=folder, max_seq_length=4096)
+        tok = tokenizer.load(model, read_json(model / "config.json"), options)
+        path.write_text(text := "".join(f'{{"prompt": "row", "completion": " {n}"}}\n' for n in range(1000)))
+        shape = cache.shape_of(files := sources.locate(str(path), path.parent), options, tok.eos_token)
+        examples = np.tile(cache.prepare(files, shape, tok, options).examples, copies)
+        examples["hash"] = np.random.default_rng(0).integers(0, 2**63, len(examples))
+        path.write_text(text * copies)
+        [small] = Path(folder).glob("prepared/*/")
+        large = small.rename(small.with_name(cache.key(files, shape, tok, options)))
+        about = read_json(large / "about.json") | {"read": len(examples)}
+        examples.tofile(large / "examples")
+        write_json(large / "about.json", about | {"sizes": about["sizes"] | {"examples": examples.nbytes}})
+        seconds = ", ".join(f"{alone(data_work, model, path):.2f}" for _ in range(3))
+    print(f"{len(examples):,} examples, three warm starts: {seconds} s")
 
 
 def main() -> None:

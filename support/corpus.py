@@ -70,8 +70,9 @@ def select(options: Options, tokenizer: Tokenizer) -> tuple[list[Source], list[S
     if training and options.val_size:
         training, evaluation = held_out(training, options)
     if training and (whole := [source for source in evaluation if source.blocks == (0, None)]):
-        theirs, ours = np.sort(hashes(whole)), hashes(training)
-        overlap = theirs[np.searchsorted(theirs, ours).clip(max=len(theirs) - 1)] == ours
+        theirs, ours = hashes(whole), hashes(training)
+        ordered = np.sort(ours)  # then only the few that are in both are looked for among the millions
+        overlap = np.isin(ours, theirs[ordered.searchsorted(theirs) < ordered.searchsorted(theirs, "right")])
         training = marked(training, overlap, "also in the evaluation set", options.dedup)
     return training, evaluation
 
