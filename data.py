@@ -3,10 +3,10 @@
 python data.py --model M --data F [--show N] [--dump F] [--download]
 """
 
-from support.options import Options, answer_help, parse
+from support.options import Options, before_torch, parse
 
 if __name__ == "__main__":
-    answer_help(__doc__)
+    before_torch(__doc__)
 
 import hashlib
 import heapq

@@ -3,10 +3,10 @@
 python generate.py --model DIR --prompt TEXT [--chat] [--max_new_tokens N] [--temperature T]
 """
 
-from support.options import Options, answer_help, parse
+from support.options import Options, before_torch, parse
 
 if __name__ == "__main__":
-    answer_help(__doc__)
+    before_torch(__doc__)
 
 import sys
 from collections.abc import Iterator

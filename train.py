@@ -4,10 +4,10 @@ python train.py --model M --data F [options]
 torchrun --nproc_per_node 8 train.py --model M --data F [options]
 """
 
-from support.options import Options, answer_help, parse
+from support.options import Options, before_torch, parse
 
 if __name__ == "__main__":
-    answer_help(__doc__)
+    before_torch(__doc__)
 
 import gc
 import hashlib

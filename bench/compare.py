@@ -1,9 +1,12 @@
 """plaintune beside TRL, in one run, on the same model, rows, batch and precision.
 
-python bench/compare.py --data DIR [--workloads full lora ...] [--steps 4] [--quick]
+python bench/compare.py --data DIR [--workloads full lora ...] [--steps 6] [--quick]
 
 DIR holds gsm8k_train.jsonl, gsm8k_pairs.jsonl, tool_calls.jsonl and wikitext2_valid.txt under bench/, and
-templates/qwen2.5.jinja. Speed is the examples' own tokens over the steps after the first, which warms up.
+templates/qwen2.5.jinja. Speed is the examples' own tokens over the second half of the steps; the first warms up.
+
+A setting of TRL's is `default`, or a micro-batch size and any of these words: grouped (by length), packed, compiled,
+checkpointed, and allocator (the malloc settings that plaintune makes for itself).
 """
 
 import argparse
@@ -14,27 +17,22 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
+
+from support.options import before_torch, parse  # noqa: E402
+
 WORKLOADS: dict[str, dict[str, Any]] = {  # with the TRL settings that --quick tries
-    "full": {"data": "bench/gsm8k_train.jsonl", "quick": ["default", "8", "1", "2 grouped"]},
-    "lora": {"data": "bench/gsm8k_train.jsonl", "lora_rank": 8, "quick": ["default", "1", "2 grouped"]},
-    "tools": {"data": "bench/tool_calls.jsonl", "chat_template": "templates/qwen2.5.jinja", "quick": ["1", "4"]},
-    "dpo": {"data": "bench/gsm8k_pairs.jsonl", "objective": "dpo", "quick": ["1"]},
-    "text": {"data": "bench/wikitext2_valid.txt", "batch_size": 2, "max_seq_length": 1024, "quick": ["default", "1"]},
+    "full": {"data": "bench/gsm8k_train.jsonl", "quick": "default,8,1,2 grouped,4 packed,1 compiled,1 allocator"},
+    "lora": {"data": "bench/gsm8k_train.jsonl", "lora_rank": 8, "quick": "default,1,2 grouped"},
+    "tools": {"data": "bench/tool_calls.jsonl", "chat_template": "templates/qwen2.5.jinja", "quick": "default,1,4"},
+    "dpo": {"data": "bench/gsm8k_pairs.jsonl", "objective": "dpo", "quick": "default,1"},
+    "text": {"data": "bench/wikitext2_valid.txt", "batch_size": 2, "max_seq_length": 1024, "quick": "default,1"},
 }
-SETTINGS = [
-    "default",
-    "8",
-    "1",
-    "2 grouped",
-    "4 grouped",
-    "4 packed",
-    "8 packed",
-    "1 compiled",
-]  # the micro-batch first
+SETTINGS = "default,8,1,2 grouped,4 grouped,2 packed,4 packed,8 packed,1 compiled,1 allocator,2 grouped allocator"
 
 
 def flags(options: dict[str, Any]) -> list[str]:
@@ -51,30 +49,37 @@ def in_process(role: str, job: dict[str, Any]) -> dict[str, Any]:
 
 
 def survey(job: dict[str, Any]) -> dict[str, Any]:
-    """The rows of each step as plaintune encodes them, and this machine's matmul rate."""
-    import torch
-
+    """The rows of each step as plaintune encodes them. So both sides start from rows that are encoded already."""
     import data
-    from support import hub, weights
-    from support.options import parse
+    from support import hub
 
-    options = parse(flags(job["options"] | {"cache_dir": job["folder"]}))
+    options = parse(flags(job["options"]))
     origin = hub.locate(options, weights=True)
     _, _, dataset, _, plan = data.prepare(hub.fitted(options, origin), origin)
     steps = [dataset.take(plan.numbers(step)) for step in range(plan.steps)]
     rows = [[{"input_ids": s.ids.tolist(), "labels": [int(i) if w else -100 for i, w in zip(s.ids, s.weights)]}
              for example in step for s in example.sequences] for step in steps]  # fmt: skip
-    dtype, seconds, size = weights.DTYPES[options.precision], [], 8192 if options.device == "cuda" else 2048
-    a, b, product = (torch.randn(size, size, dtype=dtype, device=options.device) for _ in range(3))
-    for _ in range(12):
-        started = time.perf_counter()
+    return {"rows": rows, "tokens": [dataset.totals(step).tokens for step in steps]}
+
+
+def matmul(job: dict[str, Any]) -> dict[str, Any]:
+    """The rate that this machine keeps up for two seconds."""
+    import torch
+
+    from support.weights import DTYPES
+
+    device, dtype, count = job["options"]["device"], DTYPES[job["options"]["precision"]], 0
+    size = 8192 if device == "cuda" else 2048
+    a, b = torch.randn(2, size, size, dtype=dtype, device=device)
+    product, started = a @ b, time.perf_counter()
+    while (seconds := time.perf_counter() - started) < 2:
         torch.mm(a, b, out=product)[0, 0].item()
-        seconds.append(time.perf_counter() - started)
-    tokens = [dataset.totals(step).tokens for step in steps]
-    return {"rows": rows, "tokens": tokens, "rate": 2 * size**3 / sorted(seconds)[3]}
+        count += 1
+    return {"rate": 2 * size**3 * count / seconds}
 
 
 def ours(job: dict[str, Any]) -> dict[str, Any]:
+    before_torch("")
     import train
 
     starts, flops, accumulate, reference = [], [], train.accumulate, train.attach_reference
@@ -90,31 +95,32 @@ def ours(job: dict[str, Any]) -> dict[str, Any]:
         return reference(*arguments)
 
     train.accumulate, train.attach_reference = timed, timed_reference  # type: ignore[assignment]
-    sys.argv[1:] = flags(
-        job["options"]
-        | {"cache_dir": job["folder"]}
-        | {"output_dir": f"{job['folder']}/out", "logging_steps": 1, "merge": False}
-    )
+    sys.argv[1:] = flags(job["options"] | {"output_dir": f"{job['folder']}/out", "logging_steps": 1, "merge": False})
     train.main()
     lines = [json.loads(line) for line in Path(job["folder"], "out", "metrics.jsonl").read_text().splitlines()]
     steps, warm = [line for line in lines if "loss" in line], job["warm"]
     share = 1 - steps[warm - 1]["tokens"] / steps[-1]["tokens"]  # of the reference pass, which the timed steps bear
-    seconds = steps[-1]["elapsed"] - steps[warm - 1]["elapsed"]
+    reference_seconds = lines[0].get("reference_seconds", 0)
     return {
-        "seconds": seconds + share * lines[0].get("reference_seconds", 0), "start": starts[0] - job["launched"],
-        "peak": steps[-1]["peak_memory_mib"], "losses": [line["loss"] for line in steps],
-        "flop_rate": sum(flops[warm - len(steps) :]) / seconds,
-    }  # fmt: skip
+        "seconds": steps[-1]["elapsed"] - steps[warm - 1]["elapsed"] + share * reference_seconds,
+        "start": starts[0] - job["launched"],
+        "peak": steps[-1]["peak_memory_mib"],
+        "losses": [line["loss"] for line in steps],
+        "flops": sum(flops[warm - len(steps) :]) * (4 / 3 if reference_seconds else 1),
+    }
 
 
 def peer(job: dict[str, Any]) -> dict[str, Any]:
     """TRL, or where the job says so plain Trainer. It is handed its rows already encoded, but for DPO."""
     import torch
-    import transformers
 
-    from support.budget import peak_mib
+    from support.budget import keep_freed_memory, peak_mib
 
     options, words, marks = job["options"], job["setting"].split(), []
+    if "allocator" in words:
+        keep_freed_memory()
+    import transformers
+
     batch = options["batch_size"]
     micro = batch if words == ["default"] else min(int(words[0]), batch)
     recipe = {name: options[name] for name in ("max_steps", "learning_rate")}
@@ -170,52 +176,71 @@ def peer(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def compare(name: str, job: dict[str, Any], settings: list[str], rate: float = 0) -> None:
-    """Print one table. Each side's share of the matmul rate counts only the FLOPs that are needed."""
-    job |= in_process("survey", job)
-    rate, mine = rate or job["rate"], in_process("ours", job)
+    """Print one table. A shared CPU's speed drifts, so there plaintune runs first and last, and its mean counts."""
+    peer_name, results, rates = "Trainer" if job.get("plain_trainer") else "TRL", {}, [rate] if rate else []
+    runs: dict[str, tuple[str, dict[str, Any]]] = {"plaintune": ("ours", {})}
+    runs |= {f"{peer_name}, {setting}": ("peer", {"setting": setting}) for setting in settings}
+    runs |= {"plaintune, again": ("ours", {})} if settings and not rate else {}
+    with tempfile.TemporaryDirectory() as cache:
+        job["options"]["cache_dir"] = cache
+        job |= in_process("survey", job)
+        for title, (role, more) in runs.items():
+            rates += [] if rate else [in_process("matmul", job)["rate"]]
+            try:
+                results[title] = in_process(role, job | more)
+            except subprocess.CalledProcessError:
+                if role == "ours":
+                    raise
+    mine, rate = results["plaintune"], fmean(rates)
+    seconds = fmean(result["seconds"] for title, result in results.items() if runs[title][0] == "ours")
     tolerance = 2e-3 if job["options"]["precision"] == "fp32" else 0.03  # LoRA's first adapters differ
-    print(f"\n{name}: matmul rate {rate / 1e9:,.0f} GFLOP/s")
+    print(f"\n{name}: matmul rate {rate / 1e9:,.0f} GFLOP/s ({min(rates) / 1e9:,.0f} to {max(rates) / 1e9:,.0f})")
     print("| | tokens/s | plaintune is | peak MiB | s to first step | share of matmul rate | first, last loss |")
     print("|---|---|---|---|---|---|---|")
-    for setting in ("", *settings):
-        try:
-            result = in_process("peer", job | {"setting": setting}) if setting else mine
-        except subprocess.CalledProcessError:
-            print(f"| {setting} | failed; see above |", flush=True)
+    for title, (role, _) in runs.items():
+        if not (result := results.get(title)):
+            print(f"| {title} | failed; see above |")
             continue
-        ratio, losses = result["seconds"] / mine["seconds"], result["losses"]
+        losses = result["losses"]
         agrees = all(abs(a - b) < tolerance for a, b in zip(losses, mine["losses"], strict=True))
         cells = [
-            f"{'Trainer' if job.get('plain_trainer') else 'TRL'}, {setting}" if setting else "plaintune",
-            f"{sum(job['tokens'][job['warm'] :]) / result['seconds']:,.0f}", f"{ratio:.2f}x", f"{result['peak']:,.0f}",
-            f"{result['start']:.1f}", f"{mine['flop_rate'] / ratio / rate:.0%}",
+            title,
+            f"{sum(job['tokens'][job['warm'] :]) / result['seconds']:,.0f}",
+            f"{result['seconds'] / seconds:.2f}x" if role == "peer" else "",
+            f"{result['peak']:,.0f}",
+            f"{result['start']:.1f}",
+            f"{mine['flops'] / result['seconds'] / rate:.0%}",  # only the FLOPs that are needed count
             f"{losses[0]:.4f}, {losses[-1]:.4f}" + ("" if agrees else " DIFFERS"),
-        ]  # fmt: skip
+        ]
         print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
     if sys.argv[1:2] == ["--role"]:
-        role, path = {"survey": survey, "ours": ours, "peer": peer}[sys.argv[2]], Path(sys.argv[3])
+        role, path = {"survey": survey, "matmul": matmul, "ours": ours, "peer": peer}[sys.argv[2]], Path(sys.argv[3])
         path.write_text(json.dumps(role(json.loads(path.read_text()))))
         return
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
-    parser.add_argument("--settings", nargs="*", help=f"TRL's, from: {', '.join(SETTINGS)}")
+    parser.add_argument("--settings", nargs="*", help=f"TRL's [{SETTINGS}]")
     parser.add_argument("--quick", action="store_true", help="try only TRL's likeliest settings")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--compile", action="store_true", help="compile plaintune too")
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     arguments = parser.parse_args()
+    if arguments.steps < 2:
+        parser.error("--steps must be 2 or more: one to warm up, and one to time")
     for name in arguments.workloads:
         options = {"model": arguments.model, "batch_size": 8, "max_steps": arguments.steps, "learning_rate": 2e-5}
         options |= {"shuffle": False, "device": "cpu", "precision": arguments.precision, "show": 0} | WORKLOADS[name]
         options |= {key: str(arguments.data / options[key]) for key in ("data", "chat_template") if key in options}
-        quick = options.pop("quick")
-        settings = arguments.settings if arguments.settings is not None else quick if arguments.quick else SETTINGS
+        options["compile"], quick = arguments.compile, options.pop("quick")
+        settings = (quick if arguments.quick else SETTINGS).split(",")
+        settings = settings if arguments.settings is None else arguments.settings
         settings = dict.fromkeys(re.sub(" (grouped|packed)", "", one) if name == "dpo" else one for one in settings)
-        compare(name, {"options": options, "warm": 1}, list(settings))
+        compare(name, {"options": options, "warm": arguments.steps // 2}, list(settings))
 
 
 if __name__ == "__main__":

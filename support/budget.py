@@ -1,5 +1,6 @@
 """What a run needs, by formula: memory, disk and FLOPs. Sizes are never found by trial, which would hang ranks."""
 
+import ctypes
 import os
 import resource
 import shutil
@@ -59,6 +60,14 @@ def need(model: Any, options: Options, chunk: int, sharded: bool) -> Need:
     kept = byte * config.width if options.gradient_checkpointing else layer
     saving = state - 4 * trained / shards + min(weights.FILE_BYTES, 4 * trained + byte * frozen) * 1.25
     return Need(state, working, len(model.blocks) * kept + 3 * layer, saving)
+
+
+def keep_freed_memory() -> None:
+    """Do for a CPU what torch's allocator does for a GPU. Else each step takes its activations' page faults anew."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-1, -1)  # glibc's M_TRIM_THRESHOLD: never shrink the heap
+        mallopt(-4, 0)  # M_MMAP_MAX: large blocks come from the heap too
 
 
 def free_bytes(device: torch.device) -> float:

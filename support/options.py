@@ -1,6 +1,7 @@
 """Every option, with its default and its help, and the command line that sets them. Imports no torch."""
 
 import difflib
+import gc
 import math
 import os
 import re
@@ -287,8 +288,9 @@ def cache_folder(options: Options) -> Path:
     return Path(options.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plaintune").expanduser()
 
 
-def answer_help(about: str | None) -> None:
-    """If --help is on the command line, print it and exit. Scripts call this before they import torch."""
+def before_torch(about: str | None) -> None:
+    """What a script does before it imports torch. If --help is on the command line, it prints that and exits."""
+    gc.set_threshold(100_000)  # frequent collections slow the imports by a fifth, and would interrupt steps
     if not {"--help", "-h"} & set(sys.argv):
         return
     print(f"{(about or '').strip()}\n\n  --config F  a TOML or JSON file of options, or a run.json; flags override it")

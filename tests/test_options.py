@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from support import UserError  # noqa: E402
-from support.options import FIELDS, HEADINGS, INSTEAD, NAMES, SPELLINGS, answer_help, parse  # noqa: E402
+from support.options import FIELDS, HEADINGS, INSTEAD, NAMES, SPELLINGS, before_torch, parse  # noqa: E402
 
 PAGE, MARK = ROOT / "docs" / "options.md", "<!-- From here on, `python tests/test_options.py` writes this page. -->\n"
 
@@ -148,7 +148,7 @@ def test_run_json_gives_the_same_options_and_a_new_folder(tmp_path):
 def test_help_names_every_spelling(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["train.py", "--no_such_option", "-h"])
     with pytest.raises(SystemExit, match="0"):
-        answer_help("")
+        before_torch("")
     assert {*NAMES, *SPELLINGS, "config"} <= set(re.findall(r"--(\w+)", capsys.readouterr().out))
 
 
