@@ -16,7 +16,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -123,6 +123,14 @@ class Dataset:
         weights, numbers = zip(*counts)
         return Totals(len(numbers), sum(weights), int(self.tokens[list(numbers)].sum()))
 
+    def groups(self) -> list[np.ndarray]:
+        """All the examples, as steps of a pass that trains nothing."""
+        return np.array_split(np.arange(len(self)), -(-len(self) // (128 * ranks.size())))
+
+    @cached_property
+    def all_totals(self) -> Totals:
+        return self.totals(example for numbers in self.groups() for example in self.take(numbers))
+
     def longest(self, options: Options) -> int:
         """About the most tokens that one example puts in a row."""
         least = np.sort(self.tokens)[-16:][:1]  # much faster than argpartition where many lengths are equal
@@ -175,6 +183,15 @@ class Plan:
         whole = bisect_right(self.firsts, step) - 1
         first, *later = self.firsts[whole : whole + 2]
         return whole + ((step - first) / (later[0] - first) if later else 0.0)
+
+    def interval(self, steps: float) -> int:
+        """Of an option such as --eval_steps, which below 1 is a share of the run."""
+        return max(int(steps) if steps >= 1 else math.ceil(steps * self.steps), 1)
+
+    def is_due(self, strategy: str, steps: float, step: int) -> bool:
+        if strategy == "epoch":
+            return self.epoch(step).is_integer()
+        return strategy == "steps" and step % self.interval(steps) == 0
 
 
 def fed(sequence: Sequence) -> np.ndarray:

@@ -21,7 +21,7 @@ from torch import Tensor
 import masks
 import model_utils
 from model import Decoder
-from support import BadRow, UserError, chat, families, hub, log, model_files, ranks, sources, tokenizer
+from support import BadRow, UserError, chat, hub, log, model_files, ranks, sources, tokenizer
 from support.families import Layer
 from support.options import cache_folder
 from support.tokenizer import Tokenizer
@@ -83,10 +83,8 @@ def generate(
     generators = [np.random.default_rng([options.seed, seed, *prompt]) for seed, prompt in zip(seeds, prompts)]
     seen = torch.zeros(len(prompts), vocab, dtype=torch.bool, device=device)  # spare embedding rows are no tokens
     replies, going = [list[int]() for _ in prompts], set(range(len(prompts)))
-    with (
-        model_utils.evaluating(model, device, many_passes=True),
-        torch.compiler.set_stance("force_eager") if options.compile else nullcontext(),
-    ):
+    eager = torch.compiler.set_stance("force_eager") if options.compile else nullcontext()
+    with eager, model_utils.evaluating(model, device, many_passes=True):
         while going:
             seen[owner, tokens] = True
             logits = model(tokens, position, last, attend, lambda head, hidden: head.logits(hidden))
@@ -112,9 +110,8 @@ def encode(prompt: Any, tok: Tokenizer, options: Options, origin: hub.Origin) ->
         ids, markers = chat.prompt_ids(tok, row)
         if markers:
             log.warn(f"{markers} turn markers or end tokens inside a message are taken as plain text.")
-    config = families.describe(origin.config, len(ids))
-    if "positions" in config.names and len(ids) > config.positions:
-        raise UserError(f"The prompt has {len(ids):,} tokens, and this model has {config.positions:,} positions.")
+    if len(ids) > origin.position_limit:
+        raise UserError(f"The prompt has {len(ids):,} tokens, and this model has {origin.position_limit:,} positions.")
     return ids
 
 
@@ -143,22 +140,14 @@ def sample(
         batch, seeds = map(list, zip(*jobs[start : start + BATCH]))
         *_, replies = generate(model, batch, seeds, stops, tok.size, options)
         for prompt, reply in zip(batch, replies):
-            yield {
-                "prompt": tok.decode(prompt),
-                "sample": text_of(prompt, reply, stops, tok),
-                "stopped": reply[-1] in stops,
-            }
-
-
-def text_of(prompt: list[int], reply: list[int], stops: list[int], tok: Tokenizer) -> str:
-    """Decoded alone, a reply may lose its first space."""
-    return tok.decode(prompt + [i for i in reply if i not in stops]).removeprefix(tok.decode(prompt))
+            text = tok.decode([i for i in reply if i not in stops], after=prompt)
+            yield {"prompt": tok.decode(prompt), "sample": text, "stopped": reply[-1] in stops}
 
 
 def stream(model: Decoder, prompt: list[int], stops: list[int], tok: Tokenizer, options: Options) -> str:
     shown = text = ""
     for [reply] in generate(model, [prompt], [0], stops, tok.size, options):
-        text = text_of(prompt, reply, stops, tok)
+        text = tok.decode([i for i in reply if i not in stops], after=prompt)
         if not text.endswith("\ufffd"):  # else a character's other bytes are still to come
             print(text[len(shown) :], end="", flush=True)
             shown = text
@@ -182,11 +171,13 @@ def main() -> None:
         for result in sample(model, prompts, stops, tok, options):
             print(f"--- {result['prompt']!r} ---\n{result['sample']}", flush=True)
     else:
-        history, interactive = [], sys.stdin.isatty()
-        while print("> " * interactive, end="", flush=True) or (line := sys.stdin.readline()):  # type: ignore[func-returns-value]
+        history, sign = [], "> " * sys.stdin.isatty()
+        print(sign, end="", flush=True)
+        for line in sys.stdin:
             history.append({"role": "user", "content": line.rstrip("\r\n")})
             ids = encode(history if options.chat else history[-1]["content"], tok, options, origin)
             history.append({"role": "assistant", "content": stream(model, ids, stops, tok, options)})
+            print(sign, end="", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from data import Batch, Totals
 from model import Table
+from model_utils import autocast
+from support import budget
 from support.options import Options
 
 Score = Callable[[Tensor, slice], Tensor]  # a chunk's logits (n, V), and which targets they are -> a number for each
@@ -112,21 +114,15 @@ def trainable(head: Table) -> list[Tensor]:
     return [parameter for parameter in head.parameters() if parameter.requires_grad]
 
 
-def chunk_size(vocab: int, device: torch.device) -> int:
-    """Targets in a chunk. The logits held at once are bounded, whatever the vocabulary and the sequence length."""
-    return max((2**28 if device.type == "cuda" else 2**24) // vocab, 16)
-
-
 def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
     """Each target's score. With `weights`, also the gradients of their weighted sum: for `hidden`, then the head."""
-    count = -(-len(hidden) // chunk_size(head.config.vocab, hidden.device))
+    count = -(-len(hidden) // budget.chunk_size(head.config.vocab, hidden.device))
     size = -(-len(hidden) // count)
     scores, for_hidden, for_head = [], [], list[Tensor]()
-    autocast = torch.autocast(hidden.device.type, hidden.dtype, hidden.dtype != torch.float32, cache_enabled=False)
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
         chunk = hidden[part].detach().requires_grad_(weights is not None)
-        with torch.set_grad_enabled(weights is not None), autocast:
+        with torch.set_grad_enabled(weights is not None), autocast(hidden.dtype, hidden.device):
             values = score(head.logits(chunk), part)
         scores.append(values.detach())
         if weights is not None:

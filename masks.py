@@ -16,6 +16,7 @@ itself, so no softmax row is empty.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -181,22 +182,15 @@ def flex(forest: Forest, device: torch.device) -> Attend:
     return attend
 
 
-def flex_fault(config: Config, dtype: torch.dtype, device: torch.device) -> str:
-    """Why flex cannot be trusted with this model here, or "". A second length tries the variable-length kernel."""
+def check_flex(config: Config, dtype: torch.dtype, device: torch.device) -> None:
+    """Raise unless flex agrees with the portable back end. The second length tries the variable-length kernel."""
     generator = torch.Generator().manual_seed(0)
-    kinds = {(layer.window, layer.softcap): layer for layer in config.layers}.values()
-    try:
-        for layer, length in [(layer, length) for layer in kinds for length in (150, 280)]:
-            ids = np.arange(length)
-            forest = lay_out([ids, np.append(ids[:100], ids[:40]), ids[1:50]], multiple=BLOCK)
-            shapes = [(len(forest.tokens), heads, config.head_size) for heads in (config.heads, *[config.kv_heads] * 2)]
-            q, k, v = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                outputs = [back_end(forest, device)(q, k, v, layer) for back_end in (flex, portable)]
-            results = [(out, *torch.autograd.grad(out, (q, k, v), q.detach())) for out in outputs]
-            for got, wanted in zip(*results):
-                if not (got - wanted).float().norm() <= 0.03 * wanted.float().norm():
-                    return "its results differ from the portable back end's"
-    except Exception as error:  # compilers and drivers fail in many ways
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-    return ""
+    for layer, length in product({(one.window, one.softcap): one for one in config.layers}.values(), (150, 280)):
+        ids = np.arange(length)
+        forest = lay_out([ids, np.append(ids[:100], ids[:40]), ids[1:50]], multiple=BLOCK)
+        shapes = [(len(forest.tokens), heads, config.head_size) for heads in (config.heads, *[config.kv_heads] * 2)]
+        q, k, v = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)
+        outputs = [back_end(forest, device)(q, k, v, layer) for back_end in (flex, portable)]
+        for got, wanted in zip(*((out, *torch.autograd.grad(out, (q, k, v), q.detach())) for out in outputs)):
+            if not (got - wanted).float().norm() <= 0.03 * wanted.float().norm():
+                raise ValueError("its results differ from the portable back end's")

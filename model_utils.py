@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+import masks
 from model import Decoder, Linear, Table
-from support import UserError, budget, hub, log, model_files, ranks, weights
+from support import UserError, budget, first_line, hub, log, model_files, ranks, weights
 from support.model_files import Blueprint
 from support.options import Options
 from support.tokenizer import Tokenizer
@@ -52,18 +53,34 @@ def choose_hardware(options: Options) -> tuple[torch.device, Options]:
     )
 
 
-def compiler_fault(device: torch.device) -> str:
-    """Why torch.compile does not work here, or "". It needs a C compiler, and Triton needs a recent GPU."""
-    try:
-        torch.compile(lambda x: x * 2 + 1, fullgraph=True)(torch.ones(8, device=device))
-    except Exception as error:  # compilers fail in many ways
-        return str(error).strip().partition("\n")[0][:200] or type(error).__name__
-    return ""
+def with_working_kernels(options: Options, model: Decoder, device: torch.device) -> Options:
+    """Try the compiler, which needs a C compiler and on a GPU a recent one, and flex. Do without what fails."""
+
+    def fails(what: str, trial: Callable[[], Any], instead: str) -> bool:
+        fault = ""
+        try:
+            with autocast(model.dtype, device):
+                trial()
+        except Exception as error:  # compilers and drivers fail in many ways
+            fault = first_line(error)
+        if fault := max(ranks.gather(fault)):
+            log.warn(f"{what} fails here ({fault}), so {instead}.")
+        return bool(fault)
+
+    def compiled() -> Tensor:
+        return torch.compile(lambda x: x * 2 + 1, fullgraph=True)(torch.ones(8, device=device))
+
+    if options.compile and fails("torch.compile", compiled, "nothing is compiled"):
+        return replace(options, compile=False, attention="portable")
+    flex = partial(masks.check_flex, model.config, model.dtype, device)
+    if options.attention == "flex" and fails("Flex attention", flex, "the portable back end is used"):
+        return replace(options, attention="portable")
+    return options
 
 
-def autocast(model: Decoder, device: torch.device) -> torch.autocast:
+def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
     """A cache of cast weights would hold a second copy of the model."""
-    return torch.autocast(device.type, model.dtype, enabled=model.dtype != torch.float32, cache_enabled=False)
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
 @contextmanager
@@ -125,6 +142,18 @@ def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decod
     return model
 
 
+def summary(model: Decoder, blueprint: Blueprint, options: Options) -> Iterator[str]:
+    trained, frozen = budget.sizes(model.parameters())
+    yield f"Model: {options.model}, {trained + frozen:,} parameters, {trained:,} of them trained"
+    yield from (f"  {note}" for note in model_files.notes(blueprint, options))
+    size = f"{options.batch_size} examples" if options.batch_size else f"up to {options.batch_tokens:,} tokens"
+    rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
+    yield f"Recipe: {options.objective}, {size} a step, {rate}"
+    layout = f"{ranks.size()} x {options.device}" + f", FSDP in groups of {options.shard_size}" * (ranks.size() > 1)
+    kernels = f"{options.attention} attention" + ", compiled" * bool(options.compile)
+    yield f"Hardware: {layout}, {options.precision}, {kernels}"
+
+
 def distribute(model: Any, options: Options, device: torch.device) -> None:
     """Compile, checkpoint and shard from outside, and give each rank the memory for its own slices."""
     for block in model.blocks:
@@ -160,7 +189,7 @@ def evaluating(model: Any, device: torch.device, many_passes: bool = False) -> I
     for block in kept:
         block.set_reshard_after_forward(False)
     model.eval()
-    with torch.no_grad(), autocast(model, device):
+    with torch.no_grad(), autocast(model.dtype, device):
         yield
     model.train()
     for block in kept:

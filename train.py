@@ -10,11 +10,9 @@ if __name__ == "__main__":
     before_torch(__doc__)
 
 import gc
-import hashlib
 import math
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -29,7 +27,6 @@ from torch import Tensor
 import data
 import generate
 import losses
-import masks
 import model_utils
 import report
 from support import UserError, budget, chat, checkpoint, hub, log, model_files, ranks
@@ -50,8 +47,9 @@ class Run:
     def feed(self, dataset: data.Dataset, steps: Iterable[Any]) -> Iterator[tuple[list[data.Batch], data.Totals]]:
         return data.feed(dataset, steps, self.options, self.blueprint.tokenizer.pad_id, self.device)
 
-    def forward(self, batch: data.Batch, read: Callable[..., Any]) -> Any:
-        return self.model(batch.tokens, batch.position, batch.predictors, batch.attend, read)
+    def forward(self, batch: data.Batch, read: Callable[..., Any], *more: Any) -> Any:
+        """Returns `read(batch, *more, head, hidden)`, where `hidden` has the state that predicts each target."""
+        return self.model(batch.tokens, batch.position, batch.predictors, batch.attend, partial(read, batch, *more))
 
 
 def main() -> int | None:
@@ -84,29 +82,12 @@ def main() -> int | None:
 
 def fit_hardware(run: Run) -> Run:
     """Settle the back end and the memory options, and say what is about to run."""
-    options, model, config = run.options, run.model, run.blueprint.config
-    if options.compile and (fault := max(ranks.gather(model_utils.compiler_fault(run.device)))):
-        log.warn(f"torch.compile fails here ({fault}), so nothing is compiled.")
-        options = replace(options, compile=False, attention="portable")
-    if options.attention == "flex" and (fault := max(ranks.gather(masks.flex_fault(config, model.dtype, run.device)))):
-        log.warn(f"Flex attention fails here ({fault}), so the portable back end is used.")
-        options = replace(options, attention="portable")
-    trained, frozen = budget.sizes(model.parameters())
-    log.say(f"Model: {options.model}, {trained + frozen:,} parameters, {trained:,} of them trained")
-    for note in model_files.notes(run.blueprint, options):
-        log.say(f"  {note}")
-    size = f"{options.batch_size} examples" if options.batch_size else f"up to {options.batch_tokens:,} tokens"
-    rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
-    log.say(f"Recipe: {options.objective}, {size} a step, {rate}")
-    layout = f"{ranks.size()} x {options.device}" + f", FSDP in groups of {options.shard_size}" * (ranks.size() > 1)
-    kernels = f"{options.precision}, {options.attention} attention" + ", compiled" * bool(options.compile)
-    log.say(f"Hardware: {layout}, {kernels}")
-    longest = max(dataset.longest(options) for dataset in (run.dataset, *run.held_out))
-    step = options.batch_tokens or longest * (options.batch_size or 1)
-    options = budget.fit(model, options, run.device, losses.chunk_size(config.vocab, run.device), longest, step)
-    if run.plan.steps:
-        planned = run.plan.steps // every(options.save_steps, run.plan)
-        saves = {"steps": planned, "epoch": len(run.plan.firsts) - 1, "no": 0}[options.save_strategy]
+    options, model, plan = model_utils.with_working_kernels(run.options, run.model, run.device), run.model, run.plan
+    log.say("\n".join(model_utils.summary(model, run.blueprint, options)))
+    options = budget.fit(model, options, run.device, max(d.longest(options) for d in (run.dataset, *run.held_out)))
+    if plan.steps:
+        planned = {"steps": plan.steps // plan.interval(options.save_steps), "epoch": len(plan.firsts) - 1, "no": 0}
+        saves = planned[options.save_strategy]
         budget.check_disk(model, options, saves, model_files.export_dtype(run.blueprint, options).itemsize)
     return replace(run, options=options)
 
@@ -131,7 +112,7 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
             journal.write(0, {"reference_seconds": reference_seconds})
         while True:
             step, at_an_end = progress.step, progress.step in (0, plan.steps)
-            evaluates = at_an_end or due(options.eval_strategy, options.eval_steps, step, plan)
+            evaluates = at_an_end or plan.is_due(options.eval_strategy, options.eval_steps, step)
             if run.held_out and evaluates and (options.eval_strategy != "no" or step == plan.steps):
                 journal.write(step, evaluate(run))
             if run.prompts and (at_an_end or (options.prompt_every and step % options.prompt_every == 0)):
@@ -159,14 +140,15 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
             optimizer.zero_grad()
 
             now = time.monotonic()
-            progress.add(sums, totals.examples, totals.tokens, now - started, now - began, skipped=may_skip)
+            progress.add(sums, totals.examples, totals.tokens, now - started, now - began)
+            progress.skipped += may_skip
             journal.advance(sums["loss"], totals.tokens / (now - started))
             last = progress.step == plan.steps and options.logging_strategy != "no"
-            if last or due(options.logging_strategy, options.logging_steps, progress.step, plan):
+            if last or plan.is_due(options.logging_strategy, options.logging_steps, progress.step):
                 line = {"learning_rate": rate, "epoch": plan.epoch(progress.step), "grad_norm": grad_norm}
                 memory = {"peak_memory_mib": max(ranks.gather(budget.peak_mib(run.device)))}
                 journal.write(progress.step, progress.line(line, budget.peak_flops(run.device)) | memory)
-            if stop or overdue or due(options.save_strategy, options.save_steps, progress.step, plan):
+            if stop or overdue or plan.is_due(options.save_strategy, options.save_steps, progress.step):
                 state = {"progress": asdict(progress), "scaler": scaler.state_dict(), "run": record}
                 moments = checkpoint.optimizer_tensors(optimizer, parameters)
                 write = partial(model_utils.save, model, run.blueprint, options)
@@ -192,16 +174,16 @@ def accumulate(run: Run, batches: list[data.Batch], totals: data.Totals, scaler:
     """Forward and backward over this rank's micro-batches. Nothing in here waits for the device."""
     if run.options.dropout or run.options.lora_dropout:  # a resumed run draws the same masks
         torch.manual_seed(np.random.SeedSequence([run.options.seed, step, ranks.rank()]).generate_state(1)[0])
-    sums: dict[str, Any] = {}
+    results = []
     for batch in batches:
         if torch.distributed.is_initialized():  # replicas exchange their gradients once a step
             run.model.set_requires_all_reduce(batch is batches[-1])
-        with model_utils.autocast(run.model, run.device):
-            figures = run.forward(batch, partial(losses.objective, batch, totals, run.options))
+        with model_utils.autocast(run.model.dtype, run.device):
+            figures = run.forward(batch, losses.objective, totals, run.options)
         scaler.scale(figures["loss"] * ranks.size()).backward()  # FSDP averages over ranks, and a sum is wanted
-        sums = {name: sums.get(name, 0) + value.detach() for name, value in figures.items()}
-    work = (sum(counts) for counts in zip(*((len(b.tokens), len(b.targets), b.keys_seen) for b in batches)))
-    return sums | {"flops": budget.flops(run.model, *work)}
+        flops = budget.flops(run.model, len(batch.tokens), len(batch.targets), batch.keys_seen)
+        results.append({name: value.detach() for name, value in figures.items()} | {"flops": flops})
+    return totalled(results)
 
 
 def rehearse(run: Run, scaler: Any) -> None:
@@ -211,6 +193,10 @@ def rehearse(run: Run, scaler: Any) -> None:
         accumulate(run, batches, totals, scaler, 0)
     run.model.zero_grad()
     moments.clear()
+
+
+def totalled(results: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: sum(figures[name] for figures in results) for name in results[0]}
 
 
 def added_up(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
@@ -240,16 +226,6 @@ def learning_rate(step: int, steps: int, options: Options) -> float:
     return peak * (options.min_lr_ratio + (1 - options.min_lr_ratio) * decay)
 
 
-def every(interval: float, plan: data.Plan) -> int:
-    return max(int(interval) if interval >= 1 else math.ceil(interval * plan.steps), 1)
-
-
-def due(strategy: str, interval: float, step: int, plan: data.Plan) -> bool:
-    if strategy == "epoch":
-        return plan.epoch(step).is_integer()
-    return strategy == "steps" and step % every(interval, plan) == 0
-
-
 def diverged(run: Run, step: int, loss: float, norm: float) -> UserError:
     numbers = run.plan.numbers(step)
     rows = "; ".join(map(run.dataset.place, numbers[:32])) + "; ..." * (len(numbers) > 32)
@@ -258,31 +234,28 @@ def diverged(run: Run, step: int, loss: float, norm: float) -> UserError:
     return UserError(f"{problem}. It was not applied or saved. {advice}. Its rows: {rows}")
 
 
-def in_groups(dataset: data.Dataset) -> list[np.ndarray]:
-    return np.array_split(np.arange(len(dataset)), -(-len(dataset) // (128 * ranks.size())))
+def without_gradients(run: Run, title: str, dataset: data.Dataset, steps: list[Any], *read: Any) -> dict[Any, Any]:
+    """This rank's share of `steps`: for the example numbers of each micro-batch, what `Run.forward` returned."""
+    results = {}
+    with model_utils.evaluating(run.model, run.device), log.bar(title, sum(map(len, steps)), leave=False) as bar:
+        for batches, totals in run.feed(dataset, steps):
+            for batch in batches:
+                results[tuple(batch.numbers)] = run.forward(batch, *read)
+                bar.update(round(totals.examples / len(batches)))
+    return results
 
 
 def evaluate(run: Run) -> dict[str, float]:
-    means, sizes, pairs = [], [], run.options.objective != "sft"
-    with (
-        model_utils.evaluating(run.model, run.device),
-        log.bar("Evaluating", sum(map(len, run.held_out)), leave=False) as bar,
-    ):
-        for dataset in run.held_out:
-            totals = dataset.totals(example for numbers in in_groups(dataset) for example in dataset.take(numbers))
-            sums: dict[str, Any] = {}
-            for batches, group in run.feed(dataset, in_groups(dataset)):
-                for batch in batches:
-                    figures = run.forward(batch, partial(losses.objective, batch, totals, run.options))
-                    sums = {name: sums.get(name, 0) + value for name, value in figures.items()}
-                    bar.update(round(group.examples / len(batches)))
-            means.append(added_up(sums, run.device))
-            sizes.append(totals.examples if pairs else totals.weight)
+    means, pairs = [], run.options.objective != "sft"
+    for dataset in run.held_out:
+        read = losses.objective, dataset.all_totals, run.options
+        results = without_gradients(run, "Evaluating", dataset, dataset.groups(), *read)
+        means.append(added_up(totalled(list(results.values())), run.device))
+    sizes = [len(dataset) if pairs else dataset.all_totals.weight for dataset in run.held_out]
     line = {f"eval_{name}": float(np.average([mean[name] for mean in means], weights=sizes)) for name in means[0]}
     line |= {} if pairs else {"perplexity": math.exp(min(line["eval_loss"], 700))}
-    names = [dataset.sources[0].name for dataset in run.held_out]
-    stems = [Path(name).name.split(".")[0] for name in names]
-    names = stems if max(Counter(stems).values()) == 1 else names
+    names = [Path(dataset.sources[0].name).name.split(".")[0] for dataset in run.held_out]
+    names = names if len(set(names)) == len(names) else [dataset.sources[0].name for dataset in run.held_out]
     return line | {f"eval_{name}_loss": mean["loss"] for name, mean in zip(names, means) if len(means) > 1}
 
 
@@ -309,15 +282,12 @@ def attach_reference(run: Run, record: dict[str, Any], resumed: Path | None) -> 
         steps = map(run.plan.numbers, range(min([run.plan.steps, *run.plan.firsts[1:2]])))  # later epochs repeat them
         started, found = time.monotonic(), {"0": score(run, run.dataset, list(steps))}
         found["seconds"] = torch.tensor(time.monotonic() - started)
-        found |= {str(i): score(run, dataset, in_groups(dataset)) for i, dataset in enumerate(run.held_out, 1)}
+        found |= {str(i): score(run, dataset, dataset.groups()) for i, dataset in enumerate(run.held_out, 1)}
         if resumed:
             model_utils.load(run.model, run.blueprint, run.options.seed, resumed)
         return found
 
-    about = [getattr(run.options, name) for name in ("seed", "shuffle", "batch_size", "batch_tokens", "max_seq_length")]
-    about += [run.plan.steps, record["model_fingerprint"], record["model_config"], [d.fingerprint for d in datasets]]
-    key = hashlib.sha256(repr(about).encode()).hexdigest()[:16]
-    found = checkpoint.kept_reference(Path(run.options.output_dir), key, compute)
+    found = checkpoint.kept_reference(record, run.plan.steps, [dataset.fingerprint for dataset in datasets], compute)
     for i, dataset in enumerate(datasets):
         dataset.reference = found[str(i)].numpy()
     return found["seconds"].item()
@@ -326,12 +296,9 @@ def attach_reference(run: Run, record: dict[str, Any], resumed: Path | None) -> 
 def score(run: Run, dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
     sums = torch.zeros(len(dataset) + 1, 3)  # chosen, rejected, and how often the pair was met; fillers go last
     log.say(f"Reference pass: {sum(map(len, steps)):,} pairs")
-    with model_utils.evaluating(run.model, run.device), log.bar("Reference", sum(map(len, steps)), unit="pair") as bar:
-        for batches, totals in run.feed(dataset, steps):
-            for batch in batches:
-                logps = run.forward(batch, partial(losses.reply_log_probs, batch, run.options)).cpu()
-                sums[batch.numbers] = torch.nn.functional.pad(logps, (0, 1), value=1)
-            bar.update(totals.examples)
+    results = without_gradients(run, "Reference", dataset, steps, losses.reply_log_probs, run.options)
+    for numbers, logps in results.items():
+        sums[list(numbers)] = torch.nn.functional.pad(logps.cpu(), (0, 1), value=1)
     sums = ranks.add_up(sums)[:-1]
     return sums[:, :2] / sums[:, 2:].clamp(min=1)
 

@@ -15,7 +15,6 @@ import torch
 from compare import flags
 from gpu import LLAMA, SHAPES, write_model
 
-import losses
 import model_utils
 from support import budget, families, log, model_files, ranks
 from support.options import Options
@@ -69,8 +68,8 @@ def calculate() -> None:
             model, cells = model_utils.build(blueprint, options, torch.device("meta")), []
             for count in (8, 16, 32, 64):
                 options = Options(shard_size=count, gradient_checkpointing=checkpointing, compile=True)
-                need = budget.need(model, options, losses.chunk_size(config.vocab, torch.device("cuda")), sharded=True)
-                cells.append(f"{need.peak(4096) / budget.MIB:,.0f}")
+                peak, _ = budget.need(model, options, torch.device("cuda"), 4096, sharded=True)
+                cells.append(f"{peak / budget.MIB:,.0f}")
             print(
                 f"| {name} | {'LoRA' if rank else 'full'} | {'on' if checkpointing else 'off'} |",
                 " | ".join(cells),

@@ -16,6 +16,11 @@ class BadRow(UserError):
     """A row that cannot be trained on. Whoever knows the file and line adds them, or counts the row as skipped."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote in ours."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
 def need(module: str, purpose: str) -> Any:
     """Import an optional dependency."""
     try:

@@ -6,7 +6,7 @@ import resource
 import shutil
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,34 +19,24 @@ MIB = 2**20
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}  # dense bf16
 
 
-@dataclass(frozen=True)
-class Need:
-    """Bytes on one rank, beyond what the process holds before it has a model."""
-
-    state: float  # weights, gradients and Adam's moments
-    working: float  # gathered layers, whole gradients, and a chunk of logits
-    per_token: float
-    saving: float  # at a save there are no gradients or activations, but a file's worth of whole tensors
-
-    def peak(self, tokens: int) -> float:
-        return max(self.state + self.working + self.per_token * tokens, self.saving)
-
-
 def sizes(parameters: Any) -> tuple[int, int]:
     """How many numbers are trained, and how many frozen."""
-    counts = [0, 0]
-    for parameter in parameters:
-        counts[not parameter.requires_grad] += parameter.numel()
-    return counts[0], counts[1]
+    counts = [(parameter.numel(), parameter.requires_grad) for parameter in parameters]
+    return sum(count for count, trained in counts if trained), sum(count for count, trained in counts if not trained)
 
 
-def need(model: Any, options: Options, chunk: int, sharded: bool) -> Need:
-    """`chunk` is the number of targets whose logits are held at once."""
+def chunk_size(vocab: int, device: torch.device) -> int:
+    """Targets whose logits are held at once. So memory is bounded, whatever the vocabulary and the sequence length."""
+    return max((2**28 if device.type == "cuda" else 2**24) // vocab, 16)
+
+
+def need(model: Any, options: Options, device: torch.device, tokens: int, sharded: bool) -> tuple[float, float]:
+    """Bytes on one rank for a micro-batch of `tokens`: at the peak, and for the weights and the optimizer alone."""
     config, byte, shards = model.config, model.dtype.itemsize, options.shard_size or 1
     (trained, frozen), block = sizes(model.parameters()), sizes(model.blocks[0].parameters())
     root = trained - block[0] * len(model.blocks), frozen - block[1] * len(model.blocks)
-    head = model.head or model.embed
-    state = (16 * trained + byte * frozen) / shards
+    head, chunk = model.head or model.embed, min(chunk_size(config.vocab, device), tokens)
+    state = (16 * trained + byte * frozen) / shards  # weights, gradients and Adam's moments
     working = chunk * config.vocab * (12 + byte) + sizes(head.parameters())[0] * (4 + byte)
     if sharded:  # the root stays gathered; a block is gathered while the next arrives; gradients are reduced in fp32
         working += byte * (2 * sum(root) + 3 * sum(block)) + (4 + byte) * (root[0] + block[0])
@@ -58,8 +48,9 @@ def need(model: Any, options: Options, chunk: int, sharded: bool) -> Need:
     normed = norms * config.width + attention * ("q_norm" in config.names)
     layer = byte * (2 * config.width + normed + 3 * attention + config.mlp_width * (1 + gated))
     kept = byte * config.width if options.gradient_checkpointing else layer
+    # At a save there are no gradients or activations, but a file's worth of whole tensors.
     saving = state - 4 * trained / shards + min(weights.FILE_BYTES, 4 * trained + byte * frozen) * 1.25
-    return Need(state, working, len(model.blocks) * kept + 3 * layer, saving)
+    return max(state + working + tokens * (len(model.blocks) * kept + 3 * layer), saving), state
 
 
 def keep_freed_memory() -> None:
@@ -90,8 +81,9 @@ def peak_mib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (MIB if sys.platform == "darwin" else 1024)
 
 
-def fit(model: Any, options: Options, device: torch.device, chunk: int, longest: int, step: int) -> Options:
-    """Choose the micro-batch size and activation checkpointing. `longest` and `step` count tokens."""
+def fit(model: Any, options: Options, device: torch.device, longest: int) -> Options:
+    """Choose the micro-batch size and activation checkpointing. `longest` is the longest example, in tokens."""
+    step = options.batch_tokens or longest * (options.batch_size or 1)
     free, sharded = 0.92 * min(ranks.gather(free_bytes(device))), torch.distributed.is_initialized()
     largest = 16384 if device.type == "cuda" else 2048  # past these, a longer row is no faster
     limits = [options.micro_batch_tokens] if options.micro_batch_tokens else [largest >> i for i in range(7)]
@@ -100,16 +92,16 @@ def fit(model: Any, options: Options, device: torch.device, chunk: int, longest:
     # Recomputing costs a third more, and rows much shorter than an eighth of the largest cost more than that.
     for choice in sorted(choices, key=lambda choice: (choice.micro_batch_tokens or 0) < largest // 8):
         tokens = max(min(choice.micro_batch_tokens or 0, step // ranks.size() + longest), longest)
-        needed = need(model, choice, min(chunk, tokens), sharded)
-        if needed.peak(tokens) <= free:
+        peak, state = need(model, choice, device, tokens, sharded)
+        if peak <= free:
             break
     else:
         advice = "Use more ranks, a larger --shard_size, LoRA, or a lower --max_seq_length or --micro_batch_tokens."
-        sizes = f"about {needed.peak(tokens) / MIB:,.0f} MiB on each rank, and {free / MIB:,.0f} MiB are usable"
+        sizes = f"about {peak / MIB:,.0f} MiB on each rank, and {free / MIB:,.0f} MiB are usable"
         raise UserError(f"This run does not fit in memory: it needs {sizes}. {advice}")
     held = 0 if device.type == "cuda" else peak_mib(device)
     log.say(
-        f"Memory: about {held + needed.peak(tokens) / MIB:,.0f} MiB on each rank ({needed.state / MIB:,.0f} for weights"
+        f"Memory: about {held + peak / MIB:,.0f} MiB on each rank ({state / MIB:,.0f} for weights"
         f" and optimizer), of {held + free / MIB:,.0f} usable; micro-batches of up to {choice.micro_batch_tokens:,}"
         f" tokens; activation checkpointing {'on' if choice.gradient_checkpointing else 'off'}"
     )
@@ -124,10 +116,8 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int) -> N
     needed = 12 * trained * kept + max(export, 12 * trained * (saves > kept))
     ours = ranks.on_first(lambda: sum(path.stat().st_size for path in folder.rglob("*.safetensors")))
     free = ranks.on_first(lambda: shutil.disk_usage(folder).free) + ours
-    log.say(
-        f"Disk: about {needed / MIB:,.0f} MiB in {folder} ({12 * trained / MIB:,.0f} a checkpoint),"
-        f" of {free / MIB:,.0f} free"
-    )
+    each = f"{12 * trained / MIB:,.0f} a checkpoint"
+    log.say(f"Disk: about {needed / MIB:,.0f} MiB in {folder} ({each}), of {free / MIB:,.0f} free")
     if needed > free:
         raise UserError(f"{folder} has too little room. Free some, choose another disk, or lower --save_total_limit.")
 

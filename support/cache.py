@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from support import BadRow, UserError, formats, read_json, sources, write_json
 from support.formats import Encoded, Sequence, Shape
-from support.options import FIELDS, Options, cache_folder
+from support.options import Options, between, cache_folder
 from support.sources import PIECE, File, Row
 from support.tokenizer import Tokenizer
 
@@ -29,7 +29,6 @@ SEQUENCE = np.dtype({"names": ["start", "length", "side"], "formats": ["<i8"] * 
 COUNTS = ["first", "count", "row", "file", "line", "tokens", "targets"]
 EXAMPLE = np.dtype({"names": [*COUNTS, "hash"], "formats": ["<i8"] * len(COUNTS) + ["<u8"]})
 ARRAYS: dict[str, Any] = {"tokens": "<u4", "weights": "<f4", "sequences": SEQUENCE, "examples": EXAMPLE}
-ENCODING_OPTIONS = list(FIELDS)[list(FIELDS).index("max_seq_length") : list(FIELDS).index("objective")]
 Results = Iterator[tuple[Row, Encoded | BadRow]]
 
 
@@ -99,7 +98,7 @@ def prepare(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Opti
 
 def key(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Options) -> str:
     unused = {"dedup", "max_seq_length"} if shape.kind == "text" else {"dedup"}
-    chosen = [(name, getattr(options, name)) for name in ENCODING_OPTIONS if name not in unused]
+    chosen = [(name, getattr(options, name)) for name in between("max_seq_length", "objective") if name not in unused]
     digest = sha256(repr((FORMAT_VERSION, shape, chosen, tokenizer.fingerprint(), tokenizer.template)).encode())
     for module in ("sources", "formats", "chat", "tokenizer", "cache"):  # users edit these
         digest.update(Path(__file__).with_name(f"{module}.py").read_bytes())

@@ -17,24 +17,19 @@ import jinja2.ext
 import jinja2.sandbox
 
 from support import BadRow, UserError
+from support.sources import MAX_MESSAGES, NOT_UNICODE, is_unicode
 from support.tokenizer import ESCAPE, Tokenizer
 
 Message = dict[str, Any]
 Outline = tuple[tuple[str, bool, bool, int], ...]  # for each message: role, has content, has reasoning, tool calls
-MAX_MESSAGES = 1000
 TODAY = datetime(2025, 1, 1)  # fixed, so that a resume on another day sees the same data
 USUAL = ("system", "user", "assistant", "tool")
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"}
 KEYS = {"from": "role", "value": "content", "text": "content", "function_call": "tool_calls"}
 KEYS |= {"reasoning": "reasoning_content", "thinking": "reasoning_content", "train": "weight", "training": "weight"}
-NOT_UNICODE = "its text holds a lone surrogate, which is not valid Unicode"
 STUB = {"role": "user", "content": "Zq0Zq"}
 as_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
-
-
-def is_unicode(text: str) -> bool:
-    return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
 def lowered(value: Any, what: str = "a row") -> dict[str, Any]:
@@ -270,11 +265,6 @@ def template(tok: Tokenizer) -> Template:
         except BadRow as error:
             raise UserError(f"Even a question and its reply cannot be rendered: {error}.") from None
     return tok.memo[tok.template]
-
-
-def ensure_template(tok: Tokenizer) -> None:
-    if not tok.template:
-        tok.use_chatml()
 
 
 def prompt_ids(tok: Tokenizer, row: Any) -> tuple[list[int], int]:

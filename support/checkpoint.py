@@ -10,19 +10,21 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
+from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from support import VERSION, UserError, log, ranks, read_json, weights, write_json
-from support.options import BATCH, RECIPE, Options
+from support.options import BATCH, RECIPE, Options, between
+from support.weights import Tensors
 
+Writer = Callable[[Path], None]  # it puts a model or an adapter in the folder given
 FORMAT_VERSION = 1  # of run.json and of a checkpoint's state.json
 EXPORT = re.compile(
-    r"adapter|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja"
+    r"adapter|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja|tokenizer\.model"
     r"|(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
 )
 OURS = re.compile(  # all that a run writes, and so all that --overwrite_output_dir removes
@@ -108,15 +110,10 @@ def record_of(options: Options, data: str, model: str, config: dict[str, Any]) -
 def require_same(old: dict[str, Any], new: dict[str, Any], where: Path) -> None:
     was, now = json.loads(json.dumps(asdict(Options()))) | old["options"], new["options"]
     changed = [name for name in now if was[name] != now[name]]
-    found = [
-        f"--{name} was {was[name]} and is now {now[name]}"
-        for name in changed
-        if name in RECIPE and name not in BATCH[2:]
-    ]
+    found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in RECIPE]
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        names = list(now)[: list(now).index("objective")]
-        causes = ", ".join(f"--{name} changed" for name in changed if name in names) or "its files changed"
-        found.append(f"the training data's tokens differ ({causes})")
+        causes = ", ".join(f"--{name} changed" for name in changed if name in between("model", "objective"))
+        found.append(f"the training data's tokens differ ({causes or 'its files changed'})")
     if old["model_fingerprint"] != new["model_fingerprint"]:
         found.append("the starting model differs (--model, or its added tokens)")
     configs = old["model_config"], new["model_config"]
@@ -186,9 +183,8 @@ def damage(path: Path) -> str:
     if state.get("seal") != seal(state):
         return "state.json is missing or altered"
     found = checksums(path, list(versioned(state, path)["files"]))
-    return next(
-        (f"{name} is missing or altered" for name, value in state["files"].items() if found.get(name) != value), ""
-    )
+    altered = [name for name, value in state["files"].items() if found.get(name) != value]
+    return f"{altered[0]} is missing or altered" if altered else ""
 
 
 def begin(folder: Path, record: dict[str, Any], fresh: bool) -> None:
@@ -234,9 +230,7 @@ def aside(folder: Path) -> Iterator[Path]:
         raise UserError(f"Cannot write to {folder}: {error}. {ranks.DISK_FULL}") from None
 
 
-def save(
-    folder: Path, state: dict[str, Any], moments: dict[str, Tensor], write_model: Callable[[Path], None], limit: int
-) -> None:
+def save(folder: Path, state: dict[str, Any], moments: Tensors, write_model: Writer, limit: int) -> None:
     with aside(folder) as draft:
         write_model(draft)
         weights.write(draft, "optimizer", moments, torch.float32)
@@ -251,7 +245,7 @@ def save(
             remove(draft)
 
 
-def optimizer_tensors(optimizer: torch.optim.Optimizer, parameters: dict[str, Any]) -> dict[str, Tensor]:
+def optimizer_tensors(optimizer: torch.optim.Optimizer, parameters: dict[str, Any]) -> Tensors:
     """By parameter name, so that any number of ranks can read them back."""
     states = {name: optimizer.state.get(parameter, {}) for name, parameter in parameters.items()}
     return {f"{name}.{key}": value for name, state in states.items() for key, value in state.items()}
@@ -261,18 +255,18 @@ def restore(path: Path, optimizer: torch.optim.Optimizer, parameters: dict[str, 
     state = read_json(path / "state.json")
     for key, stored in weights.index(path, "optimizer").items():
         name, _, part = key.rpartition(".")
-        value = (
-            torch.empty_like(parameters[name]) if stored.shape else stored.read().to(parameters[name].device, copy=True)
-        )
+        parameter = parameters[name]
         if stored.shape:
-            weights.fill(value, stored.read)
-        optimizer.state[parameters[name]][part] = value
+            weights.fill(value := torch.empty_like(parameter), stored.read)
+        else:
+            value = stored.read().to(parameter.device, copy=True)
+        optimizer.state[parameter][part] = value
     if state["scaler"]:
         scaler.load_state_dict(state["scaler"])
     return log.Progress(**state["progress"])
 
 
-def finish(folder: Path, record: dict[str, Any], write_model: Callable[[Path], None]) -> None:
+def finish(folder: Path, record: dict[str, Any], write_model: Writer) -> None:
     """config.json comes last, so the folder is no model until it is a whole one."""
     with aside(folder) as draft:
         write_model(draft)
@@ -284,11 +278,14 @@ def finish(folder: Path, record: dict[str, Any], write_model: Callable[[Path], N
         write_run(folder, record | {"finished": True})
 
 
-def kept_reference(folder: Path, key: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The reference log-probabilities that the folder has for `key`.
+def kept_reference(record: dict[str, Any], steps: int, data: list[str], compute: Callable[[], Tensors]) -> Tensors:
+    """The reference log-probabilities that the folder has for this run and for data of these fingerprints.
 
     The file's name ends with its checksum, and not with .safetensors, since vLLM would load it as weights.
     """
+    about = [record["options"][name] for name in ("seed", "shuffle", "batch_size", "batch_tokens", "max_seq_length")]
+    about += [steps, record["model_fingerprint"], record["model_config"], data]
+    folder, key = Path(record["options"]["output_dir"]), sha256(repr(about).encode()).hexdigest()[:16]
 
     def whole_file() -> Path | None:
         files = folder.glob(f"reference-{key}_*")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import UserError, cache, chat, formats, log, sources
+from support import UserError, cache, formats, log, sources
 from support.options import Options, cache_folder
 from support.tokenizer import Tokenizer
 
@@ -54,8 +54,8 @@ def select(options: Options, tokenizer: Tokenizer) -> tuple[list[Source], list[S
             raise UserError(f"{given}: evaluation takes each row once, so leave out the '::'.")
         files = sources.locate(name, cache_folder(options))
         shape = cache.shape_of(files, options, tokenizer.eos_token)
-        if formats.needs_template(shape, options):
-            chat.ensure_template(tokenizer)  # before any source is encoded
+        if shape.chat and not tokenizer.template:
+            tokenizer.use_chatml()  # before any source is encoded
         groups = [[file] for file in files] if shape.name == "tokens" else [files]
         found += [(index, group[0].name if len(groups) > 1 else name, repeat, shape, group) for group in groups]
     check_objective({name: shape for _, name, _, shape, _ in found}, options.objective)
@@ -174,8 +174,7 @@ def shown(sequence: formats.Sequence, tokenizer: Tokenizer) -> str:
     trained, text = sequence.weights > 0, ""
     edges = np.flatnonzero(trained[1:] != trained[:-1]) + 1
     for start, ids in zip([0, *edges], np.split(sequence.ids, edges)):
-        before = sequence.ids[max(start - 1, 0) : start]  # decoded alone, a stretch may lose its first space
-        part = tokenizer.decode([*before, *ids[:300]]).removeprefix(tokenizer.decode(before))
+        part = tokenizer.decode(ids[:300], after=sequence.ids[max(start - 1, 0) : start])
         part += f" ... {len(ids) - 400:,} tokens ... " if len(ids) > 400 else ""
         part += tokenizer.decode(ids[max(len(ids) - 100, 300) :])
         part = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], part)  # text stays text

@@ -16,6 +16,7 @@ import numpy as np
 
 from support import BadRow, UserError, chat
 from support.options import Options
+from support.sources import NOT_UNICODE, is_unicode
 from support.tokenizer import ESCAPE, Tokenizer
 
 ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
@@ -91,10 +92,8 @@ def joined(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, bos: 
 
 
 def plain(job: Job) -> list[Draft]:
-    pattern, marker, question = (
-        getattr(job.options, f"{name}_template").replace("\\n", "\n")
-        for name in ("data_formatter", "response", "instruction")
-    )
+    given = job.options.data_formatter_template, job.options.response_template, job.options.instruction_template
+    pattern, marker, question = (text.replace("\\n", "\n") for text in given)
     if job.shape.name == "your own template":
         if missing := [key for key in FIELD.findall(pattern) if key.lower() not in job.row]:
             raise BadRow(f"--data_formatter_template needs '{missing[0]}', which is missing or null")
@@ -156,7 +155,7 @@ def spoken(job: Job, value: Any, role: str) -> list[chat.Message]:
 
 
 def completion(job: Job, prompt: Any, reply: Any, spaced: bool = False) -> list[Draft]:
-    if job.shape.chat or (job.shape.name.startswith("Alpaca") and is_chat_model(job.tok, job.options)):
+    if uses_template(job.shape, job.tok, job.options):
         context = spoken(job, prompt, "user")
         return conversation(job, context + spoken(job, reply, "assistant"), len(context))
     if isinstance(prompt, list | dict) or isinstance(reply, list | dict):
@@ -167,13 +166,13 @@ def completion(job: Job, prompt: Any, reply: Any, spaced: bool = False) -> list[
     return [joined(job, [(prompt, 0.0), (space + reply, 1.0)])]
 
 
-def is_chat_model(tok: Tokenizer, options: Options) -> bool:
-    return options.prompt_style == "chat" or (options.prompt_style == "auto" and bool(tok.template))
+def uses_template(shape: Shape, tok: Tokenizer, options: Options) -> bool:
+    return shape.chat or (shape.name.startswith("Alpaca") and options.prompt_style == "auto" and bool(tok.template))
 
 
 def alpaca_prompt(job: Job) -> str:
     system, instruction, given = job.text("system"), job.text("instruction"), job.text("input")
-    if job.shape.chat or is_chat_model(job.tok, job.options):
+    if uses_template(job.shape, job.tok, job.options):
         return f"{instruction}\n\n{given}" if given.strip() else instruction
     head = ALPACA.format(", paired with an input that provides further context" if given.strip() else "")
     sections = [system, head, f"### Instruction:\n{instruction}", given.strip() and f"### Input:\n{given}"]
@@ -353,12 +352,8 @@ def detect(value: Any, options: Options) -> Shape:
     return Shape(name, kind, ignored, is_chat, tuple(mapped.values()))
 
 
-def needs_template(shape: Shape, options: Options) -> bool:
-    return shape.chat
-
-
 def advice(shape: Shape, tok: Tokenizer, options: Options) -> list[str]:
-    lines, is_wrapped = [], shape.chat or (shape.name.startswith("Alpaca") and is_chat_model(tok, options))
+    lines, is_wrapped = [], uses_template(shape, tok, options)
     if tok.template and not is_wrapped and shape.name.split()[0] in ("prompt", "input", "preference", "labelled"):
         lines.append("The model has a chat template, and these prompts go in raw. --prompt_style chat applies it.")
     if is_wrapped and (unknown := chat.template(tok).unknown):
@@ -408,7 +403,7 @@ def tokenize(parts: Iterable[Part], tok: Tokenizer) -> dict[tuple[str, bool], li
     """The ids of each distinct (text, joined), but for texts that are not valid Unicode."""
     groups: dict[Any, list[tuple[str, bool]]] = {}
     for text, is_joined in {(part.text, part.joined) for part in parts if isinstance(part.text, str)}:
-        if chat.is_unicode(text):
+        if is_unicode(text):
             groups.setdefault(tok.variant(is_joined, ESCAPE in text), []).append((text, is_joined))
     ids = {}
     for backend, keys in groups.items():
@@ -422,17 +417,16 @@ def assembled(job: Job, draft: Draft, known: dict[tuple[str, bool], list[int]]) 
     spans = []
     for text, weight, is_joined, skip in draft.parts:
         if (more := known.get((text, is_joined)) if isinstance(text, str) else text) is None:
-            raise BadRow(chat.NOT_UNICODE)
+            raise BadRow(NOT_UNICODE)
         ids += more[skip:]
         if weight:
             spans.append((len(ids) - len(more), len(ids), weight))
     whole = job.tok.opened(ids) if draft.bos else ids
-    weights = np.zeros(len(whole), np.float32)
+    weights, shift = np.zeros(len(whole), np.float32), len(whole) - len(ids)
+    for start, stop, weight in spans:
+        weights[shift + start : shift + stop] = weight
     if job.options.train_on_inputs and job.shape.kind != "pairs":
         weights[:] = 1
-    else:
-        for start, stop, weight in spans:
-            weights[len(whole) - len(ids) + start : len(whole) - len(ids) + stop] = weight
     weights[: int(job.first)] = 0
     return Sequence(np.array(whole, np.uint32), weights, draft.side)
 

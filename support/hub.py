@@ -7,18 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from support import UserError, families, log, read_json
+from support import UserError, families, first_line, log, read_json
 from support.options import Options
 
-SMALL_FILES = [
-    "*config.json",
-    "tokenizer*.json",
-    "*_tokens*.json",
-    "vocab.json",
-    "merges.txt",
-    "*.jinja",
-    "tokenizer.model",
-]
+SMALL_FILES = ["*config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
 WEIGHTS = (["model*.safetensors*", "adapter_model.safetensors"], ["pytorch_model*.bin*", "adapter_model.bin"])
 # Keys of adapter_config.json that are read, or that leave the maths alone. Any other that is set is refused.
 ADAPTER_KEYS = """peft_type task_type base_model_name_or_path revision r lora_alpha lora_dropout use_rslora
@@ -36,6 +28,12 @@ class Origin:
     tokenizer: Path
     adapter: Path | None
     adapter_config: dict[str, Any]
+
+    @property
+    def position_limit(self) -> int:
+        """Most families can run past the length that they were trained on. These two have a table of positions."""
+        has_table = self.config["model_type"] in ("gpt2", "gptj")
+        return families.settings(self.config)["max_position_embeddings"] if has_table else sys.maxsize
 
 
 def fetch(name: str, revision: str, weights: bool) -> Path:
@@ -62,8 +60,7 @@ def fetch(name: str, revision: str, weights: bool) -> Path:
         raise UserError(f"There is no folder or hub model {name}. If it is private, run `hf auth login`.") from None
     except Exception as error:  # the hub's client passes on its HTTP library's errors
         advice = "Check the name. For a node with no network, run `python data.py --download` first."
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"{name} is not a folder, and the hub did not give it ({reason}). {advice}") from None
+        raise UserError(f"{name} is no folder, and the hub did not give it ({first_line(error)}). {advice}") from None
 
 
 def locate(options: Options, weights: bool) -> Origin:
@@ -95,11 +92,9 @@ def check_adapter(config: dict[str, Any], folder: Path) -> None:
 
 def fitted(options: Options, origin: Origin) -> Options:
     """The options that follow from the model: the sequence length, and a starting adapter's shape."""
-    settings = families.settings(origin.config)
-    longest = settings["max_position_embeddings"]
-    length = options.max_seq_length or min(longest, 4096)
-    if length > longest and origin.config["model_type"] in ("gpt2", "gptj"):
-        raise UserError(f"--max_seq_length is {length}, but this model has only {longest} positions.")
+    length = options.max_seq_length or min(families.settings(origin.config)["max_position_embeddings"], 4096)
+    if length > origin.position_limit:
+        raise UserError(f"--max_seq_length is {length}, but this model has only {origin.position_limit} positions.")
     rank, alpha = options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank
     if adapter := origin.adapter_config:
         rank = adapter["r"]

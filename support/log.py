@@ -26,11 +26,9 @@ class Progress:
     loss_sum: float = 0.0
     unlogged: dict[str, float] = field(default_factory=dict)  # sums over the steps since the last line
 
-    def add(
-        self, sums: dict[str, float], examples: int, tokens: int, seconds: float, elapsed: float, skipped: bool
-    ) -> None:
+    def add(self, sums: dict[str, float], examples: int, tokens: int, seconds: float, elapsed: float) -> None:
         self.step, self.tokens, self.examples = self.step + 1, self.tokens + tokens, self.examples + examples
-        self.skipped, self.elapsed, self.loss_sum = self.skipped + skipped, elapsed, self.loss_sum + sums["loss"]
+        self.elapsed, self.loss_sum = elapsed, self.loss_sum + sums["loss"]
         for name, value in (sums | {"steps": 1, "tokens": tokens, "seconds": seconds}).items():
             self.unlogged[name] = self.unlogged.get(name, 0) + value
 
@@ -44,10 +42,8 @@ class Progress:
         return line | ({"skipped_steps": self.skipped} if self.skipped else {})
 
     def summary(self) -> dict[str, float]:
-        speeds = {
-            "train_samples_per_second": self.examples / self.elapsed,
-            "train_steps_per_second": self.step / self.elapsed,
-        }
+        counts = {"samples": self.examples, "steps": self.step}
+        speeds = {f"train_{name}_per_second": count / self.elapsed for name, count in counts.items()}
         return {"train_runtime": self.elapsed} | speeds | {"train_loss": self.loss_sum / self.step}
 
 
@@ -124,9 +120,7 @@ class Log(ExitStack):
         for send in self.trackers:
             send(finite, step)
         if "loss" not in metrics or self.bar.disable or not sys.stdout.isatty():  # else the bar shows it
-            shown = (
-                f"{name} {value:,.0f}" if abs(value) > 999 else f"{name} {value:.4g}" for name, value in metrics.items()
-            )
+            shown = [f"{name} {value:{',.0f' if abs(value) > 999 else '.4g'}}" for name, value in metrics.items()]
             with suppress(BrokenPipeError):  # Ctrl-C also ends `| tee`, and the save is still to come
                 say(f"step {step}/{self.steps}: {', '.join(shown)}")
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from support import UserError, chat, families, ranks, read_json, weights, write_json
 from support.families import Config, stored_name
 from support.hub import Origin
 from support.options import Options
 from support.tokenizer import Tokenizer
-from support.weights import Stored
+from support.weights import Make, Stored, Tensors
 
 MATRICES = ("qkv", "q", "k", "v", "out", "gate_up", "gate", "up", "down")
 TOP = ("embed", "positions", "norm", "head")
@@ -132,10 +131,8 @@ def new_ids(blueprint: Blueprint, name: str) -> list[int]:
 def adapter_rows(blueprint: Blueprint, table: str) -> list[int]:
     indices = blueprint.origin.adapter_config.get("trainable_token_indices") or []
     by_table = indices if isinstance(indices, dict) else {blueprint.config.names["embed"]: indices}
-    tied = blueprint.config.tied
-    return next(
-        (ids for key, ids in by_table.items() if tied or our_name(blueprint.config, f"{key}.") == f"{table}."), []
-    )
+    ours = {our_name(blueprint.config, f"{key}."): ids for key, ids in by_table.items()}
+    return next(iter(ours.values()), []) if blueprint.config.tied else ours.get(f"{table}.", [])
 
 
 def never_trained(table: Stored, ids: list[int]) -> list[int]:
@@ -157,7 +154,7 @@ def never_trained(table: Stored, ids: list[int]) -> list[int]:
     return [i for i, distance in zip(ids, nearest) if distance < 0.1 * nearest[len(ids) :].median()]
 
 
-def check(blueprint: Blueprint, parameters: dict[str, Tensor]) -> None:
+def check(blueprint: Blueprint, parameters: Tensors) -> None:
     """Refuse files that do not hold exactly the parameters that the config calls for."""
     config, stored, where = blueprint.config, blueprint.stored, blueprint.origin.adapter or blueprint.origin.folder
     optional = ("rows",) if blueprint.origin.adapter else tuple(PEFT_LEAVES)
@@ -165,15 +162,12 @@ def check(blueprint: Blueprint, parameters: dict[str, Tensor]) -> None:
     unexpected = [tensor.key for name, tensor in stored.items() if name not in parameters]
     for problem, names in (("lack", missing), ("hold the unexpected", unexpected)):
         if names:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise UserError(
-                f"The weights in {where} {problem} {', '.join(names[:3])}{more}. Is its config the right one?"
-            )
+            some = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+            raise UserError(f"The weights in {where} {problem} {some}. Is its config the right one?")
+    base = blueprint.origin.config["vocab_size"]
     for name, tensor in stored.items():
         shape, table = tuple(parameters[name].shape), name.split(".")[0] in ("embed", "head")
-        shorter = table and (
-            name.endswith("rows") or blueprint.origin.config["vocab_size"] <= tensor.shape[0] <= shape[0]
-        )
+        shorter = table and (name.endswith("rows") or base <= tensor.shape[0] <= shape[0])  # it is going to grow
         if tensor.shape[shorter:] != shape[shorter:]:
             raise UserError(f"{tensor.key} in {where} has the shape {tensor.shape}, but its config calls for {shape}.")
 
@@ -238,11 +232,7 @@ def write_settings(folder: Path, blueprint: Blueprint, dtype: torch.dtype | None
 
 
 def write_model(
-    folder: Path,
-    blueprint: Blueprint,
-    parameters: dict[str, Tensor],
-    dtype: torch.dtype,
-    make: weights.Make | None = None,
+    folder: Path, blueprint: Blueprint, parameters: Tensors, dtype: torch.dtype, make: Make | None = None
 ) -> None:
     ours = {stored_name(blueprint.config, name): name for name in parameters if name.split(".")[-1] not in PEFT_LEAVES}
     tensors = {key: parameters[name] for key, name in ours.items()}
@@ -251,16 +241,15 @@ def write_model(
         write_settings(folder, blueprint, dtype)
 
 
-def write_adapter(folder: Path, blueprint: Blueprint, parameters: dict[str, Tensor], options: Options) -> None:
+def write_adapter(folder: Path, blueprint: Blueprint, parameters: Tensors, options: Options) -> None:
     config, origin, tensors = blueprint.config, blueprint.origin, {}
     unfrozen = blueprint.unfrozen + ["head"] * (config.tied and "embed" in blueprint.unfrozen)
     for name, parameter in (parameters | ({"head.weight": parameters["embed.weight"]} if config.tied else {})).items():
         module, leaf = name.rsplit(".", 1)
         source = blueprint.stored.get("embed.weight" if module == "head" and config.tied else name)
         if leaf in PEFT_LEAVES or module in unfrozen:
-            tensors[f"base_model.model.{peft_name(config, module)}.{PEFT_LEAVES.get(leaf, leaf)}"] = (
-                parameter.clone() if name not in parameters else parameter  # safetensors takes no aliases
-            )
+            key = f"base_model.model.{peft_name(config, module)}.{PEFT_LEAVES.get(leaf, leaf)}"
+            tensors[key] = parameter if name in parameters else parameter.clone()  # safetensors takes no aliases
         elif name in blueprint.stored and source and source.path.parent == origin.adapter:
             tensors[source.key] = parameter  # a resized embedding, which peft keeps in the adapter
     weights.write(folder, "adapter_model", tensors, torch.float32)

@@ -129,14 +129,18 @@ class Options:
     system: str = opt("", "a system message for --chat")
 
 
+def between(first: str, stop: str) -> list[str]:
+    return list(FIELDS)[list(FIELDS).index(first) : list(FIELDS).index(stop)]
+
+
 FIELDS = {option.name: option for option in fields(Options)}
 HEADINGS = {  # by the first option under each
     "model": "Model", "data": "Data", "objective": "Recipe", "lora_rank": "LoRA", "device": "Hardware and memory",
     "output_dir": "Output", "prompt_file": "Sampling", "show": "Inspecting and generating",
 }  # fmt: skip
-# What a resumed run must keep. The model, the data and the options that encode it are judged by what they hold.
-RECIPE = ["from_scratch", *list(FIELDS)[list(FIELDS).index("objective") : list(FIELDS).index("device")]]
 BATCH = ("batch_size", "batch_tokens", "per_device_train_batch_size", "gradient_accumulation_steps")
+# What a resumed run must keep. The model, the data and the options that encode it are judged by what they hold.
+RECIPE = {"from_scratch", *between("objective", "device")} - {*BATCH[2:]}
 NAMES = {alias: name for name, option in FIELDS.items() for alias in (name, *option.metadata["aliases"])}
 # Other tools' spellings: name -> (the type of its value, the options that a value stands for).
 SPELLINGS: dict[str, tuple[Any, Any]] = {

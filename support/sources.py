@@ -29,6 +29,7 @@ MAX_ROW, MAX_MESSAGES, MAX_DEPTH = 16 << 20, 1000, 64
 BLOCK, PIECE = 1 << 20, 1 << 15  # how much is read at a time, and how much of a document is encoded at a time
 WAITS = (0, 0.5, 1, 2, 4, 8)  # seconds before each attempt at a download
 TOO_BIG, TOO_DEEP = "the row is over 16 MiB", "the row is nested over 64 levels deep"
+NOT_UNICODE = "the text has a lone surrogate, or bytes that do not fit the file's encoding"
 KINDS = "jsonl, ndjson, json, csv, tsv, txt, md, parquet, arrow, tokens"
 SUFFIX = re.compile(rf"\.({KINDS.replace(', ', '|')})(\.gz)?$", re.I)
 NOT_DATA = re.compile(r"(readme|license)\.(md|txt)|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow", re.I)
@@ -209,13 +210,15 @@ def checked(value: Any, size: int) -> Any:
         if any(isinstance(item, list) and len(item) > MAX_MESSAGES and is_message(item[0]) for item in level):
             return BadRow(f"the row has over {MAX_MESSAGES:,} messages")
         inner = [part for item in level for part in ([*item, *item.values()] if type(item) is dict else item)]
-        try:
-            "".join([part for part in inner if type(part) is str]).encode()
-        except UnicodeEncodeError:
-            return BadRow("the text has a lone surrogate, or bytes that do not fit the file's encoding")
+        if not is_unicode("".join([part for part in inner if type(part) is str])):
+            return BadRow(NOT_UNICODE)
         if not (level := [part for part in inner if type(part) in (dict, list)]):
             return value
     return BadRow(TOO_DEEP)
+
+
+def is_unicode(text: str) -> bool:
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
 def is_message(value: Any) -> bool:

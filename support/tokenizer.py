@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ class Tokenizer:
     template: str = ""
     settings: dict[str, Any] = field(default_factory=dict)  # what else the export's tokenizer_config.json keeps
     reuse_reserved: bool = True
+    pieces: bytes = b""  # SentencePiece's tokenizer.model, which is only passed on
     new_ids: list[int] = field(default_factory=list)  # their embedding rows are yet to be initialised
     memo: dict[Any, Any] = field(default_factory=dict)  # whatever is derived from the vocabulary or the template
 
@@ -54,8 +56,10 @@ class Tokenizer:
     def opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.prefix)] == self.prefix else self.prefix + ids
 
-    def decode(self, ids: Any) -> str:
-        return self.backend.decode([int(index) for index in ids], skip_special_tokens=False)
+    def decode(self, ids: Any, after: Any = ()) -> str:
+        """Decoded alone, a continuation may lose its first space, so `after` takes the ids that it follows."""
+        before, decode = [*map(int, after)], partial(self.backend.decode, skip_special_tokens=False)
+        return decode([*before, *map(int, ids)]).removeprefix(decode(before))
 
     def variant(self, joined: bool, escaped: bool) -> tokenizers.Tokenizer:
         """`joined` is for text that continues other text, and so must not be given a leading space.
@@ -106,6 +110,9 @@ class Tokenizer:
         settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         settings["model_input_names"] = ["input_ids", "attention_mask"]
         settings["additional_special_tokens"] = [token for token in special if not RESERVED.fullmatch(token)]
+        if self.pieces:  # llama.cpp converts from this file, and then takes the added tokens from the settings
+            (folder / "tokenizer.model").write_bytes(self.pieces)
+            settings["added_tokens_decoder"] = {token.pop("id"): token for token in spec["added_tokens"]}
         if self.template:
             settings["chat_template"] = self.template  # older readers look here, newer ones in the file
             (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8", newline="")
@@ -129,6 +136,7 @@ def load(folder: Path, config: dict[str, Any], options: Options) -> Tokenizer:
     kept: dict[str, Any] = {key: settings[key] for key in ("model_max_length", "padding_side") if key in settings}
     template = read_template(folder, settings, options.chat_template)
     tok = Tokenizer(backend, named, template, kept, options.reuse_reserved_tokens)
+    tok.pieces = (folder / "tokenizer.model").read_bytes() if (folder / "tokenizer.model").is_file() else b""
     tok.new_ids = list(range(config.get("vocab_size", tok.size), tok.size))
     tok.add([*named.values(), *options.add_special_tokens])
     if options.chat_template.lower() == "chatml":

@@ -12,10 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from support import UserError, ranks, read_json, write_json
+from support import UserError, first_line, ranks, read_json, write_json
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 FORMAT_VERSION = 1  # of exports and adapters; it is kept in each safetensors file's metadata
+Tensors = dict[str, Tensor]
 Make = Callable[[str], Tensor]
 FILE_BYTES = 2**30  # a rank holds one such file at a time while saving
 
@@ -59,7 +60,7 @@ def contents(path: Path) -> dict[str, Stored]:
         with safe_open(path, "pt") as file:
             return {key: Stored(path, key, tuple(file.get_slice(key).get_shape())) for key in file.keys()}  # noqa: SIM118
     except Exception as error:  # torch.load raises many kinds
-        reason = str(error).splitlines()[0][:200]
+        reason = first_line(error)
         raise UserError(f"{path} is missing, cut short, a Git LFS pointer, or not plain weights: {reason}") from None
 
 
@@ -78,7 +79,7 @@ def whole(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if hasattr(tensor, "device_mesh") else tensor.detach()
 
 
-def write(folder: Path, stem: str, tensors: dict[str, Tensor], dtype: torch.dtype, make: Make | None = None) -> None:
+def write(folder: Path, stem: str, tensors: Tensors, dtype: torch.dtype, make: Make | None = None) -> None:
     """Every rank calls this, and they take turns at the files. With `make`, `tensors` only give names and sizes."""
     groups, used = list[list[str]](), 0
     for name, tensor in tensors.items():
@@ -104,7 +105,7 @@ def write(folder: Path, stem: str, tensors: dict[str, Tensor], dtype: torch.dtyp
         write_json(folder / f"{stem}.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def save(tensors: dict[str, Tensor], path: Path) -> None:
+def save(tensors: Tensors, path: Path) -> None:
     try:
         save_file(tensors, path, {"format": "pt", "plaintune_format_version": str(FORMAT_VERSION)})
     except SafetensorError as error:

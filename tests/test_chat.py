@@ -141,7 +141,7 @@ def test_a_base_model_gets_chatml_and_the_export_agrees(tmp_path, style):
     tok = load(write_tokenizer(tmp_path, style, wrap="<s> $A"))
     size = tok.size
     assert (chat.stop_ids(tok), chat.marker_ids(tok)) == ([tok.eos_id], [])
-    chat.ensure_template(tok)
+    tok.use_chatml()
     assert tok.new_ids == [size, size + 1] and chat.stop_ids(tok) == [tok.eos_id, size + 1]
     assert tok.decode(chat.marker_ids(tok)) == "<s><|im_start|><|im_end|>"
     oracle, random_ = exported(tok, tmp_path), random.Random(0)

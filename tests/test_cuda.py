@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import masks
+import model_utils
 import tiny
 from support import families
 from tiny import logged, train, weights_in
@@ -39,7 +40,8 @@ def on_cpu(tmp_path_factory, rows):
 )
 def test_flex_equals_the_portable_back_end(dtype, settings):
     raw = tiny.SMALL | {"vocab_size": 99, "num_key_value_heads": 2} | settings
-    assert masks.flex_fault(families.describe(raw, 512), dtype, torch.device("cuda")) == ""
+    with model_utils.autocast(dtype, torch.device("cuda")):
+        masks.check_flex(families.describe(raw, 512), dtype, torch.device("cuda"))  # raises where they differ
 
 
 @pytest.mark.parametrize(

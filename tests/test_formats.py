@@ -11,7 +11,7 @@ import pytest
 from test_tokenizer import STYLES, hub_folder, load, write_tokenizer
 from transformers import AutoTokenizer
 
-from support import BadRow, UserError, chat, formats
+from support import BadRow, UserError, formats
 from support.options import Options
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -34,8 +34,8 @@ def bot(text, **more):
 def encode(tok, values, **options):
     options = Options(**{"max_seq_length": 100_000} | options)
     shape = formats.detect(values[0], options)
-    if formats.needs_template(shape, options):
-        chat.ensure_template(tok)
+    if shape.chat and not tok.template:
+        tok.use_chatml()
     rows = [SimpleNamespace(value=value, first=True, last=True) for value in values]
     return formats.encode(rows, shape, tok, options)
 

@@ -1,5 +1,7 @@
 """The forest and both back ends against a dense mask, and the chunked head against whole logits."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,9 @@ from hypothesis import strategies as st
 
 import losses
 import masks
+import model_utils
 import tiny
+from support import budget
 from support.families import Layer
 
 CPU = torch.device("cpu")
@@ -106,13 +110,22 @@ def test_flex_forward_equals_the_portable_back_end(monkeypatch):
         )
 
 
-def test_the_self_check_reports_a_wrong_or_broken_flex(monkeypatch, llama):
+def test_the_self_check_refuses_a_wrong_flex(monkeypatch, llama):
     config = tiny.loaded(llama)[0].config
     chain = lambda forest, device: masks.portable(masks.lay_out([np.arange(len(forest.tokens))]), device)  # noqa: E731
-    for flex, verdict in ((masks.portable, ""), (chain, "its results differ"), (None, "TypeError")):
-        monkeypatch.setattr(masks, "flex", flex)
-        fault = masks.flex_fault(config, torch.float32, CPU)
-        assert fault.startswith(verdict) and bool(fault) == bool(verdict)
+    monkeypatch.setattr(masks, "flex", masks.portable)
+    masks.check_flex(config, torch.float32, CPU)
+    monkeypatch.setattr(masks, "flex", chain)
+    with pytest.raises(ValueError, match="its results differ"):
+        masks.check_flex(config, torch.float32, CPU)
+
+
+@pytest.mark.parametrize(("flex", "chosen"), [(masks.portable, "flex"), (None, "portable")])
+def test_a_broken_flex_gives_way_to_the_portable_back_end(monkeypatch, capsys, llama, flex, chosen):
+    model, _, options = tiny.loaded(llama)
+    monkeypatch.setattr(masks, "flex", flex)
+    assert model_utils.with_working_kernels(replace(options, attention="flex"), model, CPU).attention == chosen
+    assert ("Flex attention fails here" in capsys.readouterr().err) == (chosen == "portable")
 
 
 def test_changing_one_sequence_does_not_move_another(llama):
@@ -124,7 +137,7 @@ def test_changing_one_sequence_does_not_move_another(llama):
 @pytest.mark.parametrize("anticipated", [False, True])
 @pytest.mark.parametrize("family", ["gptj", "gemma2"])
 def test_chunks_of_logits_give_the_whole_matrixs_gradients(tmp_path, monkeypatch, family, anticipated):
-    monkeypatch.setattr(losses, "chunk_size", lambda vocab, device: 7)
+    monkeypatch.setattr(budget, "chunk_size", lambda vocab, device: 7)
     model = tiny.loaded(tiny.make_model(tmp_path, family))[0]
     head, hidden, sizes = model.head or model.embed, torch.randn(30, 32, requires_grad=True), []
     targets, weights = torch.randint(tiny.VOCAB, (30,)), torch.rand(30)

@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
-from support import UserError, chat, tokenizer
+from support import UserError, tokenizer
 from support.options import Options
 
 CORPUS = ["the sunset is red\n\nsun set, sunset.\n\nsunset hello there assistant user system"] * 5
@@ -194,7 +194,7 @@ def test_published_tokenizers(tmp_path, model):
     tok, source = load(folder, config, add_special_tokens=("<|user|>",)), AutoTokenizer.from_pretrained(folder)
     text = "It costs $1,234.\n\n    Déjà vu<|endoftext|>"
     assert (tok.encode(text), tok.eos_id) == (source.encode(text), source.eos_token_id)
-    chat.ensure_template(tok)
+    tok.use_chatml()
     oracle, text = exported(tok, tmp_path, config["model_type"]), text + "<|user|> <|im_end|>"
     assert oracle.encode(text) == tok.encode(text) and oracle.chat_template == tok.template
     assert oracle.encode("<|user|>") == [len(source)]
