@@ -135,7 +135,7 @@ class Dataset:
         """About the most tokens that one example puts in a row."""
         least = np.sort(self.tokens)[-16:][:1]  # much faster than argpartition where many lengths are equal
         candidates = [*np.flatnonzero(self.tokens > least), *np.flatnonzero(self.tokens == least)[:16]]
-        return max((laid_out([example], options) for example in self.take(candidates)), default=0)
+        return max((row_length([example], options) for example in self.take(candidates)), default=0)
 
 
 class Plan:
@@ -194,19 +194,19 @@ class Plan:
         return strategy == "steps" and step % self.interval(steps) == 0
 
 
-def fed(sequence: Sequence) -> np.ndarray:
+def input_ids(sequence: Sequence) -> np.ndarray:
     """The tokens before the last target. Later ones predict nothing."""
     return sequence.ids[: len(sequence.ids) - 1 - np.argmax(sequence.weights[::-1] > 0)]
 
 
 def forest_of(examples: list[Example], options: Options, pad_id: int = 0) -> masks.Forest:
-    sequences = [fed(sequence) for example in examples for sequence in example.sequences]
+    sequences = [input_ids(sequence) for example in examples for sequence in example.sequences]
     row = 0 if options.packing else max(map(len, sequences))
     multiple = masks.BLOCK if options.attention == "flex" else 1
     return masks.lay_out(sequences, options.share_prefixes, pad_id, row, multiple)
 
 
-def laid_out(examples: list[Example], options: Options) -> int:
+def row_length(examples: list[Example], options: Options) -> int:
     return len(forest_of(examples, replace(options, attention="portable")).tokens)
 
 
@@ -214,7 +214,8 @@ def deal(examples: list[Example], rank_count: int, options: Options) -> list[lis
     """Micro-batches of about equal cost, the same number for each rank. Examples that start alike stay together."""
     limit, share = options.micro_batch_tokens or sys.maxsize, options.share_prefixes and options.packing
     examples = sorted(examples, key=lambda example: example.sequences[0].ids.tobytes())
-    starts, sizes = [fed(example.sequences[0]) for example in examples], [laid_out([e], options) for e in examples]
+    starts = [input_ids(example.sequences[0]) for example in examples]
+    sizes = [row_length([example], options) for example in examples]
     if not options.packing:
         widest = max(len(sequence.ids) for example in examples for sequence in example.sequences)
         sizes = [widest * len(example.sequences) for example in examples]
@@ -306,8 +307,8 @@ def prepare(options: Options, origin: hub.Origin) -> tuple[Options, tokenizer.To
     plan = Plan(dataset, options)
     log.say(corpus.report(training, evaluation, tok, options))
     if steps := [dataset.take(plan.numbers(step)[:256]) for step in range(min(plan.steps, 4))]:
-        shared = sum(laid_out(step, options) for step in steps)
-        alone = sum(laid_out(step, replace(options, share_prefixes=False)) for step in steps)
+        shared = sum(row_length(step, options) for step in steps)
+        alone = sum(row_length(step, replace(options, share_prefixes=False)) for step in steps)
         log.say(f"Plan: {len(plan.pool):,} examples an epoch, {plan.steps:,} steps")
         log.say(f"Prefix sharing saves {1 - shared / alone:.0%} of the first steps' tokens")
     if options.dump:
@@ -319,7 +320,7 @@ def main() -> None:
     options = parse(sys.argv[1:])
     origin = hub.locate(options, weights=options.download and not options.from_scratch)
     if options.data or not options.download:
-        prepare(hub.fitted(options, origin), origin)
+        prepare(hub.options_for(options, origin), origin)
     if options.download:
         log.say(f"The model is in {origin.folder}. With no network, set HF_HUB_OFFLINE=1.")
 

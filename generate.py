@@ -53,7 +53,7 @@ class Cache:
         return attend
 
 
-def choose(logits: Tensor, seen: Tensor, draws: Tensor, options: Options) -> Tensor:
+def next_tokens(logits: Tensor, seen: Tensor, draws: Tensor, options: Options) -> Tensor:
     """A token for each row of logits. `draws` are uniform in [0, 1)."""
     penalty = options.repetition_penalty
     logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
@@ -89,7 +89,8 @@ def generate(
             seen[owner, tokens] = True
             logits = model(tokens, position, last, attend, lambda head, hidden: head.logits(hidden))
             draws = torch.tensor([generator.random() for generator in generators], device=device)
-            chosen = ranks.gather(choose(logits[:, :vocab].float(), seen, draws, options).tolist())[0]  # ranks agree
+            mine = next_tokens(logits[:, :vocab].float(), seen, draws, options)
+            chosen = ranks.gather(mine.tolist())[0]  # the ranks must agree
             for index in list(going):
                 replies[index].append(chosen[index])
                 longest = min(options.prompt_tokens, room + 1 - len(prompts[index]))
@@ -164,7 +165,7 @@ def main() -> None:
         encode("Hello", tok, options, origin)  # fail before the weights are loaded
     longest = max(map(len, prompts), default=0) + options.prompt_tokens  # chooses LongRoPE's frequencies
     options = replace(options, max_seq_length=options.max_seq_length or longest)
-    model, stops = model_utils.frozen(origin, tok, options, device), model_files.stop_ids(origin, tok)
+    model, stops = model_utils.load_frozen(origin, tok, options, device), model_files.stop_ids(origin, tok)
     if len(prompts) * options.prompt_samples == 1:
         stream(model, prompts[0], stops, tok, options)
     elif prompts:

@@ -86,7 +86,7 @@ def per_reply(batch: Batch, values: Tensor) -> Tensor:
 
 
 def reply_log_probs(batch: Batch, options: Options, head: Table, hidden: Tensor) -> Tensor:
-    surprises = Recomputed.apply(head, surprise(batch, options), hidden, *trainable(head))
+    surprises = Scores.apply(head, surprise(batch, options), hidden, *trainable(head))
     return per_reply(batch, -surprises * batch.weights)
 
 
@@ -106,8 +106,8 @@ def surprise(batch: Batch, options: Options) -> Score:
 
 def weighted_sum(head: Table, hidden: Tensor, score: Score, weights: Tensor) -> Tensor:
     if hidden.dtype == torch.float16:  # its gradients must wait for the loss scale, or they leave fp16's range
-        return (Recomputed.apply(head, score, hidden, *trainable(head)) * weights).sum()
-    return Anticipated.apply(head, score, weights, hidden, *trainable(head))
+        return (Scores.apply(head, score, hidden, *trainable(head)) * weights).sum()
+    return WeightedSum.apply(head, score, weights, hidden, *trainable(head))
 
 
 def trainable(head: Table) -> list[Tensor]:
@@ -132,7 +132,7 @@ def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None 
     return torch.cat(scores), [torch.cat(for_hidden), *for_head] if for_hidden else []
 
 
-class Recomputed(torch.autograd.Function):
+class Scores(torch.autograd.Function):
     """Scores that any loss can be built on. Backward computes each chunk of logits again."""
 
     @staticmethod
@@ -146,7 +146,7 @@ class Recomputed(torch.autograd.Function):
         return None, None, *in_chunks(ctx.head, ctx.saved_tensors[0], ctx.score, weights[0])[1]
 
 
-class Anticipated(torch.autograd.Function):
+class WeightedSum(torch.autograd.Function):
     """A weighted sum of scores. The weights are known, so forward makes the gradients and saves a matmul."""
 
     @staticmethod

@@ -138,7 +138,7 @@ def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decod
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else model.dtype)
     if blueprint.stored:
-        model_files.check(blueprint, dict(model.named_parameters()))
+        model_files.check_weights(blueprint, dict(model.named_parameters()))
     return model
 
 
@@ -202,20 +202,20 @@ def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None =
     """Each rank reads only its own rows of each parameter."""
     saved = model_files.stored_in(resumed, blueprint.config) if resumed else {}
     for name, parameter in model.named_parameters():
-        start = partial(initial, blueprint, name, parameter.shape, seed)
+        start = partial(initial_rows, blueprint, name, parameter.shape, seed)
         weights.fill(parameter, saved[name].read if name in saved else start)
 
 
-def frozen(origin: hub.Origin, tok: Tokenizer, options: Options, device: torch.device) -> Decoder:
+def load_frozen(origin: hub.Origin, tok: Tokenizer, options: Options, device: torch.device) -> Decoder:
     """A whole model or adapter in the compute type, to sample from or to learn from."""
-    plain = hub.fitted(Options(precision=options.precision), origin)
-    blueprint = model_files.draw_up(origin, tok, replace(plain, max_seq_length=options.max_seq_length), [])
+    plain = hub.options_for(Options(precision=options.precision), origin)
+    blueprint = model_files.make_blueprint(origin, tok, replace(plain, max_seq_length=options.max_seq_length), [])
     model = build(blueprint, plain, device).requires_grad_(False)
     load(model.to(model.dtype).to_empty(device=device), blueprint, options.seed)
     return model.eval()
 
 
-def initial(blueprint: Blueprint, name: str, shape: Iterable[int], seed: int, start: int, stop: int) -> Tensor:
+def initial_rows(blueprint: Blueprint, name: str, shape: Iterable[int], seed: int, start: int, stop: int) -> Tensor:
     """Some rows of a parameter as training starts. New weights are drawn whole, so the rank count changes nothing."""
     (module, leaf), config, stored = name.rsplit(".", 1), blueprint.config, blueprint.stored.get(name)
     generator = seeded(f"{seed} {name}")
@@ -280,7 +280,7 @@ def export(model: Decoder, blueprint: Blueprint, options: Options, folder: Path)
     dtype, probe = model_files.export_dtype(blueprint, options), [*blueprint.adapted, "blocks.0.down"][0] + ".weight"
 
     def start(name: str) -> Tensor:
-        return initial(blueprint, name, parameters[name].shape, options.seed, 0, len(parameters[name])).float()
+        return initial_rows(blueprint, name, parameters[name].shape, options.seed, 0, len(parameters[name])).float()
 
     if not options.lora_rank:
         warn_of_rounding(start(probe), weights.whole(parameters[probe]).cpu(), dtype)

@@ -58,15 +58,16 @@ def main() -> int | None:
     with checkpoint.claim(options) as options:
         # Everything that can be wrong with the data is found before the weights are fetched.
         origin = hub.locate(options, weights=False)
-        options, tok, dataset, held_out, plan = data.prepare(hub.fitted(options, origin), origin)
+        options, tok, dataset, held_out, plan = data.prepare(hub.options_for(options, origin), origin)
         prompts = generate.read_prompts(tok, options, origin)
         used = chat.marker_ids(tok) if any(source.shape.chat for source in dataset.sources) else []
         used += [tok.added[token] for token in options.add_special_tokens]
-        blueprint = model_files.draw_up(hub.locate(options, weights=not options.from_scratch), tok, options, used)
+        origin = hub.locate(options, weights=not options.from_scratch)
+        blueprint = model_files.make_blueprint(origin, tok, options, used)
         model = model_utils.build(blueprint, options, device)
         identity = ranks.on_first(lambda: model_files.fingerprint(blueprint))
         record = checkpoint.record_of(options, dataset.fingerprint, identity, origin.config)
-        record, resumed = checkpoint.find(record, options)
+        record, resumed = checkpoint.find_resume_point(record, options)
         if record["finished"]:
             log.say(f"The run in {options.output_dir} has finished already. --overwrite_output_dir starts again.")
             return 0
@@ -99,7 +100,7 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
     scaler = torch.amp.GradScaler(run.device.type, enabled=options.precision == "fp16")
     gc.freeze()  # what exists by now lives for the whole run, so collections during steps stay short
     if run.device.type == "cuda" and plan.steps:
-        rehearse(run, scaler)
+        try_longest_example(run, scaler)
     reference_seconds = attach_reference(run, record, resumed) if options.objective in losses.NEEDS_REFERENCE else 0
     progress = checkpoint.restore(resumed, optimizer, parameters, scaler) if resumed else log.Progress()
     if resumed:
@@ -128,11 +129,11 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
             norm = torch.nn.utils.clip_grad_norm_(parameters.values(), options.max_grad_norm or math.inf)
             overdue = options.save_strategy != "no" and 0 < 60 * options.save_minutes < time.monotonic() - saved_at
             # The step's one wait for the device. The ranks also agree here on whether to save and to stop.
-            sums = added_up(figures | {"signals": len(signals), "overdue": overdue}, run.device)
+            sums = sum_over_ranks(figures | {"signals": len(signals), "overdue": overdue}, run.device)
             grad_norm, stop, overdue = norm.item(), sums.pop("signals"), sums.pop("overdue") > 0
             may_skip = scaler.is_enabled() and not math.isfinite(grad_norm) and scaler.get_scale() > 1
             if not math.isfinite(sums["loss"]) or not (math.isfinite(grad_norm) or may_skip):
-                raise diverged(run, step, sums["loss"], grad_norm)
+                raise divergence_error(run, step, sums["loss"], grad_norm)
             for group in optimizer.param_groups:
                 group["lr"] = rate = learning_rate(step, plan.steps, options)
             scaler.step(optimizer)
@@ -183,10 +184,10 @@ def accumulate(run: Run, batches: list[data.Batch], totals: data.Totals, scaler:
         scaler.scale(figures["loss"] * ranks.size()).backward()  # FSDP averages over ranks, and a sum is wanted
         flops = budget.flops(run.model, len(batch.tokens), len(batch.targets), batch.keys_seen)
         results.append({name: value.detach() for name, value in figures.items()} | {"flops": flops})
-    return totalled(results)
+    return sum_over_batches(results)
 
 
-def rehearse(run: Run, scaler: Any) -> None:
+def try_longest_example(run: Run, scaler: Any) -> None:
     """Try the longest example on every rank now, rather than run out of memory hours from now."""
     moments = [torch.empty_like(p) for p in run.model.parameters() if p.requires_grad for _ in range(2)]  # Adam's
     for batches, totals in run.feed(run.dataset, [[run.dataset.tokens.argmax()] * ranks.size()]):
@@ -195,11 +196,11 @@ def rehearse(run: Run, scaler: Any) -> None:
     moments.clear()
 
 
-def totalled(results: list[dict[str, Any]]) -> dict[str, Any]:
+def sum_over_batches(results: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: sum(figures[name] for figures in results) for name in results[0]}
 
 
-def added_up(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
+def sum_over_ranks(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
     """Each figure's sum over all ranks."""
     values = [v if isinstance(v, Tensor) else torch.full((), float(v), device=device) for v in figures.values()]
     return dict(zip(figures, ranks.add_up(torch.stack(values)).tolist()))
@@ -226,7 +227,7 @@ def learning_rate(step: int, steps: int, options: Options) -> float:
     return peak * (options.min_lr_ratio + (1 - options.min_lr_ratio) * decay)
 
 
-def diverged(run: Run, step: int, loss: float, norm: float) -> UserError:
+def divergence_error(run: Run, step: int, loss: float, norm: float) -> UserError:
     numbers = run.plan.numbers(step)
     rows = "; ".join(map(run.dataset.place, numbers[:32])) + "; ..." * (len(numbers) > 32)
     advice = "Lower --learning_rate" + ", or use --precision bf16 or fp32" * (run.options.precision == "fp16")
@@ -250,7 +251,7 @@ def evaluate(run: Run) -> dict[str, float]:
     for dataset in run.held_out:
         read = losses.objective, dataset.all_totals, run.options
         results = without_gradients(run, "Evaluating", dataset, dataset.groups(), *read)
-        means.append(added_up(totalled(list(results.values())), run.device))
+        means.append(sum_over_ranks(sum_over_batches(list(results.values())), run.device))
     sizes = [len(dataset) if pairs else dataset.all_totals.weight for dataset in run.held_out]
     line = {f"eval_{name}": float(np.average([mean[name] for mean in means], weights=sizes)) for name in means[0]}
     line |= {} if pairs else {"perplexity": math.exp(min(line["eval_loss"], 700))}
@@ -280,9 +281,9 @@ def attach_reference(run: Run, record: dict[str, Any], resumed: Path | None) -> 
         if resumed:
             model_utils.load(run.model, run.blueprint, run.options.seed)
         steps = map(run.plan.numbers, range(min([run.plan.steps, *run.plan.firsts[1:2]])))  # later epochs repeat them
-        started, found = time.monotonic(), {"0": score(run, run.dataset, list(steps))}
+        started, found = time.monotonic(), {"0": score_pairs(run, run.dataset, list(steps))}
         found["seconds"] = torch.tensor(time.monotonic() - started)
-        found |= {str(i): score(run, dataset, dataset.groups()) for i, dataset in enumerate(run.held_out, 1)}
+        found |= {str(i): score_pairs(run, dataset, dataset.groups()) for i, dataset in enumerate(run.held_out, 1)}
         if resumed:
             model_utils.load(run.model, run.blueprint, run.options.seed, resumed)
         return found
@@ -293,7 +294,7 @@ def attach_reference(run: Run, record: dict[str, Any], resumed: Path | None) -> 
     return found["seconds"].item()
 
 
-def score(run: Run, dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
+def score_pairs(run: Run, dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
     sums = torch.zeros(len(dataset) + 1, 3)  # chosen, rejected, and how often the pair was met; fillers go last
     log.say(f"Reference pass: {sum(map(len, steps)):,} pairs")
     results = without_gradients(run, "Reference", dataset, steps, losses.reply_log_probs, run.options)

@@ -55,7 +55,7 @@ def survey(job: dict[str, Any]) -> dict[str, Any]:
 
     options = parse(flags(job["options"]))
     origin = hub.locate(options, weights=True)
-    _, _, dataset, _, plan = data.prepare(hub.fitted(options, origin), origin)
+    _, _, dataset, _, plan = data.prepare(hub.options_for(options, origin), origin)
     steps = [dataset.take(plan.numbers(step)) for step in range(plan.steps)]
     rows = [[{"input_ids": s.ids.tolist(), "labels": [int(i) if w else -100 for i, w in zip(s.ids, s.weights)]}
              for example in step for s in example.sequences] for step in steps]  # fmt: skip

@@ -33,7 +33,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "full": {"batch_size": 8},
     "lora": {"batch_size": 2, "lora_rank": 8, "micro_batch_tokens": 4096, "gradient_checkpointing": True},
 }
-PEERS = {"full": ["2", "2 compiled"], "lora": ["1 checkpointed", "1 compiled"]}
+PEERS = {"full": ["2", "2 compiled"], "lora": ["1 checkpointed"]}
 
 
 def write_model(folder: Path, raw: dict[str, Any], device: torch.device) -> None:
@@ -58,11 +58,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.rehearse and not torch.cuda.is_available():
         sys.exit("There is no CUDA device. --rehearse tries this script on a CPU.")
-    device, length, status = (
-        torch.device("cpu" if arguments.rehearse else "cuda"),
-        64 if arguments.rehearse else 4096,
-        0,
-    )
+    device, length = (torch.device("cpu"), 64) if arguments.rehearse else (torch.device("cuda"), 4096)
+    status = 0
     if "tests" in arguments.only:
         status = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"], cwd=ROOT).returncode
     for name in (name for name in OPTIONS if name in arguments.only):

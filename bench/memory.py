@@ -1,6 +1,7 @@
 """The memory estimate against the measured peak, and the estimate alone for models that need a cluster.
 
 python bench/memory.py measure    # 500M random weights on 4 CPU ranks: load, step, save, resume, export
+python bench/memory.py growth     # a small model, then with ten times the vocabulary, and ten times the length
 python bench/memory.py calculate  # 8B and 70B on 8 to 64 GPUs
 """
 
@@ -10,7 +11,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from compare import flags
 from gpu import LLAMA, SHAPES, write_model
@@ -21,6 +24,8 @@ from support.options import Options
 
 MEDIUM = {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 16, "vocab_size": 32000}
 MEDIUM |= {"num_attention_heads": 12, "num_key_value_heads": 4}
+SMALL = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4}
 LARGE = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
 
 
@@ -31,30 +36,47 @@ def one_rank() -> None:
     log.say(f"Peak: {max(ranks.gather(budget.peak_mib(torch.device('cpu')))):,.0f} MiB")
 
 
+def random_run(folder: Path, shape: dict[str, int], rows: int, length: int) -> dict[str, Any]:
+    """Write a model and rows of random ids, and return the options that train on them."""
+    write_model(folder, LLAMA | shape, torch.device("cpu"))
+    ids = torch.randint(1, shape["vocab_size"], (rows, length)).tolist()
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
+    options = {"model": folder, "data": folder / "rows.jsonl", "max_seq_length": length, "max_steps": 3}
+    return options | {"device": "cpu", "precision": "fp32", "output_dir": folder / "out", "cache_dir": folder}
+
+
+def figures(options: dict[str, Any], rank_count: int = 0) -> tuple[int, ...]:
+    """A run's parameter count, and its printed estimate and its peak in MiB."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={rank_count}"] if rank_count else []
+    command = [sys.executable, *launcher, __file__, "rank", *flags(options)]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    patterns = r"([\d,]+) parameters", r"Memory: about ([\d,]+)", r"Peak: ([\d,]+)"
+    return tuple(int(re.findall(pattern, output)[0].replace(",", "")) for pattern in patterns)
+
+
 def measure() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_model(folder, LLAMA | MEDIUM, torch.device("cpu"))
-        rows = torch.randint(1, 32000, (8, 64)).tolist()
-        (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in rows))
-        options = {"model": folder, "data": folder / "rows.jsonl", "batch_size": 4, "max_steps": 3, "save_steps": 2}
-        options |= {"device": "cpu", "precision": "fp32", "output_dir": folder / "out"}
-        command = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--nproc_per_node=4",
-            __file__,
-            "rank",
-        ]
-        print("| run | parameters | estimate, MiB | peak of any rank, MiB | ratio |\n|---|---|---|---|---|")
-        for title in ("load, 3 steps, save, export", "resume, step, export"):
-            output = subprocess.run(command + flags(options), check=True, stdout=subprocess.PIPE, text=True).stdout
-            patterns = r"([\d,]+) parameters", r"Memory: about ([\d,]+)", r"Peak: ([\d,]+)"
-            size, estimate, peak = (int(re.findall(pattern, output)[0].replace(",", "")) for pattern in patterns)
+    print("| run | parameters | estimate, MiB | peak of any rank, MiB | ratio |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        first = random_run(Path(folder), MEDIUM, 8, 64) | {"batch_size": 4, "save_steps": 2}
+        again = first | {"resume_from_checkpoint": f"{folder}/out/checkpoint-2", "output_dir": f"{folder}/again"}
+        for title, options in (("load, 3 steps, save, export", first), ("resume, step, export", again)):
+            size, estimate, peak = figures(options, 4)
             print(f"| {title} | {size:,} | {estimate:,} | {peak:,} | {peak / estimate:.2f} |", flush=True)
-            options |= {"resume_from_checkpoint": folder / "out" / "checkpoint-2", "output_dir": folder / "again"}
+
+
+def growth() -> None:
+    print("| vocabulary | length | peak, MiB | growth | weights and optimizer | activations | one logits matrix |")
+    print("|---|---|---|---|---|---|---|")
+    # What a token must keep for the backward pass: the inputs and outputs of its matmuls.
+    width, mlp, layers = (SMALL[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
+    per_token, first = 4 * layers * (8 * width + 2 * mlp), None
+    for vocab, length in ((32_000, 1024), (320_000, 1024), (32_000, 10_240)):
+        with tempfile.TemporaryDirectory() as folder:
+            options = random_run(Path(folder), SMALL | {"vocab_size": vocab}, 3, length)
+            size, _, peak = figures(options | {"batch_size": 1, "gradient_checkpointing": False})
+        now = np.array([peak * budget.MIB, 16 * size, per_token * length, 4 * vocab * length]) / budget.MIB
+        first = now if first is None else first
+        print(f"| {vocab:,} | {length:,} | {peak:,} |", " | ".join(f"{x:+,.0f}" for x in now - first), "|", flush=True)
 
 
 def calculate() -> None:
@@ -78,5 +100,5 @@ def calculate() -> None:
 
 
 if __name__ == "__main__":
-    jobs = {"measure": measure, "calculate": calculate, "rank": lambda: ranks.launch(one_rank)}
+    jobs = {"measure": measure, "growth": growth, "calculate": calculate, "rank": lambda: ranks.launch(one_rank)}
     jobs[sys.argv.pop(1)]() if sys.argv[1:2] and sys.argv[1] in jobs else sys.exit(__doc__)

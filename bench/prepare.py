@@ -125,7 +125,7 @@ def data_work(model: Path, path: Path) -> float:
     options = parse(["--model", str(model), "--data", str(path), "--cache_dir", str(path.parent), "--val_size", "1000"])
     origin = hub.locate(options, weights=False)
     start = time.perf_counter()
-    options, _, dataset, _, _ = data.prepare(hub.fitted(options, origin), origin)
+    options, _, dataset, _, _ = data.prepare(hub.options_for(options, origin), origin)
     dataset.longest(options)
     return time.perf_counter() - start
 

@@ -129,9 +129,9 @@ def publish(folder: Path, alone: bool, files: list[File], shape: Shape, tokenize
     draft.mkdir()
     try:
         times, notes = [file.path.stat().st_mtime_ns for file in files], Counter[str]()
-        rows = pieces(sources.rows(files, options, tokenizer.eos_token, notes), shape, options)
-        in_place = shape.name == "tokens"
-        results = token_rows(files, tokenizer, options) if in_place else encoded(rows, shape, tokenizer, options)
+        rows = cut_long_documents(sources.rows(files, options, tokenizer.eos_token, notes), shape, options)
+        is_ids = shape.name == "tokens"
+        results = token_rows(files, tokenizer, options) if is_ids else encode_rows(rows, shape, tokenizer, options)
         write_json(draft / "about.json", write(draft, results, files, shape, options, notes))
         if times != [file.path.stat().st_mtime_ns for file in files]:
             raise UserError(f"{files[0].name} changed while it was being read. Run again once it is complete.")
@@ -143,12 +143,12 @@ def publish(folder: Path, alone: bool, files: list[File], shape: Shape, tokenize
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def pieces(rows: Iterator[Row], shape: Shape, options: Options) -> Iterator[Row]:
+def cut_long_documents(rows: Iterator[Row], shape: Shape, options: Options) -> Iterator[Row]:
     """Encoding takes some 135 bytes of memory a character, so a long document is cut between words."""
     for row in rows:
         at, text = 0, None
         if row.size > 2 * PIECE and shape[:2] == ("plain text", "text") and isinstance(row.value, dict):
-            text = formats.keyed(row.value, formats.renames(options)).get("text")
+            text = formats.read_keys(row.value, formats.renames(options)).get("text")
         while isinstance(text, str) and len(text) - at > 2 * PIECE:
             start, at = at, sources.between_words(text, at + PIECE)
             yield row._replace(value={"text": text[start:at]}, first=row.first and not start, last=False, size=PIECE)
@@ -157,7 +157,7 @@ def pieces(rows: Iterator[Row], shape: Shape, options: Options) -> Iterator[Row]
             return
 
 
-def encoded(rows: Iterator[Row], shape: Shape, tokenizer: Tokenizer, options: Options) -> Results:
+def encode_rows(rows: Iterator[Row], shape: Shape, tokenizer: Tokenizer, options: Options) -> Results:
     """Rows with what they become, in order. One batch is read and rendered while another is in the tokenizer."""
     pending: deque[tuple[list[Row], Future]] = deque()
     with ThreadPoolExecutor(THREADS) as pool:

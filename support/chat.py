@@ -32,22 +32,22 @@ STUB = {"role": "user", "content": "Zq0Zq"}
 as_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 
-def lowered(value: Any, what: str = "a row") -> dict[str, Any]:
+def lower_keys(value: Any, what: str = "a row") -> dict[str, Any]:
     """Keys without case or surrounding spaces. A null is an absent key."""
     if not isinstance(value, dict):
         raise BadRow(f"{what} should be an object with keys, not {value!r:.60}")
     return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
 
 
-def listed(value: Any, what: str) -> list[Any]:
+def as_list(value: Any, what: str) -> list[Any]:
     """A list, from a list, a lone object, or either written as JSON (as in a CSV cell)."""
-    value = parsed(value.strip() or "[]", what) if isinstance(value, str) else value
+    value = parse_json(value.strip() or "[]", what) if isinstance(value, str) else value
     if not isinstance(value, list | dict):
         raise BadRow(f"{what} should be a list, not {value!r:.60}")
     return value if isinstance(value, list) else [value]
 
 
-def parsed(text: str, what: str) -> Any:
+def parse_json(text: str, what: str) -> Any:
     for parse in (json.loads, ast.literal_eval):  # pandas writes a list in a CSV cell as Python
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
@@ -58,7 +58,7 @@ def read_message(value: Any) -> Message:
     """A message in anyone's spelling, to the keys that templates expect."""
     if type(value) is dict and len(value) == 2 and value.get("role") in USUAL and type(value.get("content")) is str:
         return value
-    message = lowered(value, "a message")
+    message = lower_keys(value, "a message")
     for key in KEYS.keys() & message.keys():
         message.setdefault(KEYS[key], message.pop(key))
     role, content = str(message.get("role", "")).strip().lower(), message.get("content", "")
@@ -69,32 +69,32 @@ def read_message(value: Any) -> Message:
     role = ROLES.get(role, role)
     is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
     if is_parts or (role != "tool" and isinstance(content, list | dict)):
-        content = "".join(map(text_part, listed(content, "content")))
+        content = "".join(map(text_part, as_list(content, "content")))
     if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [read_call(call) for call in listed(calls, "a tool call")]
+        message["tool_calls"] = [read_call(call) for call in as_list(calls, "a tool call")]
     return message | {"role": role, "content": content if isinstance(content, str) else as_json(content)}
 
 
 def text_part(part: Any) -> str:
-    part = {"text": part} if isinstance(part, str) else lowered(part, "a part of a message")
+    part = {"text": part} if isinstance(part, str) else lower_keys(part, "a part of a message")
     if not isinstance(part.get("text"), str):
         raise BadRow(f"a message has a part of type '{part.get('type')}', and only text can be trained on")
     return part["text"]
 
 
 def read_call(value: Any) -> dict[str, Any]:
-    call = lowered(value, "a tool call")
-    function = lowered(call.get("function", call), "a tool call")
+    call = lower_keys(value, "a tool call")
+    function = lower_keys(call.get("function", call), "a tool call")
     if "name" not in function:
         raise BadRow(f"a tool call has no name: {value!r:.80}")
     arguments = function.get("arguments", function.get("parameters")) or {}
-    arguments = parsed(arguments, "a tool call's arguments") if isinstance(arguments, str) else arguments
+    arguments = parse_json(arguments, "a tool call's arguments") if isinstance(arguments, str) else arguments
     known = {"id": call["id"]} if "id" in call else {}
     return known | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def read_messages(value: Any, system: Any = "") -> list[Message]:
-    values = listed(value, "messages")
+    values = as_list(value, "messages")
     if len(values) > MAX_MESSAGES:
         raise BadRow(f"it has {len(values):,} messages, and the limit is {MAX_MESSAGES:,}")
     messages = [read_message(item) for item in values]
@@ -104,8 +104,8 @@ def read_messages(value: Any, system: Any = "") -> list[Message]:
 
 
 def read_tools(value: Any) -> list[Any] | None:
-    tools = listed(value, "tools") if value else []
-    return [{"type": "function", "function": t} if "name" in lowered(t, "a tool") else t for t in tools] or None
+    tools = as_list(value, "tools") if value else []
+    return [{"type": "function", "function": t} if "name" in lower_keys(t, "a tool") else t for t in tools] or None
 
 
 class Namespace(jinja2.utils.Namespace):
@@ -116,7 +116,7 @@ class Namespace(jinja2.utils.Namespace):
         return lookup(self, name)
 
 
-def compiled(source: str) -> jinja2.Template:
+def compile_template(source: str) -> jinja2.Template:
     """The environment that `transformers` gives a template."""
 
     def refuse(message: str) -> None:
@@ -143,7 +143,7 @@ class Template:
     """A compiled template, and what rendering sentinels has shown about it."""
 
     def __init__(self, tok: Tokenizer) -> None:
-        self.jinja, self.named = compiled(tok.template), tok.named
+        self.jinja, self.named = compile_template(tok.template), tok.named
         self.check = lru_cache(4096)(self.refuse_losses)
         prompt, whole = self.render([STUB]), self.render([STUB, {"role": "assistant", "content": "Zq1Zq"}], None, False)
         if "Zq0Zq" not in prompt or "Zq1Zq" not in whole.partition("Zq0Zq")[2]:
@@ -269,7 +269,7 @@ def template(tok: Tokenizer) -> Template:
 
 def prompt_ids(tok: Tokenizer, row: Any) -> tuple[list[int], int]:
     """The ids that ask for a chat's next reply (or its last one again), and how many markers were kept as text."""
-    row = {"messages": row} if isinstance(row, list) else lowered(row)
+    row = {"messages": row} if isinstance(row, list) else lower_keys(row)
     found: Any = next((row[key] for key in ("messages", "conversations", "conversation") if key in row), [])
     messages = read_messages(found, row.get("system"))
     while messages and messages[-1]["role"] == "assistant":

@@ -84,7 +84,7 @@ def locked_folder(options: Options, held: ExitStack) -> Path:
 
 def read_run(folder: Path) -> dict[str, Any]:
     run = read_json(folder / "run.json")
-    return versioned(run, folder / "run.json") if isinstance(run.get("format_version"), int) else {}
+    return known_version(run, folder / "run.json") if isinstance(run.get("format_version"), int) else {}
 
 
 def earlier_run(folder: Path, options: Options) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def earlier_run(folder: Path, options: Options) -> dict[str, Any]:
     return run if run and not run.get("clearing") and (run.get("finished") or checkpoints(folder)) else {}
 
 
-def versioned(record: dict[str, Any], path: Path) -> dict[str, Any]:
+def known_version(record: dict[str, Any], path: Path) -> dict[str, Any]:
     if record["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} has format {record['format_version']}, from a newer plaintune. Use that version.")
     return record
@@ -129,7 +129,7 @@ def checkpoints(folder: Path, after: int = 0) -> list[Path]:
     return [folder / f"checkpoint-{step}" for step in sorted(steps) if step > after]
 
 
-def find(record: dict[str, Any], options: Options) -> tuple[dict[str, Any], Path | None]:
+def find_resume_point(record: dict[str, Any], options: Options) -> tuple[dict[str, Any], Path | None]:
     """The run's record, with the id and the state that the folder has for it, and the checkpoint to resume from."""
     folder, named = Path(options.output_dir), options.resume_from_checkpoint
     if old := earlier_run(folder, options):
@@ -139,12 +139,12 @@ def find(record: dict[str, Any], options: Options) -> tuple[dict[str, Any], Path
         return record, None
     if old and named in ("", old["options"]["resume_from_checkpoint"]):  # a rerun goes on from its own
         for path in reversed(checkpoints(folder)):
-            if not (fault := damage(path)):
+            if not (fault := find_damage(path)):
                 return record, path
             set_aside(path, "damaged", f"is damaged ({fault}), so the run goes on from what came before it")
     if not named:
         return record, None
-    if fault := damage(source := Path(named)):
+    if fault := find_damage(source := Path(named)):
         raise UserError(f"Cannot resume from {named}: {fault}.")
     state = read_json(source / "state.json")
     require_same(state["run"], record, source)
@@ -176,13 +176,13 @@ def seal(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state | {"seal": 0}, sort_keys=True).encode())
 
 
-def damage(path: Path) -> str:
+def find_damage(path: Path) -> str:
     state = {}
     with suppress(UserError):
         state = read_json(path / "state.json")
     if state.get("seal") != seal(state):
         return "state.json is missing or altered"
-    found = checksums(path, list(versioned(state, path)["files"]))
+    found = checksums(path, list(known_version(state, path)["files"]))
     altered = [name for name, value in state["files"].items() if found.get(name) != value]
     return f"{altered[0]} is missing or altered" if altered else ""
 
@@ -218,7 +218,7 @@ def move(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def aside(folder: Path) -> Iterator[Path]:
+def draft_in(folder: Path) -> Iterator[Path]:
     """A folder to write in, which no later run takes for a result. The caller moves what it holds into place."""
     draft = folder / ".partial"
     try:
@@ -231,7 +231,7 @@ def aside(folder: Path) -> Iterator[Path]:
 
 
 def save(folder: Path, state: dict[str, Any], moments: Tensors, write_model: Writer, limit: int) -> None:
-    with aside(folder) as draft:
+    with draft_in(folder) as draft:
         write_model(draft)
         weights.write(draft, "optimizer", moments, torch.float32)
         names = ranks.on_first(lambda: sorted(path.name for path in draft.iterdir()))
@@ -268,7 +268,7 @@ def restore(path: Path, optimizer: torch.optim.Optimizer, parameters: dict[str, 
 
 def finish(folder: Path, record: dict[str, Any], write_model: Writer) -> None:
     """config.json comes last, so the folder is no model until it is a whole one."""
-    with aside(folder) as draft:
+    with draft_in(folder) as draft:
         write_model(draft)
     if ranks.rank() == 0:
         for stale in [folder / "config.json", *filter(lambda path: EXPORT.fullmatch(path.name), folder.iterdir())]:
@@ -294,7 +294,7 @@ def kept_reference(record: dict[str, Any], steps: int, data: list[str], compute:
     if path := ranks.on_first(whole_file):
         return {name: stored.read().clone() for name, stored in weights.contents(path).items()}
     tensors = compute()
-    with aside(folder) as draft:
+    with draft_in(folder) as draft:
         ranks.on_first(lambda: weights.save(tensors, draft / "new"))
     ranks.on_first(lambda: move(draft / "new", folder / f"reference-{key}_{checksum(draft / 'new')}"))
     return tensors

@@ -49,7 +49,7 @@ def select(options: Options, tokenizer: Tokenizer) -> tuple[list[Source], list[S
     """The training sources and the evaluation sources. Chat rows give a tokenizer with no template ChatML."""
     found = []
     for index, given in enumerate(options.data + options.eval_data):
-        name, repeat = times(given)
+        name, repeat = split_repeat(given)
         if repeat != 1 and index >= len(options.data):
             raise UserError(f"{given}: evaluation takes each row once, so leave out the '::'.")
         files = sources.locate(name, cache_folder(options))
@@ -66,18 +66,18 @@ def select(options: Options, tokenizer: Tokenizer) -> tuple[list[Source], list[S
         source = Source(name, shape, prepared, np.arange(len(prepared.examples)), repeat)
         (training if index < len(options.data) else evaluation).append(source)
     if training:
-        training = marked(training, repeats(hashes(training)), "duplicates", options.dedup)
+        training = count_or_remove(training, is_repeat(hashes(training)), "duplicates", options.dedup)
     if training and options.val_size:
-        training, evaluation = held_out(training, options)
+        training, evaluation = hold_out(training, options)
     if training and (whole := [source for source in evaluation if source.blocks == (0, None)]):
         theirs, ours = hashes(whole), hashes(training)
         ordered = np.sort(ours)  # then only the few that are in both are looked for among the millions
         overlap = np.isin(ours, theirs[ordered.searchsorted(theirs) < ordered.searchsorted(theirs, "right")])
-        training = marked(training, overlap, "also in the evaluation set", options.dedup)
+        training = count_or_remove(training, overlap, "also in the evaluation set", options.dedup)
     return training, evaluation
 
 
-def times(given: str) -> tuple[str, float]:
+def split_repeat(given: str) -> tuple[str, float]:
     match = re.fullmatch(r"(.+)::(-?[\d.]+(?:e-?\d+)?)", given, re.DOTALL)
     if match and not (re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", match[2]) and 0 < float(match[2]) <= 1e6):
         raise UserError(f"{given}: the number after :: is how many times an epoch takes it: above 0, at most 1e6.")
@@ -106,7 +106,7 @@ def hashes(chosen: list[Source]) -> np.ndarray:
     return np.concatenate([source.column("hash") for source in chosen])
 
 
-def repeats(values: np.ndarray) -> np.ndarray:
+def is_repeat(values: np.ndarray) -> np.ndarray:
     """True at each value that has occurred before."""
     ordered, again = np.sort(values), np.zeros(len(values), bool)
     if (ordered[1:] == ordered[:-1]).any():  # the plain sort is several times faster than finding where
@@ -117,7 +117,7 @@ def repeats(values: np.ndarray) -> np.ndarray:
     return again
 
 
-def marked(chosen: list[Source], flags: np.ndarray, what: str, remove: bool) -> list[Source]:
+def count_or_remove(chosen: list[Source], flags: np.ndarray, what: str, remove: bool) -> list[Source]:
     label, result = f"{what} ({'removed' if remove else 'kept; --dedup removes them'})", []
     for source, mine in zip(chosen, np.split(flags, np.cumsum([len(source.kept) for source in chosen]))):
         kept = source.kept[~mine] if remove else source.kept
@@ -125,7 +125,7 @@ def marked(chosen: list[Source], flags: np.ndarray, what: str, remove: bool) -> 
     return result
 
 
-def held_out(chosen: list[Source], options: Options) -> tuple[list[Source], list[Source]]:
+def hold_out(chosen: list[Source], options: Options) -> tuple[list[Source], list[Source]]:
     """Each source gives its share of --val_size."""
     sizes = []
     for source in chosen:
@@ -168,7 +168,7 @@ def describe(source: Source, tokenizer: Tokenizer, options: Options) -> list[str
     return lines + [f"  note: {line}" for line in formats.advice(source.shape, tokenizer, options)]
 
 
-def shown(sequence: formats.Sequence, tokenizer: Tokenizer) -> str:
+def with_targets_marked(sequence: formats.Sequence, tokenizer: Tokenizer) -> str:
     """The text with its targets marked. The middle of a long stretch is left out."""
     opener, closer = ("\033[32m", "\033[0m") if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else ("[[", "]]")
     trained, text = sequence.weights > 0, ""
@@ -194,7 +194,8 @@ def report(training: list[Source], evaluation: list[Source], tokenizer: Tokenize
         for index in source.kept[: options.show]:
             for sequence in source.sequences(index, limit=options.max_seq_length or 0):
                 side = f", {('chosen', 'rejected')[sequence.side]}" if source.shape.kind == "pairs" else ""
-                lines += [f"--- {source.place(index)}{side}; targets are marked ---", shown(sequence, tokenizer)]
+                lines.append(f"--- {source.place(index)}{side}; targets are marked ---")
+                lines.append(with_targets_marked(sequence, tokenizer))
     return "\n".join(lines) + "\n" * bool(options.show)
 
 

@@ -49,7 +49,7 @@ class Shape(NamedTuple):
 class Part(NamedTuple):
     text: Any  # a string, or a list of ids
     weight: Any = 0.0  # a number, or one for each id
-    joined: bool = False  # it continues other text, so the tokenizer must not put a space before it
+    join_texts: bool = False  # it continues other text, so the tokenizer must not put a space before it
     skip: int = 0  # leading ids that are there only as context
 
 
@@ -81,7 +81,7 @@ class Job:
         return str(value)
 
 
-def joined(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, bos: bool = True) -> Draft:
+def join_texts(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, bos: bool = True) -> Draft:
     """Texts and their weights, one after another; then the end token, unless the last one spells it."""
     parts: list[Part] = []
     for text, weight in texts:
@@ -91,7 +91,7 @@ def joined(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, bos: 
     return Draft([*parts, Part([job.tok.eos_id], parts[-1].weight)] if end else parts, bos)
 
 
-def plain(job: Job) -> list[Draft]:
+def plain_text(job: Job) -> list[Draft]:
     given = job.options.data_formatter_template, job.options.response_template, job.options.instruction_template
     pattern, marker, question = (text.replace("\\n", "\n") for text in given)
     if job.shape.name == "your own template":
@@ -102,7 +102,7 @@ def plain(job: Job) -> list[Draft]:
     if job.first and job.last and not text.replace(job.tok.eos_token, "").strip():
         raise Dropped("empty")
     if not marker:
-        return [joined(job, [(text, 1.0)], job.last, job.first)]
+        return [join_texts(job, [(text, 1.0)], job.last, job.first)]
     if not (job.first and job.last):
         raise Dropped("too long")
     if marker not in text:
@@ -111,11 +111,11 @@ def plain(job: Job) -> list[Draft]:
     pieces = re.findall(f"(?s)(.*?{re.escape(marker)})(.*?)(?:{until})", text)
     texts = [(piece, float(index)) for pair in pieces for index, piece in enumerate(pair)]
     rest = text[sum(len(piece) for piece, _ in texts) :]
-    return [joined(job, texts + [(rest, 0.0)] * bool(rest))]
+    return [join_texts(job, texts + [(rest, 0.0)] * bool(rest))]
 
 
 def conversation(job: Job, messages: list[chat.Message], start: int = 0) -> list[Draft]:
-    """A draft for each assistant turn from `start` on. `merged` joins those that continue one another."""
+    """A draft for each assistant turn from `start` on. `add_turn` joins those that continue one another."""
     template, drafts, limit = chat.template(job.tok), [], job.options.max_seq_length
     messages, tools, count = template.escaped(messages, chat.read_tools(job.row.get("tools")))
     job.notes += ["markers kept as text"] * bool(count)
@@ -145,7 +145,7 @@ def conversation(job: Job, messages: list[chat.Message], start: int = 0) -> list
     return drafts
 
 
-def spoken(job: Job, value: Any, role: str) -> list[chat.Message]:
+def as_messages(job: Job, value: Any, role: str) -> list[chat.Message]:
     """Messages, from messages or from one speaker's text."""
     if isinstance(value, dict) and "messages" in value:  # OpenAI's preference rows
         job.row.setdefault("tools", value.get("tools"))
@@ -156,14 +156,14 @@ def spoken(job: Job, value: Any, role: str) -> list[chat.Message]:
 
 def completion(job: Job, prompt: Any, reply: Any, spaced: bool = False) -> list[Draft]:
     if uses_template(job.shape, job.tok, job.options):
-        context = spoken(job, prompt, "user")
-        return conversation(job, context + spoken(job, reply, "assistant"), len(context))
+        context = as_messages(job, prompt, "user")
+        return conversation(job, context + as_messages(job, reply, "assistant"), len(context))
     if isinstance(prompt, list | dict) or isinstance(reply, list | dict):
         raise BadRow("its prompt and reply should be text, as in the first row; or give --prompt_style chat")
     prompt, reply = str(prompt), str(reply)
     space = " " if spaced and prompt[-1:].strip() and reply[:1].strip() else ""
     job.notes += ["empty reply"] * (not reply.strip())
-    return [joined(job, [(prompt, 0.0), (space + reply, 1.0)])]
+    return [join_texts(job, [(prompt, 0.0), (space + reply, 1.0)])]
 
 
 def uses_template(shape: Shape, tok: Tokenizer, options: Options) -> bool:
@@ -179,7 +179,7 @@ def alpaca_prompt(job: Job) -> str:
     return "\n\n".join([*filter(None, sections), "### Response:\n"])
 
 
-def parted(job: Job, prompt: Any) -> tuple[Any, list[Any]]:
+def split_pair(job: Job, prompt: Any) -> tuple[Any, list[Any]]:
     """A pair's prompt and its two replies. What both replies start with is prompt too, unless they are strings."""
     replies: list[Any]
     if not job.shape.chat:
@@ -192,8 +192,8 @@ def parted(job: Job, prompt: Any) -> tuple[Any, list[Any]]:
         if job.shape.kind == "sft" and (speaker := "\n\nAssistant:") in prompt:  # train the words that both open with
             prompt = prompt[: prompt.rindex(speaker) + len(speaker)]
         return prompt.rstrip(" "), [reply[len(prompt.rstrip(" ")) :] for reply in replies]
-    context = spoken(job, prompt or [], "user")
-    replies = [spoken(job, job.row[key], "assistant") for key in ("chosen", "rejected")]
+    context = as_messages(job, prompt or [], "user")
+    replies = [as_messages(job, job.row[key], "assistant") for key in ("chosen", "rejected")]
     start = len(list(takewhile(lambda both: both[0] == both[1], zip(*replies))))
     if start and replies[0][0]["role"] != "assistant":  # whole chats, which may repeat the prompt
         context = [message for message in context if message not in replies[0]]
@@ -204,7 +204,7 @@ def parted(job: Job, prompt: Any) -> tuple[Any, list[Any]]:
 
 def preference(job: Job) -> list[Draft]:
     given = alpaca_prompt(job) if "instruction" in job.row else job.row.get("prompt", job.row.get("question"))
-    prompt, replies = parted(job, given)
+    prompt, replies = split_pair(job, given)
     if replies[0] == replies[1] and (job.shape.kind == "pairs" or not replies[0]):
         raise Dropped(IDENTICAL)
     replies = replies if job.shape.kind == "pairs" else replies[:1]
@@ -223,20 +223,20 @@ def is_empty(reply: str | list[chat.Message]) -> bool:
     return not any(message["content"].strip() or "tool_calls" in message for message in reply)
 
 
-def flag(value: Any) -> bool:
+def read_label(value: Any) -> bool:
     if (word := str(value).strip().lower()) not in (*FLAGS, "0", "1"):
         raise BadRow(f"a label should be true or false, not {value!r:.60}")
     return word in ("true", "1")
 
 
-def has_flag(row: dict[str, Any]) -> bool:
+def has_label(row: dict[str, Any]) -> bool:
     return str(row.get("label")).strip().lower() in FLAGS
 
 
-def replied(job: Job) -> list[Draft]:
+def supervised(job: Job) -> list[Draft]:
     """A chat, or a prompt and its reply. With a label, only the last reply counts, and only if the label is true."""
     row = job.row
-    if "label" in row and not flag(row["label"]):
+    if "label" in row and not read_label(row["label"]):
         raise Dropped("labelled false")
     if "instruction" in row:
         return completion(job, alpaca_prompt(job), job.text("output"))
@@ -249,18 +249,18 @@ def replied(job: Job) -> list[Draft]:
 
 
 def segments(job: Job) -> list[Draft]:
-    found = [chat.lowered(segment, "a segment") for segment in chat.listed(job.row["segments"], "segments")]
+    found = [chat.lower_keys(segment, "a segment") for segment in chat.as_list(job.row["segments"], "segments")]
     if not all(isinstance(segment.get("text"), str) for segment in found):
         raise BadRow("each segment needs a text and a label")
-    texts = [(segment["text"], float(flag(segment.get("label")))) for segment in found]
+    texts = [(segment["text"], float(read_label(segment.get("label")))) for segment in found]
     job.notes += ["no end token among its targets"] * (not any(w and job.tok.eos_token in text for text, w in texts))
-    return [joined(job, texts, end=False)]
+    return [join_texts(job, texts, end=False)]
 
 
 def tokenized(job: Job) -> list[Draft]:
-    ids = chat.listed(job.row["input_ids"], "input_ids")
-    labels = chat.listed(job.row.get("labels", ids), "labels")
-    mask = chat.listed(job.row.get("attention_mask", [1] * len(ids)), "attention_mask")
+    ids = chat.as_list(job.row["input_ids"], "input_ids")
+    labels = chat.as_list(job.row.get("labels", ids), "labels")
+    mask = chat.as_list(job.row.get("attention_mask", [1] * len(ids)), "attention_mask")
     if not len(ids) == len(labels) == len(mask) or not set(map(type, ids + labels + mask)) <= {int, bool}:
         raise BadRow("input_ids, labels and attention_mask should be lists of whole numbers, all of one length")
     kept = [(index, label) for index, label, seen in zip(ids, labels, mask) if seen]
@@ -278,15 +278,15 @@ SHAPES: dict[str, tuple[str, str, Callable[[Job], list[Draft]]]] = {
     "tokenized": ("input_ids", "labels attention_mask", tokenized),
     "Alpaca preference": (f"instruction {PAIR}", "input|context system", preference),
     "preference": (PAIR, f"prompt|{MESSAGES} question|input system tools", preference),
-    "labelled": (f"{PROMPT} {REPLY} label", "system tools", replied),
-    "labelled chat": (f"{MESSAGES} label", "system tools", replied),
+    "labelled": (f"{PROMPT} {REPLY} label", "system tools", supervised),
+    "labelled chat": (f"{MESSAGES} label", "system tools", supervised),
     "segments": ("segments", "", segments),
-    "chat": (MESSAGES, "system tools", replied),
-    "Alpaca": ("instruction output|response", "input|context system", replied),
-    "prompt and reply": (f"{PROMPT} {REPLY}", "system tools", replied),
-    "input and output": ("input|question output|answer", "system", replied),
-    "plain text": ("text", "", plain),
-    "your own template": ("", "", plain),
+    "chat": (MESSAGES, "system tools", supervised),
+    "Alpaca": ("instruction output|response", "input|context system", supervised),
+    "prompt and reply": (f"{PROMPT} {REPLY}", "system tools", supervised),
+    "input and output": ("input|question output|answer", "system", supervised),
+    "plain text": ("text", "", plain_text),
+    "your own template": ("", "", plain_text),
 }
 
 
@@ -299,17 +299,17 @@ def renames(options: Options) -> dict[str, str]:
     return ({} if text == "text" else {"text": text}) | {known: yours for known, _, yours in pairs}
 
 
-def keyed(value: Any, names: dict[str, str]) -> dict[str, Any]:
-    row: dict[str, Any] = {"messages": value} if isinstance(value, list) else chat.lowered(value)
+def read_keys(value: Any, names: dict[str, str]) -> dict[str, Any]:
+    row: dict[str, Any] = {"messages": value} if isinstance(value, list) else chat.lower_keys(value)
     row |= {known: row[yours] for known, yours in names.items() if yours in row}
     opening = row.get("prompt") or row.get("messages") or row.get("conversations") or row.get("chosen")
     if isinstance(opening, str) and WRITTEN_MESSAGES.match(opening):
         written = [key for key, cell in row.items() if isinstance(cell, str) and WRITTEN_MESSAGES.match(cell)]
-        row |= {key: chat.parsed(row[key], key) for key in written}
+        row |= {key: chat.parse_json(row[key], key) for key in written}
     return row
 
 
-def found(keys: str, row: Container[str]) -> dict[str, str | None]:
+def spellings_in(keys: str, row: Container[str]) -> dict[str, str | None]:
     """For each key of a shape, the spelling that the row has."""
     choices = [key.split("|") for key in keys.split()]
     return {names[0]: next((name for name in names if name in row), None) for names in choices}
@@ -320,9 +320,9 @@ def best_fit(value: Any, row: dict[str, Any], wanted: set[str]) -> tuple[str, se
     fits = {}
     for candidate in ([key for key in row if row[key] is not None], row):  # `encode` names a needed key that is null
         for name, (needs, extras, _) in SHAPES.items():
-            is_flag = "label" not in needs.split() or has_flag(row)
-            if needs and is_flag and all(found(needs, candidate).values()):
-                fits[name] = {key for key in found(f"{needs} {extras}", row).values() if key}
+            is_flag = "label" not in needs.split() or has_label(row)
+            if needs and is_flag and all(spellings_in(needs, candidate).values()):
+                fits[name] = {key for key in spellings_in(f"{needs} {extras}", row).values() if key}
     if not fits:
         keys = [*map(str, value), "KEY", "KEY"]
         line = shlex.join(["--columns", f"prompt={keys[0]}", f"completion={keys[1]}"])
@@ -333,7 +333,7 @@ def best_fit(value: Any, row: dict[str, Any], wanted: set[str]) -> tuple[str, se
 
 def detect(value: Any, options: Options) -> Shape:
     names, keys = renames(options), list(value) if isinstance(value, dict) else []
-    row = dict.fromkeys(keyed(dict.fromkeys(keys, ""), names)) | keyed(value, names)  # with its null keys
+    row = dict.fromkeys(read_keys(dict.fromkeys(keys, ""), names)) | read_keys(value, names)  # with its null keys
     mapped = {known: yours for known, yours in names.items() if yours in row}
     name, used = "your own template", {key.lower() for key in FIELD.findall(options.data_formatter_template)}
     if options.data_formatter_template and not used:
@@ -342,12 +342,12 @@ def detect(value: Any, options: Options) -> Shape:
         name, used = best_fit(value, row, {*mapped, "text"} if options.response_template else {*mapped})
     function = SHAPES[name][2]
     has_messages = any(isinstance(row.get(key), list | dict) or key in MESSAGES.split("|") for key in used - {"tools"})
-    is_chat = function not in (plain, tokenized, segments) and (has_messages or options.prompt_style == "chat")
-    if function is not plain and not is_chat and not name.startswith("Alpaca"):
+    is_chat = function not in (plain_text, tokenized, segments) and (has_messages or options.prompt_style == "chat")
+    if function is not plain_text and not is_chat and not name.startswith("Alpaca"):
         used -= {"system", "tools"}
-    used = {mapped.get(key, key) for key in used} | ({"label"} if function is replied and has_flag(row) else set())
+    used = {mapped.get(key, key) for key in used} | ({"label"} if function is supervised and has_label(row) else set())
     ignored = tuple(str(key) for key in keys if str(key).strip().lower() not in used)
-    kind = "text" if function is plain and not options.response_template else "sft"
+    kind = "text" if function is plain_text and not options.response_template else "sft"
     kind = "pairs" if function is preference and options.objective != "sft" else kind
     return Shape(name, kind, ignored, is_chat, tuple(mapped.values()))
 
@@ -371,12 +371,12 @@ def encode(rows: Iterable[Any], shape: Shape, tok: Tokenizer, options: Options) 
     unread = {"system", "tools"} if not shape.chat and not shape.name.startswith("Alpaca") else set()
 
     def drafted(source: Any) -> tuple[Job, list[Draft]]:
-        row = keyed(source.value, names)
+        row = read_keys(source.value, names)
         if (keys := tuple(row)) not in spellings:
-            if missing := [key for key, name in found(needs, row).items() if not name]:
+            if missing := [key for key, name in spellings_in(needs, row).items() if not name]:
                 raise BadRow(f"'{missing[0]}' is missing or null, and this source's rows are '{shape.name}'")
-            spellings[keys] = found(f"{needs} {extras}", row)
-        taken = spellings[keys] | ({"label": "label"} if draft is replied and has_flag(row) else {})
+            spellings[keys] = spellings_in(f"{needs} {extras}", row)
+        taken = spellings[keys] | ({"label": "label"} if draft is supervised and has_label(row) else {})
         known = {key: row[name] for key, name in taken.items() if name} if needs else row
         job = Job(known, shape, tok, options, source.first, source.last)
         others = row.keys() - listed - ({*taken.values()} - unread) if needs else ()  # the first row lacks these
@@ -386,7 +386,7 @@ def encode(rows: Iterable[Any], shape: Shape, tok: Tokenizer, options: Options) 
     results = [attempt(drafted, source) for source in rows]
     pending = [result for result in results if type(result) is tuple]
     ids = tokenize((part for _, drafts in pending for draft in drafts for part in draft.parts), tok)
-    return [attempt(fitted, *result, ids) if type(result) is tuple else result for result in results]
+    return [attempt(within_limits, *result, ids) if type(result) is tuple else result for result in results]
 
 
 def attempt(step: Callable[..., Any], *arguments: Any) -> Any:
@@ -412,7 +412,7 @@ def tokenize(parts: Iterable[Part], tok: Tokenizer) -> dict[tuple[str, bool], li
     return ids
 
 
-def assembled(job: Job, draft: Draft, known: dict[tuple[str, bool], list[int]]) -> Sequence:
+def to_sequence(job: Job, draft: Draft, known: dict[tuple[str, bool], list[int]]) -> Sequence:
     ids: list[int] = []
     spans = []
     for text, weight, is_joined, skip in draft.parts:
@@ -431,7 +431,7 @@ def assembled(job: Job, draft: Draft, known: dict[tuple[str, bool], list[int]]) 
     return Sequence(np.array(whole, np.uint32), weights, draft.side)
 
 
-def merged(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -> None:
+def add_turn(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -> None:
     """Let a turn extend the last sequence if that is how its prompt starts; else it starts another."""
     if sequences and (old := sequences[-1]).side == new.side:
         size = min(len(old.ids), len(new.ids))
@@ -443,14 +443,14 @@ def merged(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -> N
     sequences.append(new)
 
 
-def fitted(job: Job, drafts: list[Draft], known: dict[tuple[str, bool], list[int]]) -> Encoded:
+def within_limits(job: Job, drafts: list[Draft], known: dict[tuple[str, bool], list[int]]) -> Encoded:
     """A row's sequences, within the limits on length."""
     options, is_pair = job.options, job.shape.kind == "pairs"
     limit = options.max_seq_length if job.shape.kind != "text" else None
     sequences: list[Sequence] = []
     is_cut = False
     for draft in drafts:
-        new = assembled(job, draft, known)
+        new = to_sequence(job, draft, known)
         if limit and len(new.ids) > limit:
             if options.overlong == "error":
                 raise BadRow(f"it has {len(new.ids):,} tokens or more, over --max_seq_length {limit:,}; see --overlong")
@@ -462,7 +462,7 @@ def fitted(job: Job, drafts: list[Draft], known: dict[tuple[str, bool], list[int
             job.notes.append("truncated")
             new, is_cut = Sequence(new.ids[:limit], new.weights[:limit], new.side), True
         if np.count_nonzero(new.weights) or job.shape.kind == "text":
-            merged(sequences, new, options.train_on_inputs and not is_pair)
+            add_turn(sequences, new, options.train_on_inputs and not is_pair)
     if len({sequence.side for sequence in sequences}) < 1 + is_pair:
         raise Dropped("too long: no target within the limit" if is_cut else "no target")
     if is_pair and np.array_equal(sequences[0].ids, sequences[-1].ids):

@@ -90,7 +90,7 @@ def check_adapter(config: dict[str, Any], folder: Path) -> None:
             raise UserError(f"The adapter in {folder} sets {key}={value}, which is not supported. Merge it with peft.")
 
 
-def fitted(options: Options, origin: Origin) -> Options:
+def options_for(options: Options, origin: Origin) -> Options:
     """The options that follow from the model: the sequence length, and a starting adapter's shape."""
     length = options.max_seq_length or min(families.settings(origin.config)["max_position_embeddings"], 4096)
     if length > origin.position_limit:

@@ -56,7 +56,7 @@ def peft_name(config: Config, name: str) -> str:
     return stored_name(replace(config, names=config.names | {"head": "lm_head"}), name)
 
 
-def draw_up(origin: Origin, tok: Tokenizer, options: Options, used_tokens: list[int]) -> Blueprint:
+def make_blueprint(origin: Origin, tok: Tokenizer, options: Options, used_tokens: list[int]) -> Blueprint:
     """`used_tokens` are special tokens that the data relies on, and that the model may never have been trained on."""
     config = families.describe(origin.config, options.max_seq_length or 0)
     stored = {} if options.from_scratch else stored_in(origin.folder, config)
@@ -65,7 +65,7 @@ def draw_up(origin: Origin, tok: Tokenizer, options: Options, used_tokens: list[
         stored = dict.fromkeys(tables, either) | stored
     stored |= stored_in(origin.adapter, config) if origin.adapter else {}
     if config.tied and tables[0] in stored:
-        config = replace(config, tied=same(stored[tables[0]], stored[tables[1]]))  # as transformers does
+        config = replace(config, tied=are_equal(stored[tables[0]], stored[tables[1]]))  # as transformers does
         stored = {name: tensor for name, tensor in stored.items() if not (config.tied and name.startswith("head."))}
     grown = [stored[name].shape[0] for name in tables if name in stored and origin.adapter]
     config = replace(config, vocab=max(config.vocab, tok.size, *grown))
@@ -73,7 +73,7 @@ def draw_up(origin: Origin, tok: Tokenizer, options: Options, used_tokens: list[
     return with_lora(plain, options, used_tokens) if options.lora_rank else plain
 
 
-def same(a: Stored, b: Stored) -> bool:
+def are_equal(a: Stored, b: Stored) -> bool:
     parts = range(0, 0 if a == b else max(a.shape[0], b.shape[0]), ROWS)
     return all(torch.equal(a.read(i, i + ROWS).float(), b.read(i, i + ROWS).float()) for i in parts)
 
@@ -154,7 +154,7 @@ def never_trained(table: Stored, ids: list[int]) -> list[int]:
     return [i for i, distance in zip(ids, nearest) if distance < 0.1 * nearest[len(ids) :].median()]
 
 
-def check(blueprint: Blueprint, parameters: Tensors) -> None:
+def check_weights(blueprint: Blueprint, parameters: Tensors) -> None:
     """Refuse files that do not hold exactly the parameters that the config calls for."""
     config, stored, where = blueprint.config, blueprint.stored, blueprint.origin.adapter or blueprint.origin.folder
     optional = ("rows",) if blueprint.origin.adapter else tuple(PEFT_LEAVES)

@@ -189,14 +189,14 @@ def parse(arguments: list[str], demo: bool = True) -> Options:
         else:
             values.append(argument)
     config = read_config(Path(convert("config", str, flags.pop("config")))) if "config" in flags else {}
-    given = settings(flags)
+    given = to_fields(flags)
     if sum(name in given for name in BATCH[:2]) + any(name in given for name in BATCH[2:]) > 1:
         raise UserError("Give only one of --batch_size, --batch_tokens and --per_device_train_batch_size.")
     if demo and not any(chosen.get(name) for chosen in (config, given) for name in ("model", "data")):
         if not EXAMPLES.is_dir():
             raise UserError(f"The demo needs the folder {EXAMPLES}. Copy it too, or give --model and --data.")
         config = override(DEMO, config)
-    return checked(Options(**override(config, given)))
+    return validate(Options(**override(config, given)))
 
 
 def override(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -216,10 +216,10 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid TOML: {error}") from None
     if "format_version" in config:  # a run.json: repeat that run, in a new folder
         config = config["options"] | {"output_dir": "", "resume_from_checkpoint": "", "overwrite_output_dir": False}
-    return settings({name.replace("-", "_"): value for name, value in config.items() if value not in (None, [])})
+    return to_fields({name.replace("-", "_"): value for name, value in config.items() if value not in (None, [])})
 
 
-def settings(raw: dict[str, Any]) -> dict[str, Any]:
+def to_fields(raw: dict[str, Any]) -> dict[str, Any]:
     """Names and values as people write them, to fields of Options and values of their types."""
     implied: dict[str, Any] = {}
     named = {}
@@ -267,7 +267,7 @@ def convert(name: str, kind: Any, value: Any) -> Any:
         raise UserError(f"--{name} takes {wanted}, not '{texts[0]}'.") from None
 
 
-def checked(options: Options) -> Options:
+def validate(options: Options) -> Options:
     for name, option in FIELDS.items():
         value, about = getattr(options, name), option.metadata
         if type(value) in (int, float) and not (math.isfinite(value) and about["low"] <= value <= about["high"]):

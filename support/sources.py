@@ -64,11 +64,11 @@ def locate(source: str, cache: Path) -> list[File]:
         return [File(path, place)]
     folder = str(place) if place.is_dir() else ""
     found = glob.glob(f"{glob.escape(folder)}/**" if folder else str(place), recursive=True)
-    names, notes = choose(source, folder, [name for name in found if Path(name).is_file()])
+    names, notes = data_files(source, folder, [name for name in found if Path(name).is_file()])
     return [File(name, Path(name), notes) for name in names]
 
 
-def choose(source: str, folder: str, found: list[str]) -> tuple[list[str], tuple[str, ...]]:
+def data_files(source: str, folder: str, found: list[str]) -> tuple[list[str], tuple[str, ...]]:
     """The data among the files of a folder or a glob, and a note on the rest."""
     names = sorted(name for name in found if SUFFIX.search(name) and not NOT_DATA.fullmatch(Path(name).name))
     if not names:
@@ -156,7 +156,7 @@ def fetch_fsspec(url: str, folder: Path) -> Iterator[File]:
     else:
         found = fs.glob(root, detail=True) if glob.has_magic(root) else fs.find(root, detail=True)
         visible = [name for name in found if found[name]["type"] == "file" and "/." not in name.removeprefix(root)]
-        names, notes = choose(url, "" if glob.has_magic(root) else root, visible)
+        names, notes = data_files(url, "" if glob.has_magic(root) else root, visible)
     for number, name in enumerate(names):
         version = next(filter(None, map(found[name].get, ("ETag", "etag", "blob_id", "mtime"))), "")
         path = store(folder / str(number), version and f"{name} {version}", partial(fs.get_file, name))
@@ -182,24 +182,24 @@ def read(file: File, stream: Any, options: Options, end_token: str, notes: Count
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{file.name}, line 1: this is a Git LFS pointer, not the data. Run: git lfs pull")
     if kind in ("txt", "md"):
-        first = (text := decoded(stream, notes)).readline(PIECE)
+        first = (text := open_text(stream, notes)).readline(PIECE)
         notes.update(["read as plain text; if it is JSON Lines, name it .jsonl"] * first.startswith('{"'))
         text.seek(0)
         if len({cell.strip(' "\n').lower() for cell in first.split("\t")} & set(HEADERS.split())) < 2:
             return read_text(file, text, options, end_token)
         values = read_table(file, text, options, notes)  # as spreadsheets save "Text"
     elif kind in ("csv", "tsv"):
-        values = read_table(file, decoded(stream, notes), options, notes)
+        values = read_table(file, open_text(stream, notes), options, notes)
     elif "json" in kind or re.match(rb"(\xef\xbb\xbf)?\s*[{\[]", head):
-        values = read_json_lines(decoded(stream, notes))
+        values = read_json_lines(open_text(stream, notes))
     elif kind in ("parquet", "arrow") or head.startswith(b"PAR1"):
         values = read_arrow(file, head)
     else:
         raise UserError(f"{file.name}: unknown file type. Save it as one of: {KINDS}.")
-    return (Row(file.name, line, checked(value, size), size=size) for line, value, size in values)
+    return (Row(file.name, line, check_limits(value, size), size=size) for line, value, size in values)
 
 
-def checked(value: Any, size: int) -> Any:
+def check_limits(value: Any, size: int) -> Any:
     """The value, or a BadRow where it is no row or is past a limit."""
     if size > MAX_ROW:
         return BadRow(TOO_BIG)
@@ -226,7 +226,7 @@ def is_message(value: Any) -> bool:
     return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
-def decoded(stream: Any, notes: Counter[str]) -> TextIO:
+def open_text(stream: Any, notes: Counter[str]) -> TextIO:
     """Text with \\n for every line end. The first block that is not plain ASCII decides the encoding."""
     blocks = (stream.read(BLOCK) for _ in range(64))
     block = next((block + stream.read(4) for block in blocks if not block.isascii() or b"\0" in block[:2]), b"")
@@ -265,10 +265,10 @@ def read_json_lines(text: TextIO) -> Values:
             try:
                 yield number, size <= MAX_ROW and JSON.decode(line.lstrip("\ufeff").rstrip(", \n")), size
             except (ValueError, RecursionError) as error:
-                yield number, BadRow(complaint(error)), size
+                yield number, BadRow(json_problem(error)), size
 
 
-def complaint(error: Exception) -> str:
+def json_problem(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON near {error.doc[max(error.pos - 15, 0) : error.pos + 15]!r}: {error.msg}"
     return TOO_DEEP if isinstance(error, RecursionError) else str(error)
@@ -294,7 +294,7 @@ def read_json_stream(text: str, rest: TextIO, array: bool) -> Values:
                 return
             else:
                 line += text.count("\n", at, getattr(error, "pos", at))
-                raise ValueError(f"line {line}: {f'{TOO_BIG}, or ' * over}{complaint(error)}") from None
+                raise ValueError(f"line {line}: {f'{TOO_BIG}, or ' * over}{json_problem(error)}") from None
 
 
 def read_table(file: File, text: TextIO, options: Options, notes: Counter[str]) -> Values:
@@ -382,7 +382,7 @@ def read_text(file: File, stream: TextIO, options: Options, end_token: str) -> I
         for start, stop in cuts:
             last = start < stop or not block
             if not (first and last) or text[at:start].strip():
-                yield Row(file.name, line, checked({"text": text[at:start]}, start - at), first, last, start - at)
+                yield Row(file.name, line, check_limits({"text": text[at:start]}, start - at), first, last, start - at)
             at, line, first = stop, line + text.count("\n", at, stop), last
         text = text[at:]
 

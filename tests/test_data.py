@@ -22,7 +22,10 @@ def prepared(model, **options):
     origin = hub.locate(options, weights=False)
     return SimpleNamespace(
         **dict(
-            zip(("options", "tok", "dataset", "held_out", "plan"), data.prepare(hub.fitted(options, origin), origin))
+            zip(
+                ("options", "tok", "dataset", "held_out", "plan"),
+                data.prepare(hub.options_for(options, origin), origin),
+            )
         )
     )
 
@@ -42,7 +45,7 @@ def test_the_packer_loses_doubles_and_invents_no_target(lengths, size, apart):
     documents = np.split(np.arange(edges[-1]), edges[1:-1])
     blocks = [data.pack(documents.__getitem__, edges, i, size, apart) for i in range(-(-(edges[-1] - 1) // size))]
     assert bigrams(s.ids for block in blocks for s in block) == bigrams(documents if apart else [range(edges[-1])])
-    assert all(0 < sum(len(data.fed(sequence)) for sequence in block) <= size for block in blocks)
+    assert all(0 < sum(len(data.input_ids(sequence)) for sequence in block) <= size for block in blocks)
 
 
 def test_gpt2_on_wikitext_rows(tmp_path):
@@ -142,7 +145,7 @@ def test_ranks_get_even_loads_and_shared_prompts_stay_together():
             data.Example(n, [Sequence(one, np.float32(np.arange(len(one)) > prompt))], None)
             for n, one in enumerate(ids)
         ]
-        return [data.laid_out(group, Options()) for group in data.deal(examples, 4, Options(micro_batch_tokens=8192))]
+        return [data.row_length(group, Options()) for group in data.deal(examples, 4, Options(micro_batch_tokens=8192))]
 
     assert max(even := loads(0)) < 1.05 * np.mean(even)
     assert len(shared := loads(1500)) == 4 and max(shared) < 1.2 * np.mean(shared)

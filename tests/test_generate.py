@@ -50,7 +50,7 @@ def test_a_sample_does_not_depend_on_its_batch(llama):
 def test_tokens_are_drawn_with_transformers_probabilities(top_k, top_p):
     logits, count = torch.randn(1, 12, generator=torch.Generator().manual_seed(0)), 10_000
     options, draws = Options(temperature=0.7, top_k=top_k, top_p=top_p), (torch.arange(count) + 0.5) / count
-    chosen = generate.choose(logits.expand(count, -1), torch.zeros(1, 12, dtype=torch.bool), draws, options)
+    chosen = generate.next_tokens(logits.expand(count, -1), torch.zeros(1, 12, dtype=torch.bool), draws, options)
     for warp in (TemperatureLogitsWarper(0.7), TopKLogitsWarper(top_k or 12), TopPLogitsWarper(top_p)):
         logits = warp(None, logits)
     torch.testing.assert_close(chosen.bincount(minlength=12) / count, logits.softmax(1)[0], atol=2 / count, rtol=0)

@@ -150,7 +150,7 @@ def test_chunks_of_logits_give_the_whole_matrixs_gradients(tmp_path, monkeypatch
     if anticipated:
         got = losses.weighted_sum(head, hidden, score, weights)
     else:
-        got = (losses.Recomputed.apply(head, score, hidden, *head.parameters()) * weights).sum()
+        got = (losses.Scores.apply(head, score, hidden, *head.parameters()) * weights).sum()
     results = [(loss, *torch.autograd.grad(loss * 0.3, [hidden, *head.parameters()])) for loss in (got, wanted)]
     torch.testing.assert_close(*results)
     assert max(sizes) <= 7 and sum(sizes) == (30 if anticipated else 60)

@@ -198,3 +198,15 @@ def test_published_tokenizers(tmp_path, model):
     oracle, text = exported(tok, tmp_path, config["model_type"]), text + "<|user|> <|im_end|>"
     assert oracle.encode(text) == tok.encode(text) and oracle.chat_template == tok.template
     assert oracle.encode("<|user|>") == [len(source)]
+
+
+def test_a_sentencepiece_file_is_passed_on_with_the_added_tokens_listed(tmp_path):
+    """llama.cpp's converter reads these two. transformers must go on reading tokenizer.json."""
+    (write_tokenizer(tmp_path) / "tokenizer.model").write_bytes(b"\n\x0epieces")
+    tok = load(tmp_path, add_special_tokens=("<|user|>",))
+    oracle = exported(tok, tmp_path)
+    folder = Path(oracle.name_or_path)
+    listed = json.loads((folder / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    assert (folder / "tokenizer.model").read_bytes() == b"\n\x0epieces"
+    assert {token["content"]: int(index) for index, token in listed.items() if token["special"]} == tok.special
+    assert oracle.encode("a <|user|> b") == tok.encode("a <|user|> b") == load(folder).encode("a <|user|> b")
