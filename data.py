@@ -62,6 +62,7 @@ class Batch:
     keys_seen: int  # by all queries together, for counting FLOPs
 
 
+Bin = tuple[int, list[Example]]  # a cost in tokens, and the examples that make it up
 FILLER = Example(-1, [Sequence(np.zeros(2, np.uint32), np.zeros(2, np.float32))], np.zeros(2, np.float32))
 
 
@@ -91,7 +92,8 @@ class Dataset:
             digest.update(repr((source.repeat, source.blocks)).encode())
             if source.shape.kind == "text":
                 self.edges[index] = edges = np.append(0, np.cumsum(tokens))
-                tokens = np.diff(np.append(np.arange(0, edges[-1] - 1, self.size), edges[-1]))[slice(*source.blocks)]
+                starts = np.arange(0, edges[-1] - 1, self.size)  # a lone last token is only a target, and no block
+                tokens = np.diff(np.append(starts, edges[-1]))[slice(*source.blocks)]
                 digest.update(repr((self.size, self.apart)).encode())
             lengths.append(tokens)
         self.tokens, self.fingerprint = np.concatenate(lengths), digest.hexdigest()
@@ -221,28 +223,29 @@ def deal(examples: list[Example], rank_count: int, options: Options) -> list[lis
         sizes = [widest * len(example.sequences) for example in examples]
     # A shared token is computed once, but each branch still attends to it.
     savings = [0] + [masks.shared_length(a, b) * 7 // 8 * share for a, b in zip(starts, starts[1:])]
-    extras = np.subtract(sizes, savings)
-    middles = (np.cumsum(extras) - extras / 2) / extras.sum()  # of each example, as a share of the step's cost
-    rounds = -(-int(extras.clip(max=limit).sum()) // (limit * rank_count))
-    while True:
-        count, clumps, costs = rounds * rank_count, list[list[Example]](), list[int]()
+    costs = np.subtract(sizes, savings)  # of each example, where it follows its neighbour
+    middles = (np.cumsum(costs) - costs / 2) / costs.sum()  # of each example, as a share of the step's cost
+    rounds = -(-int(costs.clip(max=limit).sum()) // (limit * rank_count))
+    while True:  # add rounds until every micro-batch fits
+        count, clumps = rounds * rank_count, list[Bin]()
         cuts = np.diff((middles * count).astype(int), prepend=0)  # into `count` even parts
         for example, size, saving, cut in zip(examples, sizes, savings, cuts):
-            if 2 * saving >= size and not cut:
-                clumps[-1].append(example)
-                costs[-1] += size - saving
-            else:
-                clumps.append([example])
-                costs.append(size)
-        bins: list[tuple[int, int, list[Example]]] = [(0, index, []) for index in range(count)]
-        for cost, clump in sorted(zip(costs, clumps), key=lambda pair: -pair[0]):  # the largest goes to the emptiest
-            load, index, held = bins[0]
-            heapq.heapreplace(bins, (load + cost, index, held + clump))
-        if all(load <= limit or len(held) == 1 for load, _, held in bins):
-            bins.sort(reverse=True)  # ranks wait for each other, so each round gets micro-batches of like cost
-            used = sum(bool(held) for _, _, held in bins)
-            return [held or [FILLER] for _, _, held in bins[: used + -used % rank_count]]
+            cost, held = clumps.pop() if 2 * saving >= size and not cut else (saving, [])
+            clumps.append((cost + size - saving, [*held, example]))
+        bins = spread(clumps, count)
+        if all(cost <= limit or len(held) == 1 for cost, held in bins):
+            used = sum(bool(held) for _, held in bins)
+            return [held or [FILLER] for _, held in bins[: used + -used % rank_count]]
         rounds += 1 + rounds // 16
+
+
+def spread(clumps: list[Bin], count: int) -> list[Bin]:
+    """The largest clump goes to the emptiest bin. Ranks wait for each other, so bins come out in order of cost."""
+    bins: list[tuple[int, int, list[Example]]] = [(0, index, []) for index in range(count)]
+    for cost, clump in sorted(clumps, key=lambda pair: -pair[0]):
+        load, index, held = bins[0]
+        heapq.heapreplace(bins, (load + cost, index, held + clump))
+    return [(load, held) for load, _, held in sorted(bins, reverse=True)]
 
 
 def collate(examples: list[Example], options: Options, pad_id: int, device: torch.device) -> Batch:

@@ -87,7 +87,7 @@ def generate(
     with eager, model_utils.evaluating(model, device, many_passes=True):
         while going:
             seen[owner, tokens] = True
-            logits = model(tokens, position, last, attend, lambda head, hidden: head.logits(hidden))
+            logits = model(tokens, position, last, attend, lambda head, hidden: head(hidden))
             draws = torch.tensor([generator.random() for generator in generators], device=device)
             mine = next_tokens(logits[:, :vocab].float(), seen, draws, options)
             chosen = ranks.gather(mine.tolist())[0]  # the ranks must agree

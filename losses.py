@@ -14,7 +14,7 @@ from torch import Tensor
 
 from data import Batch, Totals
 from model import Table
-from model_utils import autocast
+from model_utils import autocast, compiled
 from support import budget
 from support.options import Options
 
@@ -86,7 +86,7 @@ def per_reply(batch: Batch, values: Tensor) -> Tensor:
 
 
 def reply_log_probs(batch: Batch, options: Options, head: Table, hidden: Tensor) -> Tensor:
-    surprises = Scores.apply(head, surprise(batch, options), hidden, *trainable(head))
+    surprises = Scores.apply(head, surprise(batch, options), hidden, *trainable(head).values())
     return per_reply(batch, -surprises * batch.weights)
 
 
@@ -96,7 +96,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 @cache
 def compiled_cross_entropy() -> Any:
-    return torch.compile(cross_entropy, fullgraph=True)
+    return compiled(cross_entropy)
 
 
 def surprise(batch: Batch, options: Options) -> Score:
@@ -106,12 +106,12 @@ def surprise(batch: Batch, options: Options) -> Score:
 
 def weighted_sum(head: Table, hidden: Tensor, score: Score, weights: Tensor) -> Tensor:
     if hidden.dtype == torch.float16:  # its gradients must wait for the loss scale, or they leave fp16's range
-        return (Scores.apply(head, score, hidden, *trainable(head)) * weights).sum()
-    return WeightedSum.apply(head, score, weights, hidden, *trainable(head))
+        return (Scores.apply(head, score, hidden, *trainable(head).values()) * weights).sum()
+    return WeightedSum.apply(head, score, weights, hidden, *trainable(head).values())
 
 
-def trainable(head: Table) -> list[Tensor]:
-    return [parameter for parameter in head.parameters() if parameter.requires_grad]
+def trainable(head: Table) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in head.named_parameters() if parameter.requires_grad}
 
 
 def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
@@ -119,14 +119,16 @@ def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None 
     count = -(-len(hidden) // budget.chunk_size(head.config.vocab, hidden.device))
     size = -(-len(hidden) // count)
     scores, for_hidden, for_head = [], [], list[Tensor]()
+    # Cast once, here. Autocast would cast the head, and its gradient back, for every chunk.
+    cast = {name: parameter.detach().to(hidden.dtype).requires_grad_() for name, parameter in trainable(head).items()}
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
         chunk = hidden[part].detach().requires_grad_(weights is not None)
         with torch.set_grad_enabled(weights is not None), autocast(hidden.dtype, hidden.device):
-            values = score(head.logits(chunk), part)
+            values = score(torch.func.functional_call(head, cast, chunk), part)
         scores.append(values.detach())
         if weights is not None:
-            first, *rest = torch.autograd.grad(values, [chunk, *trainable(head)], weights[part])
+            first, *rest = torch.autograd.grad(values, [chunk, *cast.values()], weights[part])
             for_hidden.append(first)
             for_head = [total.add_(g) for total, g in zip(for_head, rest)] or [g.float() for g in rest]
     return torch.cat(scores), [torch.cat(for_hidden), *for_head] if for_hidden else []

@@ -66,7 +66,7 @@ def lay_out(
         end += len(new)
         tokens[new], position[new], stop[path] = ids[shared:], np.arange(shared, len(ids)), end
         pads = max(row - len(ids), 0)
-        pads += -(end + pads) % multiple if i == order[-1] else 0
+        pads += -(end + pads) % multiple if i == order[-1] else 0  # the last sequence ends the row
         branches += [(path, len(new)), (np.arange(end, end + pads), -pads)]
         end += pads
     in_order = [paths[i] for i in range(len(sequences))]
@@ -171,12 +171,13 @@ def flex_kernel() -> Any:
 def flex(forest: Forest, device: torch.device) -> Attend:
     """One kernel for the whole row, which skips the blocks where no query sees a key."""
     mask = cache(lambda window: block_mask(forest, window, device))
+    whole = {"IS_DIVISIBLE": True}  # rows are whole blocks, which the compiler cannot tell from a varying length
 
     def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         softcap = layer.softcap
         capped = (lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None
         q, k, v = (x.contiguous()[None].transpose(1, 2) for x in (q, k, v))
-        mixed = flex_kernel()(q, k, v, capped, mask(layer.window), scale=layer.scale, enable_gqa=True)
+        mixed = flex_kernel()(q, k, v, capped, mask(layer.window), layer.scale, enable_gqa=True, kernel_options=whole)
         return mixed.transpose(1, 2).squeeze(0)
 
     return attend
@@ -190,7 +191,10 @@ def check_flex(config: Config, dtype: torch.dtype, device: torch.device) -> None
         forest = lay_out([ids, np.append(ids[:100], ids[:40]), ids[1:50]], multiple=BLOCK)
         shapes = [(len(forest.tokens), heads, config.head_size) for heads in (config.heads, *[config.kv_heads] * 2)]
         q, k, v = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)
-        outputs = [back_end(forest, device)(q, k, v, layer) for back_end in (flex, portable)]
-        for got, wanted in zip(*((out, *torch.autograd.grad(out, (q, k, v), q.detach())) for out in outputs)):
+        results = []
+        for back_end in (flex, portable):
+            output = back_end(forest, device)(q, k, v, layer)
+            results.append([output, *torch.autograd.grad(output, (q, k, v), q.detach())])
+        for got, wanted in zip(*results):
             if not (got - wanted).float().norm() <= 0.03 * wanted.float().norm():
                 raise ValueError("its results differ from the portable back end's")

@@ -64,7 +64,8 @@ class Table(nn.Module):
     def project(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.weight, self.bias)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor) -> Tensor:
+        """As a head: the logits."""
         logits, cap = scaled(self.project(hidden), self.config.logit_scale), self.config.logit_softcap
         return cap * torch.tanh(logits / cap) if cap else logits
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import masks
@@ -25,7 +26,7 @@ from support.tokenizer import Tokenizer
 def choose_hardware(options: Options) -> tuple[torch.device, Options]:
     found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and ranks.size() == 1}
     kind = options.device if options.device != "auto" else next((name for name in found if found[name]), "cpu")
-    count = torch.cuda.device_count() if kind == "cuda" else ranks.per_node() * found.get(kind, True)
+    count = {"cuda": torch.cuda.device_count(), "mps": int(found["mps"]), "cpu": ranks.per_node()}[kind]
     if ranks.per_node() > count:
         advice = f"Use --nproc_per_node {count}, or --device cpu." if count else "Use --device cpu."
         raise UserError(f"There are {ranks.per_node()} ranks on this node, but {count} usable {kind} devices. {advice}")
@@ -33,6 +34,7 @@ def choose_hardware(options: Options) -> tuple[torch.device, Options]:
     if kind == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cuda.matmul.allow_tf32 = options.tf32
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length, and sampling has many
         best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     else:  # emulated bf16 is tens of times slower than fp32
         best = "bf16" if kind == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
@@ -53,6 +55,22 @@ def choose_hardware(options: Options) -> tuple[torch.device, Options]:
     )
 
 
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One whole graph for all lengths: the first dimension of each input is marked as varying."""
+    from torch._inductor import config
+
+    config.triton.mix_order_reduction = False  # it compiles the norms again whenever a length crosses a threshold
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # a checkpointed block must be recomputed by the same graph
+    graph = torch.compile(function, fullgraph=True)
+
+    def call(*inputs: Any) -> Any:
+        for tensor in filter(torch.is_tensor, tree_leaves(inputs)):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return graph(*inputs)
+
+    return call
+
+
 def with_working_kernels(options: Options, model: Decoder, device: torch.device) -> Options:
     """Try the compiler, which needs a C compiler and on a GPU a recent one, and flex. Do without what fails."""
 
@@ -67,10 +85,8 @@ def with_working_kernels(options: Options, model: Decoder, device: torch.device)
             log.warn(f"{what} fails here ({fault}), so {instead}.")
         return bool(fault)
 
-    def compiled() -> Tensor:
-        return torch.compile(lambda x: x * 2 + 1, fullgraph=True)(torch.ones(8, device=device))
-
-    if options.compile and fails("torch.compile", compiled, "nothing is compiled"):
+    ones = torch.ones(8, device=device)
+    if options.compile and fails("torch.compile", lambda: compiled(lambda x: x * 2 + 1)(ones), "nothing is compiled"):
         return replace(options, compile=False, attention="portable")
     flex = partial(masks.check_flex, model.config, model.dtype, device)
     if options.attention == "flex" and fails("Flex attention", flex, "the portable back end is used"):
@@ -158,8 +174,8 @@ def distribute(model: Any, options: Options, device: torch.device) -> None:
     """Compile, checkpoint and shard from outside, and give each rank the memory for its own slices."""
     for block in model.blocks:
         if options.compile:  # all blocks share the two graphs
-            block.before_attention = torch.compile(block.before_attention, fullgraph=True)
-            block.after_attention = torch.compile(block.after_attention, fullgraph=True)
+            block.before_attention = compiled(block.before_attention)
+            block.after_attention = compiled(block.after_attention)
         if options.gradient_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if options.compile or options.attention == "flex":

@@ -29,7 +29,7 @@ import generate
 import losses
 import model_utils
 import report
-from support import UserError, budget, chat, checkpoint, hub, log, model_files, ranks
+from support import UserError, budget, checkpoint, corpus, hub, log, model_files, ranks, weights
 from support.model_files import Blueprint
 
 
@@ -60,10 +60,8 @@ def main() -> int | None:
         origin = hub.locate(options, weights=False)
         options, tok, dataset, held_out, plan = data.prepare(hub.options_for(options, origin), origin)
         prompts = generate.read_prompts(tok, options, origin)
-        used = chat.marker_ids(tok) if any(source.shape.chat for source in dataset.sources) else []
-        used += [tok.added[token] for token in options.add_special_tokens]
         origin = hub.locate(options, weights=not options.from_scratch)
-        blueprint = model_files.make_blueprint(origin, tok, options, used)
+        blueprint = model_files.make_blueprint(origin, tok, options, corpus.markers(dataset.sources, tok, options))
         model = model_utils.build(blueprint, options, device)
         identity = ranks.on_first(lambda: model_files.fingerprint(blueprint))
         record = checkpoint.record_of(options, dataset.fingerprint, identity, origin.config)
@@ -106,7 +104,7 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
     if resumed:
         log.say(f"Resuming from {resumed}, after step {progress.step}")
     steps = run.feed(run.dataset, map(plan.numbers, range(progress.step, plan.steps)))
-    signals, saved_at, began = ranks.catch_signals(), time.monotonic(), 0.0
+    signals, saved_at, run_began = ranks.catch_signals(), time.monotonic(), 0.0
 
     with log.Log(record, progress.step, plan.steps) as journal:
         if reference_seconds and not progress.step:
@@ -121,8 +119,8 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
             if step == plan.steps:
                 break
 
-            started = time.monotonic()
-            began = began or started - progress.elapsed
+            step_began = time.monotonic()
+            run_began = run_began or step_began - progress.elapsed  # the first evaluation does not count
             batches, totals = next(steps)
             figures = accumulate(run, batches, totals, scaler, step)
             scaler.unscale_(optimizer)
@@ -130,7 +128,8 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
             overdue = options.save_strategy != "no" and 0 < 60 * options.save_minutes < time.monotonic() - saved_at
             # The step's one wait for the device. The ranks also agree here on whether to save and to stop.
             sums = sum_over_ranks(figures | {"signals": len(signals), "overdue": overdue}, run.device)
-            grad_norm, stop, overdue = norm.item(), sums.pop("signals"), sums.pop("overdue") > 0
+            grad_norm = weights.whole(norm).item()
+            must_stop, must_save = sums.pop("signals") > 0, sums.pop("overdue") > 0
             may_skip = scaler.is_enabled() and not math.isfinite(grad_norm) and scaler.get_scale() > 1
             if not math.isfinite(sums["loss"]) or not (math.isfinite(grad_norm) or may_skip):
                 raise divergence_error(run, step, sums["loss"], grad_norm)
@@ -141,23 +140,23 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
             optimizer.zero_grad()
 
             now = time.monotonic()
-            progress.add(sums, totals.examples, totals.tokens, now - started, now - began)
+            progress.add(sums, totals.examples, totals.tokens, now - step_began, now - run_began)
             progress.skipped += may_skip
-            journal.advance(sums["loss"], totals.tokens / (now - started))
+            journal.advance(sums["loss"], totals.tokens / (now - step_began))
             last = progress.step == plan.steps and options.logging_strategy != "no"
             if last or plan.is_due(options.logging_strategy, options.logging_steps, progress.step):
                 line = {"learning_rate": rate, "epoch": plan.epoch(progress.step), "grad_norm": grad_norm}
                 memory = {"peak_memory_mib": max(ranks.gather(budget.peak_mib(run.device)))}
                 journal.write(progress.step, progress.line(line, budget.peak_flops(run.device)) | memory)
-            if stop or overdue or plan.is_due(options.save_strategy, options.save_steps, progress.step):
+            if must_stop or must_save or plan.is_due(options.save_strategy, options.save_steps, progress.step):
                 state = {"progress": asdict(progress), "scaler": scaler.state_dict(), "run": record}
                 moments = checkpoint.optimizer_tensors(optimizer, parameters)
                 write = partial(model_utils.save, model, run.blueprint, options)
                 checkpoint.save(folder, state, moments, write, options.save_total_limit)
                 saved_at = time.monotonic()
-            if stop:
+            if must_stop:
                 again = f"--output_dir {folder}" + " and no --overwrite_output_dir" * options.overwrite_output_dir
-                log.say(f"Stopped and saved after step {progress.step}. To resume, run again with {again}")
+                journal.say(f"Stopped and saved after step {progress.step}. To resume, run again with {again}")
                 return 128 + max(ranks.gather(signals))[0]
 
         if not plan.steps:
@@ -190,8 +189,9 @@ def accumulate(run: Run, batches: list[data.Batch], totals: data.Totals, scaler:
 def try_longest_example(run: Run, scaler: Any) -> None:
     """Try the longest example on every rank now, rather than run out of memory hours from now."""
     moments = [torch.empty_like(p) for p in run.model.parameters() if p.requires_grad for _ in range(2)]  # Adam's
-    for batches, totals in run.feed(run.dataset, [[run.dataset.tokens.argmax()] * ranks.size()]):
-        accumulate(run, batches, totals, scaler, 0)
+    longest = run.dataset.take([int(run.dataset.tokens.argmax())])
+    batch = data.collate(longest, run.options, run.blueprint.tokenizer.pad_id, run.device)
+    accumulate(run, [batch], run.dataset.totals(longest), scaler, 0)
     run.model.zero_grad()
     moments.clear()
 
@@ -265,13 +265,14 @@ def sample(run: Run, journal: log.Log, step: int) -> None:
     stops = model_files.stop_ids(run.blueprint.origin, tok)
     for result in generate.sample(run.model, run.prompts, stops, tok, run.options):
         journal.append("samples.jsonl", {"step": step} | result)
-        log.say(f"step {step}, sample: {result['prompt']!r} -> {result['sample']!r}" + " ..." * (not result["stopped"]))
+        text = f"{result['prompt']!r} -> {result['sample']!r}"
+        journal.say(f"step {step}, sample: {text}" + ("" if result["stopped"] else " ..."))
 
 
 def attach_reference(run: Run, record: dict[str, Any], resumed: Path | None) -> float:
     """Give each pair the starting policy's log-probabilities, and return the seconds that the training pairs took.
 
-    A pair is scored in the micro-batch where training first meets it, so the first loss is ln 2 in any precision.
+    A pair is scored in the micro-batch where training first meets it, so in eager mode the first loss is exactly ln 2.
     """
     datasets = [run.dataset, *run.held_out]
     if not run.plan.steps:

@@ -100,6 +100,7 @@ def ours(job: dict[str, Any]) -> dict[str, Any]:
     lines = [json.loads(line) for line in Path(job["folder"], "out", "metrics.jsonl").read_text().splitlines()]
     steps, warm = [line for line in lines if "loss" in line], job["warm"]
     share = 1 - steps[warm - 1]["tokens"] / steps[-1]["tokens"]  # of the reference pass, which the timed steps bear
+    used = json.loads(Path(job["folder"], "out", "run.json").read_text())["options"]  # it may have fallen back
     reference_seconds = lines[0].get("reference_seconds", 0)
     return {
         "seconds": steps[-1]["elapsed"] - steps[warm - 1]["elapsed"] + share * reference_seconds,
@@ -107,6 +108,7 @@ def ours(job: dict[str, Any]) -> dict[str, Any]:
         "peak": steps[-1]["peak_memory_mib"],
         "losses": [line["loss"] for line in steps],
         "flops": sum(flops[warm - len(steps) :]) * (4 / 3 if reference_seconds else 1),
+        "kernels": f"{used['precision']}, {used['attention']} attention, {'compiled' if used['compile'] else 'eager'}",
     }
 
 
@@ -194,7 +196,8 @@ def compare(name: str, job: dict[str, Any], settings: list[str], rate: float = 0
     mine, rate = results["plaintune"], fmean(rates)
     seconds = fmean(result["seconds"] for title, result in results.items() if runs[title][0] == "ours")
     tolerance = 2e-3 if job["options"]["precision"] == "fp32" else 0.03  # LoRA's first adapters differ
-    print(f"\n{name}: matmul rate {rate / 1e9:,.0f} GFLOP/s ({min(rates) / 1e9:,.0f} to {max(rates) / 1e9:,.0f})")
+    spread = f"{min(rates) / 1e9:,.0f} to {max(rates) / 1e9:,.0f}"
+    print(f"\n{name} ({mine['kernels']}): matmul rate {rate / 1e9:,.0f} GFLOP/s ({spread})")
     print("| | tokens/s | plaintune is | peak MiB | s to first step | share of matmul rate | first, last loss |")
     print("|---|---|---|---|---|---|---|")
     for title, (role, _) in runs.items():

@@ -7,9 +7,11 @@ python bench/gpu.py [--only tests full lora] [--rehearse]
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
 PEERS = {"full": ["2", "2 compiled"], "lora": ["1 checkpointed"]}
 
 
-def write_model(folder: Path, raw: dict[str, Any], device: torch.device) -> None:
+def write_run(folder: Path, shape: dict[str, Any], rows: int, length: int, device: torch.device) -> None:
+    """A Llama of random weights, and rows.jsonl, of random ids."""
+    raw = LLAMA | shape
     config = families.describe(raw, 4096)
     with model_utils.no_init():
         tensors: Any = {families.stored_name(config, name): p for name, p in Decoder(config).named_parameters()}
@@ -49,6 +53,8 @@ def write_model(folder: Path, raw: dict[str, Any], device: torch.device) -> None
     vocab = {"<|endoftext|>": 0} | {f"t{index}": index for index in range(1, config.vocab)}
     Tokenizer(models.WordLevel(vocab, "<|endoftext|>")).save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    ids = np.random.default_rng(0).integers(1, config.vocab, (rows, length)).tolist()
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
 
 
 def main() -> None:
@@ -59,17 +65,19 @@ def main() -> None:
     if not arguments.rehearse and not torch.cuda.is_available():
         sys.exit("There is no CUDA device. --rehearse tries this script on a CPU.")
     device, length = (torch.device("cpu"), 64) if arguments.rehearse else (torch.device("cuda"), 4096)
-    status = 0
-    if "tests" in arguments.only:
-        status = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"], cwd=ROOT).returncode
-    for name in (name for name in OPTIONS if name in arguments.only):
-        with tempfile.TemporaryDirectory() as folder:
-            raw = LLAMA | SHAPES["tiny" if arguments.rehearse else name]
-            write_model(Path(folder), raw, device)
-            torch.cuda.empty_cache()
-            rows = np.random.default_rng(0).integers(1, raw["vocab_size"], (64, length)).tolist()
-            Path(folder, "rows.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in rows))
-            options = {"model": folder, "data": f"{folder}/rows.jsonl", "max_steps": 8, "learning_rate": 2e-5}
+    pytest = [sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py", *(["-n", "4"] if find_spec("xdist") else [])]
+    tests = subprocess.Popen(pytest, cwd=ROOT) if "tests" in arguments.only else None
+    with tempfile.TemporaryDirectory() as root:
+        folders = {name: Path(root, name) for name in OPTIONS if name in arguments.only}
+        for name, folder in folders.items():  # while the tests run
+            folder.mkdir()
+            write_run(folder, SHAPES["tiny" if arguments.rehearse else name], 64, length, device)
+        torch.cuda.empty_cache()
+        status = tests.wait() if tests else 0
+        # Trainer would spread over every GPU that it sees, and multiply its batch.
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        for name, folder in folders.items():
+            options = {"model": str(folder), "data": f"{folder}/rows.jsonl", "max_steps": 8, "learning_rate": 2e-5}
             options |= {"device": device.type, "precision": "fp32" if arguments.rehearse else "bf16", "show": 0}
             job = {"options": options | OPTIONS[name], "warm": 3, "plain_trainer": True}
             compare(name, job, PEERS[name][: 1 if arguments.rehearse else None], budget.peak_flops(device))

@@ -5,7 +5,6 @@ python bench/memory.py growth     # a small model, then with ten times the vocab
 python bench/memory.py calculate  # 8B and 70B on 8 to 64 GPUs
 """
 
-import json
 import re
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from compare import flags
-from gpu import LLAMA, SHAPES, write_model
+from gpu import LLAMA, SHAPES, write_run
 
 import model_utils
 from support import budget, families, log, model_files, ranks
@@ -38,9 +37,7 @@ def one_rank() -> None:
 
 def random_run(folder: Path, shape: dict[str, int], rows: int, length: int) -> dict[str, Any]:
     """Write a model and rows of random ids, and return the options that train on them."""
-    write_model(folder, LLAMA | shape, torch.device("cpu"))
-    ids = torch.randint(1, shape["vocab_size"], (rows, length)).tolist()
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
+    write_run(folder, shape, rows, length, torch.device("cpu"))
     options = {"model": folder, "data": folder / "rows.jsonl", "max_seq_length": length, "max_steps": 3}
     return options | {"device": "cpu", "precision": "fp32", "output_dir": folder / "out", "cache_dir": folder}
 
@@ -90,7 +87,7 @@ def calculate() -> None:
             model, cells = model_utils.build(blueprint, options, torch.device("meta")), []
             for count in (8, 16, 32, 64):
                 options = Options(shard_size=count, gradient_checkpointing=checkpointing, compile=True)
-                peak, _ = budget.need(model, options, torch.device("cuda"), 4096, sharded=True)
+                peak, _ = budget.bytes_needed(model, options, torch.device("cuda"), 4096, sharded=True)
                 cells.append(f"{peak / budget.MIB:,.0f}")
             print(
                 f"| {name} | {'LoRA' if rank else 'full'} | {'on' if checkpointing else 'off'} |",

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,10 +19,14 @@ MIB = 2**20
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}  # dense bf16
 
 
-def sizes(parameters: Any) -> tuple[int, int]:
-    """How many numbers are trained, and how many frozen."""
+class Sizes(NamedTuple):
+    trained: int
+    frozen: int
+
+
+def sizes(parameters: Any) -> Sizes:
     counts = [(parameter.numel(), parameter.requires_grad) for parameter in parameters]
-    return sum(count for count, trained in counts if trained), sum(count for count, trained in counts if not trained)
+    return Sizes(sum(n for n, trained in counts if trained), sum(n for n, trained in counts if not trained))
 
 
 def chunk_size(vocab: int, device: torch.device) -> int:
@@ -30,18 +34,19 @@ def chunk_size(vocab: int, device: torch.device) -> int:
     return max((2**28 if device.type == "cuda" else 2**24) // vocab, 16)
 
 
-def need(model: Any, options: Options, device: torch.device, tokens: int, sharded: bool) -> tuple[float, float]:
+def bytes_needed(model: Any, options: Options, device: torch.device, tokens: int, sharded: bool) -> tuple[float, float]:
     """Bytes on one rank for a micro-batch of `tokens`: at the peak, and for the weights and the optimizer alone."""
     config, byte, shards = model.config, model.dtype.itemsize, options.shard_size or 1
     (trained, frozen), block = sizes(model.parameters()), sizes(model.blocks[0].parameters())
-    root = trained - block[0] * len(model.blocks), frozen - block[1] * len(model.blocks)
+    root = Sizes(trained - block.trained * len(model.blocks), frozen - block.frozen * len(model.blocks))
     head, chunk = model.head or model.embed, min(chunk_size(config.vocab, device), tokens)
     state = (16 * trained + byte * frozen) / shards  # weights, gradients and Adam's moments
-    working = chunk * config.vocab * (12 + byte) + sizes(head.parameters())[0] * (4 + byte)
+    # A chunk of logits comes with its fp32 copy, log-softmax and gradient; the head's gradient with a running sum.
+    working = chunk * config.vocab * (12 + byte) + sizes(head.parameters()).trained * (4 + byte)
     if sharded:  # the root stays gathered; a block is gathered while the next arrives; gradients are reduced in fp32
-        working += byte * (2 * sum(root) + 3 * sum(block)) + (4 + byte) * (root[0] + block[0])
+        working += byte * (2 * sum(root) + 3 * sum(block)) + (4 + byte) * (root.trained + block.trained)
     elif byte < 4:  # autocast's copies are kept for the backward pass
-        working += byte * (root[0] + block[0] if options.gradient_checkpointing else trained)
+        working += byte * (root.trained + block.trained if options.gradient_checkpointing else trained)
     attention = config.head_size * (config.heads + config.kv_heads)
     gated = "gate" in config.names or "gate_up" in config.names
     norms = sum(name in config.names for name in ("attn_norm", "attn_post_norm", "mlp_norm", "mlp_post_norm"))
@@ -50,7 +55,8 @@ def need(model: Any, options: Options, device: torch.device, tokens: int, sharde
     kept = byte * config.width if options.gradient_checkpointing else layer
     # At a save there are no gradients or activations, but a file's worth of whole tensors.
     saving = state - 4 * trained / shards + min(weights.FILE_BYTES, 4 * trained + byte * frozen) * 1.25
-    return max(state + working + tokens * (len(model.blocks) * kept + 3 * layer), saving), state
+    per_token = len(model.blocks) * kept + 3 * layer  # the layer in hand also has temporaries and gradients
+    return max(state + working + tokens * per_token, saving), state
 
 
 def keep_freed_memory() -> None:
@@ -92,7 +98,7 @@ def fit(model: Any, options: Options, device: torch.device, longest: int) -> Opt
     # Recomputing costs a third more, and rows much shorter than an eighth of the largest cost more than that.
     for choice in sorted(choices, key=lambda choice: (choice.micro_batch_tokens or 0) < largest // 8):
         tokens = max(min(choice.micro_batch_tokens or 0, step // ranks.size() + longest), longest)
-        peak, state = need(model, choice, device, tokens, sharded)
+        peak, state = bytes_needed(model, choice, device, tokens, sharded)
         if peak <= free:
             break
     else:
@@ -120,6 +126,8 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int) -> N
     log.say(f"Disk: about {needed / MIB:,.0f} MiB in {folder} ({each}), of {free / MIB:,.0f} free")
     if needed > free:
         raise UserError(f"{folder} has too little room. Free some, choose another disk, or lower --save_total_limit.")
+    if options.save_minutes and options.save_strategy != "no" and needed + 12 * trained > free:
+        log.warn(f"If the run lasts over --save_minutes ({options.save_minutes:g}), that checkpoint may not fit.")
 
 
 def flops(model: Any, tokens: int, targets: int, keys_seen: int) -> float:
@@ -138,5 +146,5 @@ def flops(model: Any, tokens: int, targets: int, keys_seen: int) -> float:
 
 def peak_flops(device: torch.device) -> float:
     """Of all ranks together; 0 where it is not known."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((1e12 * rate * ranks.size() for model, rate in PEAK_TFLOPS.items() if model in name), 0.0)
+    name = f" {torch.cuda.get_device_name(device)} ".replace("-", " ") if device.type == "cuda" else ""
+    return next((1e12 * rate * ranks.size() for model, rate in PEAK_TFLOPS.items() if f" {model} " in name), 0.0)

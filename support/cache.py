@@ -3,6 +3,7 @@
 import os
 import shutil
 import struct
+import sys
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -43,12 +44,13 @@ class Prepared:
     dropped: dict[str, int]
     notes: dict[str, int]
 
-    def example(self, index: int) -> list[Sequence]:
+    def example(self, index: int, limit: int = sys.maxsize) -> list[Sequence]:
+        """A document may be of any length, so `limit` bounds the tokens read of each sequence."""
         first, count = self.examples[index].item()[:2]
         found = []
         for start, length, side in self.sequences[first : first + count].tolist():
-            span = slice(start, start + length)
-            weights = np.arange(length) > 0 if self.weights is None else self.weights[span]
+            span = slice(start, start + min(length, limit))
+            weights = np.arange(min(length, limit)) > 0 if self.weights is None else self.weights[span]
             found.append(Sequence(np.array(self.tokens[span], np.uint32), np.array(weights, np.float32), side))
         return found
 
@@ -99,7 +101,7 @@ def prepare(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Opti
 def key(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Options) -> str:
     unused = {"dedup", "max_seq_length"} if shape.kind == "text" else {"dedup"}
     chosen = [(name, getattr(options, name)) for name in between("max_seq_length", "objective") if name not in unused]
-    digest = sha256(repr((FORMAT_VERSION, shape, chosen, tokenizer.fingerprint(), tokenizer.template)).encode())
+    digest = sha256(repr((FORMAT_VERSION, shape, chosen, tokenizer.fingerprint())).encode())
     for module in ("sources", "formats", "chat", "tokenizer", "cache"):  # users edit these
         digest.update(Path(__file__).with_name(f"{module}.py").read_bytes())
     sampled = sum(file.path.stat().st_size for file in files) > HASH_WHOLE
@@ -237,7 +239,7 @@ def write(folder: Path, results: Results, files: list[File], shape: Shape, optio
                 if weighted:
                     weights = np.ascontiguousarray(sequence.weights, "<f4")
                     targets += int(np.count_nonzero(weights > 0))
-                    digest.update(b"" if (weights[1:] == 1).all() else weights.data)
+                    digest.update(b"" if (weights[1:] == 1).all() else weights.data)  # all targets, as in plain text
                     out["weights"].write(weights.data)
             if result.sequences and result.notes:
                 notes.update(result.notes)
@@ -250,7 +252,8 @@ def write(folder: Path, results: Results, files: list[File], shape: Shape, optio
             elif row.last:
                 dropped["bad row" if bad else result.notes[0]] += 1
                 if end > begin:  # take back the pieces of a document that turned out bad
-                    out["tokens"].truncate(out["tokens"].seek(4 * (end := begin)))
+                    end = begin
+                    out["tokens"].truncate(out["tokens"].seek(4 * end))
             read += row.last
         for stream in out.values():
             stream.flush()

@@ -59,7 +59,7 @@ def read_message(value: Any) -> Message:
     if type(value) is dict and len(value) == 2 and value.get("role") in USUAL and type(value.get("content")) is str:
         return value
     message = lower_keys(value, "a message")
-    for key in KEYS.keys() & message.keys():
+    for key in [key for key in KEYS if key in message]:
         message.setdefault(KEYS[key], message.pop(key))
     role, content = str(message.get("role", "")).strip().lower(), message.get("content", "")
     if not role or not message.keys() & {"content", "tool_calls", "reasoning_content"}:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from support import VERSION, UserError, log, ranks, read_json, weights, write_json
-from support.options import BATCH, RECIPE, Options, between
+from support.options import PER_DEVICE, RECIPE, Options, between
 from support.weights import Tensors
 
 Writer = Callable[[Path], None]  # it puts a model or an adapter in the folder given
@@ -46,8 +46,8 @@ def claim(options: Options) -> Iterator[Options]:
             raise UserError(f"Not every node sees {folder}. Put --output_dir on a file system that they share.")
         state = read_json(Path(named, "state.json")) if options.resume_from_checkpoint else {}
         before = (earlier_run(folder, options) or state.get("run", {})).get("options", {})
-        parts = BATCH[2:]  # these count per rank, and a resumed run may have other ranks
-        if any(getattr(options, name) for name in parts) and all(before.get(n) == getattr(options, n) for n in parts):
+        parts = {name: getattr(options, name) for name in PER_DEVICE}  # a resumed run may have other ranks
+        if any(parts.values()) and all(before.get(name) == value for name, value in parts.items()):
             options = replace(options, batch_size=options.batch_size or before["batch_size"])
         yield replace(options, output_dir=str(folder))
 
@@ -59,8 +59,9 @@ def locked_folder(options: Options, held: ExitStack) -> Path:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--output_dir {folder} is a file. Name a folder.")
     base = read_json(Path(options.model, "adapter_config.json").expanduser()).get("base_model_name_or_path")
-    inputs = [options.model, base, options.tokenizer, options.chat_template, *options.data, *options.eval_data]
-    for name in filter(None, [*inputs, options.resume_from_checkpoint * options.overwrite_output_dir]):
+    inputs = [options.model, base, options.tokenizer, options.chat_template, options.prompt_file]
+    inputs += [name.split("::")[0] for name in options.data + options.eval_data]
+    for name in filter(None, [*inputs, options.resume_from_checkpoint if options.overwrite_output_dir else ""]):
         source = Path(name).expanduser().resolve()
         if os.path.exists(source) and source.is_relative_to(folder.resolve()):
             top = source.relative_to(folder.resolve()).parts[:1]

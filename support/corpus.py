@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import UserError, cache, formats, log, sources
+from support import UserError, cache, chat, formats, log, sources
 from support.options import Options, cache_folder
 from support.tokenizer import Tokenizer
 
@@ -28,13 +28,6 @@ class Source:
     def column(self, name: str) -> np.ndarray:
         values = np.asarray(self.prepared.examples[name])
         return values if len(values) == len(self.kept) else values[self.kept]
-
-    def sequences(self, index: int, limit: int) -> list[formats.Sequence]:
-        """Of one row. A document may be of any length, so only `limit` tokens of it are read."""
-        if self.shape.kind != "text":
-            return self.prepared.example(index)
-        ids = self.document(index)[:limit]
-        return [formats.Sequence(ids, np.arange(len(ids)) > 0)]
 
     def document(self, index: int) -> np.ndarray:
         start, length, _ = self.prepared.sequences[index].item()
@@ -151,6 +144,13 @@ def hold_out(chosen: list[Source], options: Options) -> tuple[list[Source], list
     return training, evaluation
 
 
+def markers(chosen: list[Source], tokenizer: Tokenizer, options: Options) -> list[int]:
+    """The special tokens that the data relies on."""
+    has_template = any(formats.uses_template(source.shape, tokenizer, options) for source in chosen)
+    written = chat.marker_ids(tokenizer) if has_template else []
+    return written + [tokenizer.added[token] for token in options.add_special_tokens]
+
+
 def describe(source: Source, tokenizer: Tokenizer, options: Options) -> list[str]:
     prepared, lengths = source.prepared, source.column("tokens")
     ignored = f"; ignored keys: {', '.join(source.shape.ignored)}" if source.shape.ignored else ""
@@ -192,7 +192,7 @@ def report(training: list[Source], evaluation: list[Source], tokenizer: Tokenize
             lines += [f"{title} {first}", *rest]
     for source in training or evaluation:
         for index in source.kept[: options.show]:
-            for sequence in source.sequences(index, limit=options.max_seq_length or 0):
+            for sequence in source.prepared.example(index, limit=options.max_seq_length or 0):
                 side = f", {('chosen', 'rejected')[sequence.side]}" if source.shape.kind == "pairs" else ""
                 lines.append(f"--- {source.place(index)}{side}; targets are marked ---")
                 lines.append(with_targets_marked(sequence, tokenizer))
@@ -208,7 +208,7 @@ def dump(training: list[Source], evaluation: list[Source], path: Path, block: in
         for source in training:
             room = sys.maxsize if source.blocks[1] is None else source.blocks[1] * block + 1
             for index in source.kept:
-                for ids, weights, side in source.sequences(index, limit=room) if room > 1 else []:
+                for ids, weights, side in source.prepared.example(index, limit=room) if room > 1 else []:
                     room -= len(ids)
                     file.write(f'{{"row": {source.prepared.examples[index]["row"]}')
                     for key, values in (("input_ids", ids), ("labels", np.where(weights > 0, ids, np.int64(-100)))):

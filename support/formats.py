@@ -49,7 +49,7 @@ class Shape(NamedTuple):
 class Part(NamedTuple):
     text: Any  # a string, or a list of ids
     weight: Any = 0.0  # a number, or one for each id
-    join_texts: bool = False  # it continues other text, so the tokenizer must not put a space before it
+    joined: bool = False  # it continues other text, so the tokenizer must not put a space before it
     skip: int = 0  # leading ids that are there only as context
 
 
@@ -74,6 +74,7 @@ class Job:
     first: bool = True  # false in the later pieces of a text file
     last: bool = True
     notes: list[str] = field(default_factory=list)
+    drafts: list[Draft] = field(default_factory=list)
 
     def text(self, key: str) -> str:
         if not isinstance(value := self.row.get(key, ""), str | int | float):
@@ -83,9 +84,10 @@ class Job:
 
 def join_texts(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, bos: bool = True) -> Draft:
     """Texts and their weights, one after another; then the end token, unless the last one spells it."""
-    parts: list[Part] = []
+    parts, has_begun = list[Part](), not bos
     for text, weight in texts:
-        parts.append(Part(text, weight, not bos or any(part.text for part in parts[:2])))
+        parts.append(Part(text, weight, has_begun))
+        has_begun |= bool(text)
     if end and (text := parts[-1].text.rstrip()).endswith(job.tok.eos_token):
         parts[-1] = parts[-1]._replace(text=text.removesuffix(job.tok.eos_token))
     return Draft([*parts, Part([job.tok.eos_id], parts[-1].weight)] if end else parts, bos)
@@ -136,7 +138,7 @@ def conversation(job: Job, messages: list[chat.Message], start: int = 0) -> list
         end = template.end
         pieces = prompt.split(end) if template.splits else [prompt]
         texts = [end * (n > 0) + piece + end * (n < len(pieces) - 1) for n, piece in enumerate(pieces)]
-        parts = [Part(text, 0.0, False, min(n, 1)) for n, text in enumerate(texts)]
+        parts = [Part(text, skip=int(n > 0)) for n, text in enumerate(texts)]  # the piece before has that end token
         drafts.append(Draft([*parts, Part(reply, weight, True), Part([template.end_id], weight)], False))
         if limit and len(prompt) > 8 * limit and len(job.tok.encode(prompt)) > limit:
             break  # this turn cannot fit, so the later ones need not be rendered
@@ -333,7 +335,8 @@ def best_fit(value: Any, row: dict[str, Any], wanted: set[str]) -> tuple[str, se
 
 def detect(value: Any, options: Options) -> Shape:
     names, keys = renames(options), list(value) if isinstance(value, dict) else []
-    row = dict.fromkeys(read_keys(dict.fromkeys(keys, ""), names)) | read_keys(value, names)  # with its null keys
+    all_keys = read_keys(dict.fromkeys(keys, ""), names)  # those that are null in this row too
+    row = dict.fromkeys(all_keys) | read_keys(value, names)
     mapped = {known: yours for known, yours in names.items() if yours in row}
     name, used = "your own template", {key.lower() for key in FIELD.findall(options.data_formatter_template)}
     if options.data_formatter_template and not used:
@@ -370,7 +373,7 @@ def encode(rows: Iterable[Any], shape: Shape, tok: Tokenizer, options: Options) 
     listed = {*names.values(), *(key.strip().lower() for key in shape.ignored)}
     unread = {"system", "tools"} if not shape.chat and not shape.name.startswith("Alpaca") else set()
 
-    def drafted(source: Any) -> tuple[Job, list[Draft]]:
+    def drafted(source: Any) -> Job:
         row = read_keys(source.value, names)
         if (keys := tuple(row)) not in spellings:
             if missing := [key for key, name in spellings_in(needs, row).items() if not name]:
@@ -381,12 +384,13 @@ def encode(rows: Iterable[Any], shape: Shape, tok: Tokenizer, options: Options) 
         job = Job(known, shape, tok, options, source.first, source.last)
         others = row.keys() - listed - ({*taken.values()} - unread) if needs else ()  # the first row lacks these
         job.notes += [f"ignored the key '{key:.30}'" for key in sorted(others)[:3]]
-        return job, draft(job)
+        job.drafts = draft(job)
+        return job
 
     results = [attempt(drafted, source) for source in rows]
-    pending = [result for result in results if type(result) is tuple]
-    ids = tokenize((part for _, drafts in pending for draft in drafts for part in draft.parts), tok)
-    return [attempt(within_limits, *result, ids) if type(result) is tuple else result for result in results]
+    jobs = [result for result in results if isinstance(result, Job)]
+    ids = tokenize((part for job in jobs for draft in job.drafts for part in draft.parts), tok)
+    return [attempt(within_limits, result, ids) if isinstance(result, Job) else result for result in results]
 
 
 def attempt(step: Callable[..., Any], *arguments: Any) -> Any:
@@ -443,13 +447,13 @@ def add_turn(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) ->
     sequences.append(new)
 
 
-def within_limits(job: Job, drafts: list[Draft], known: dict[tuple[str, bool], list[int]]) -> Encoded:
+def within_limits(job: Job, known: dict[tuple[str, bool], list[int]]) -> Encoded:
     """A row's sequences, within the limits on length."""
     options, is_pair = job.options, job.shape.kind == "pairs"
     limit = options.max_seq_length if job.shape.kind != "text" else None
     sequences: list[Sequence] = []
     is_cut = False
-    for draft in drafts:
+    for draft in job.drafts:
         new = to_sequence(job, draft, known)
         if limit and len(new.ids) > limit:
             if options.overlong == "error":

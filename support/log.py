@@ -121,8 +121,11 @@ class Log(ExitStack):
             send(finite, step)
         if "loss" not in metrics or self.bar.disable or not sys.stdout.isatty():  # else the bar shows it
             shown = [f"{name} {value:{',.0f' if abs(value) > 999 else '.4g'}}" for name, value in metrics.items()]
-            with suppress(BrokenPipeError):  # Ctrl-C also ends `| tee`, and the save is still to come
-                say(f"step {step}/{self.steps}: {', '.join(shown)}")
+            self.say(f"step {step}/{self.steps}: {', '.join(shown)}")
+
+    def say(self, text: str) -> None:
+        with suppress(BrokenPipeError):  # Ctrl-C also ends `| tee`, and the save or the export is still to come
+            say(text)
 
     def advance(self, loss: float, speed: float) -> None:
         self.bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)

@@ -167,8 +167,8 @@ def check_weights(blueprint: Blueprint, parameters: Tensors) -> None:
     base = blueprint.origin.config["vocab_size"]
     for name, tensor in stored.items():
         shape, table = tuple(parameters[name].shape), name.split(".")[0] in ("embed", "head")
-        shorter = table and (name.endswith("rows") or base <= tensor.shape[0] <= shape[0])  # it is going to grow
-        if tensor.shape[shorter:] != shape[shorter:]:
+        may_grow = table and (name.endswith("rows") or base <= tensor.shape[0] <= shape[0])
+        if tensor.shape != shape and not (may_grow and tensor.shape[1:] == shape[1:]):
             raise UserError(f"{tensor.key} in {where} has the shape {tensor.shape}, but its config calls for {shape}.")
 
 
@@ -212,7 +212,8 @@ def export_dtype(blueprint: Blueprint, options: Options) -> torch.dtype:
 def stop_ids(origin: Origin, tok: Tokenizer) -> list[int]:
     """The tokenizer's and the template's end tokens, and those that the model came with."""
     given = read_json(origin.folder / "generation_config.json").get("eos_token_id", origin.config.get("eos_token_id"))
-    return list(dict.fromkeys([*chat.stop_ids(tok), *(given if isinstance(given, list) else [given or tok.eos_id])]))
+    own = given if isinstance(given, list) else [] if given is None else [given]
+    return list(dict.fromkeys([*chat.stop_ids(tok), *own]))
 
 
 def write_settings(folder: Path, blueprint: Blueprint, dtype: torch.dtype | None) -> None:
@@ -258,12 +259,12 @@ def write_adapter(folder: Path, blueprint: Blueprint, parameters: Tensors, optio
     targets = [peft_name(config, name) for name in blueprint.adapted]
     endings = tuple(dict.fromkeys(name.split(".")[-1] for name in targets))
     matrices = [name.removesuffix(".weight") for name in parameters if name.split(".")[-2] in MATRICES]
-    is_short = {m for m in matrices if f"{m}.weight" in parameters and stored_name(config, m).endswith(endings)}
+    by_ending = {m for m in matrices if f"{m}.weight" in parameters and stored_name(config, m).endswith(endings)}
     settings: dict[str, object] = {
         "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": origin.name,
         "revision": origin.revision or None, "r": options.lora_rank, "lora_alpha": options.lora_alpha,
         "lora_dropout": options.lora_dropout, "bias": "none", "fan_in_fan_out": config.transposed,
-        "target_modules": endings if is_short == set(blueprint.adapted) else targets, "inference_mode": True,
+        "target_modules": endings if by_ending == set(blueprint.adapted) else targets, "inference_mode": True,
         "modules_to_save": [peft_name(config, name) for name in unfrozen] or None,
     }  # fmt: skip
     if rows := {peft_name(config, table).split(".")[-1]: ids for table, ids in blueprint.rows.items()}:

@@ -138,9 +138,9 @@ HEADINGS = {  # by the first option under each
     "model": "Model", "data": "Data", "objective": "Recipe", "lora_rank": "LoRA", "device": "Hardware and memory",
     "output_dir": "Output", "prompt_file": "Sampling", "show": "Inspecting and generating",
 }  # fmt: skip
-BATCH = ("batch_size", "batch_tokens", "per_device_train_batch_size", "gradient_accumulation_steps")
+WHOLE_BATCH, PER_DEVICE = ("batch_size", "batch_tokens"), ("per_device_train_batch_size", "gradient_accumulation_steps")
 # What a resumed run must keep. The model, the data and the options that encode it are judged by what they hold.
-RECIPE = {"from_scratch", *between("objective", "device")} - {*BATCH[2:]}
+RECIPE = {"from_scratch", *between("objective", "device")} - {*PER_DEVICE}
 NAMES = {alias: name for name, option in FIELDS.items() for alias in (name, *option.metadata["aliases"])}
 # Other tools' spellings: name -> (the type of its value, the options that a value stands for).
 SPELLINGS: dict[str, tuple[Any, Any]] = {
@@ -190,8 +190,6 @@ def parse(arguments: list[str], demo: bool = True) -> Options:
             values.append(argument)
     config = read_config(Path(convert("config", str, flags.pop("config")))) if "config" in flags else {}
     given = to_fields(flags)
-    if sum(name in given for name in BATCH[:2]) + any(name in given for name in BATCH[2:]) > 1:
-        raise UserError("Give only one of --batch_size, --batch_tokens and --per_device_train_batch_size.")
     if demo and not any(chosen.get(name) for chosen in (config, given) for name in ("model", "data")):
         if not EXAMPLES.is_dir():
             raise UserError(f"The demo needs the folder {EXAMPLES}. Copy it too, or give --model and --data.")
@@ -201,7 +199,7 @@ def parse(arguments: list[str], demo: bool = True) -> Options:
 
 def override(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """`new` over `old`, less the old settings that say the same thing in another way."""
-    rivals = [(BATCH, BATCH[:2]), (BATCH[:2], BATCH[2:]), (("eval_data",), ("val_size",))]
+    rivals = [(WHOLE_BATCH + PER_DEVICE, WHOLE_BATCH), (WHOLE_BATCH, PER_DEVICE), (("eval_data",), ("val_size",))]
     rivals += [(("val_size",), ("eval_data",)), (("warmup_ratio",), ("warmup_steps",))]
     stale = {name for winners, losers in rivals if new.keys() & winners for name in losers}
     return {name: value for name, value in old.items() if name not in stale} | new
@@ -214,9 +212,11 @@ def read_config(path: Path) -> dict[str, Any]:
         config = tomllib.loads(path.read_text("utf-8-sig")) if path.suffix.lower() == ".toml" else read_json(path)
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}") from None
-    if "format_version" in config:  # a run.json: repeat that run, in a new folder
-        config = config["options"] | {"output_dir": "", "resume_from_checkpoint": "", "overwrite_output_dir": False}
-    return to_fields({name.replace("-", "_"): value for name, value in config.items() if value not in (None, [])})
+    if is_run := "format_version" in config:  # a run.json, or a checkpoint's state.json: repeat it, in a new folder
+        fresh = {"output_dir": "", "resume_from_checkpoint": "", "overwrite_output_dir": False}
+        config = config.get("run", config).get("options", {}) | fresh
+    given = {name.replace("-", "_"): value for name, value in config.items() if value not in (None, [])}
+    return to_fields({name: value for name, value in given.items() if not (is_run and name in PER_DEVICE)})
 
 
 def to_fields(raw: dict[str, Any]) -> dict[str, Any]:
@@ -240,6 +240,8 @@ def to_fields(raw: dict[str, Any]) -> dict[str, Any]:
         else:
             near = difflib.get_close_matches(name, [*NAMES, *SPELLINGS, "config"], n=1, cutoff=0.5)
             raise UserError(f"Unknown option --{name}. " + (f"Did you mean --{near[0]}?" if near else "See --help."))
+    if sum(name in named for name in WHOLE_BATCH) + any(name in named for name in PER_DEVICE) > 1:
+        raise UserError("Give only one of --batch_size, --batch_tokens and --per_device_train_batch_size.")
     return implied | named
 
 

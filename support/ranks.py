@@ -64,9 +64,8 @@ def catch_signals() -> list[int]:
             raise KeyboardInterrupt
         caught.append(number)
 
-    for name in ("SIGTERM", "SIGUSR1", "SIGINT"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), note)
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        signal.signal(number, note)
     return caught
 
 

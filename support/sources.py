@@ -35,10 +35,11 @@ SUFFIX = re.compile(rf"\.({KINDS.replace(', ', '|')})(\.gz)?$", re.I)
 NOT_DATA = re.compile(r"(readme|license)\.(md|txt)|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow", re.I)
 SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?![a-z])")
 HEADERS = "text prompt completion response instruction input output question answer context target chosen rejected"
+NO_DELIMITER = "\x1f"  # for a table of one column: a control character that no text has
 STARTS = {"utf-16": b"\xff\xfe|\xfe\xff", "utf-16-le": b"[^\0]\0.\0", "utf-16-be": b"\0[^\0]\0"}
 # A raw tab inside a string can only mean a tab, and NaN is how pandas writes a missing cell.
 JSON = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
-Values = Iterator[tuple[int, Any, int]]  # what a reader yields: line, value, size
+Values = Iterator[tuple[int, Any, int]]  # what a reader yields: line, value (None if it is over MAX_ROW), size
 
 
 class File(NamedTuple):
@@ -263,7 +264,7 @@ def read_json_lines(text: TextIO) -> Values:
     for number, line in enumerate(lines(text), 1):
         if (size := len(line.encode(errors="replace"))) > MAX_ROW or line.strip("\ufeff\x1a \t\n"):
             try:
-                yield number, size <= MAX_ROW and JSON.decode(line.lstrip("\ufeff").rstrip(", \n")), size
+                yield number, JSON.decode(line.lstrip("\ufeff").rstrip(", \n")) if size <= MAX_ROW else None, size
             except (ValueError, RecursionError) as error:
                 yield number, BadRow(json_problem(error)), size
 
@@ -280,7 +281,7 @@ def read_json_stream(text: str, rest: TextIO, array: bool) -> Values:
     while True:
         start = next(gap.finditer(text, at)).start()
         at, line = start, line + text.count("\n", at, start)
-        if array and text[at : at + 1] == "[]"[inside]:
+        if array and text[at : at + 1] == ("]" if inside else "["):
             at, inside = at + 1, not inside
             continue
         try:
@@ -300,7 +301,8 @@ def read_json_stream(text: str, rest: TextIO, array: bool) -> Values:
 def read_table(file: File, text: TextIO, options: Options, notes: Counter[str]) -> Values:
     csv.field_size_limit(MAX_ROW - 1)
     titles, dialect = find_header(text.read(BLOCK), "\t,;|" if container(file) == "tsv" else ",;\t|", options)
-    notes.update(f"read with {key} {value!r}" for key, value in dialect.items() if value not in (",", "\x1f", False))
+    usual = (",", NO_DELIMITER, False)
+    notes.update(f"read with {key} {value!r}" for key, value in dialect.items() if value not in usual)
     reader = csv.reader(source := lines(text), strict=True, **dialect)
     notes.update(f"skipped above the header: {title.strip():.60}" for title in islice(source, titles) if title.strip())
     names = [cell.strip() for cell in next(reader, [])]
@@ -335,10 +337,11 @@ def find_header(head: str, delimiters: str, options: Options) -> tuple[int, dict
         for index, (_, cells) in enumerate(records[:30]):
             names = [cell.strip(' "').lower() for cell in cells if cell.strip()]
             below = [len(other) == len(cells) > 1 for _, other in records[index + 1 :] if other]
-            score = (len(known & set(names)), round(sum(below) / max(len(below), 1)), min(len(names), 2), -index)
-            if len(names) > widest or score[0] > (widest > 1):
+            hits, fits_below = len(known & set(names)), round(sum(below) / max(len(below), 1))
+            if len(names) > widest or hits >= (2 if widest > 1 else 1):  # else it is a row under a header
+                score = hits, fits_below, min(len(names), 2), -index
                 spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]) and cells[0][:1] != " "
-                dialect = {"delimiter": delimiter if len(cells) > 1 else "\x1f", "skipinitialspace": spaced}
+                dialect = {"delimiter": delimiter if len(cells) > 1 else NO_DELIMITER, "skipinitialspace": spaced}
                 choices.append((score, records[index - 1][0] if index else 0, dialect))
             widest = max(widest, len(names))
     _, titles, dialect = max(choices, key=lambda choice: choice[0])
@@ -357,7 +360,7 @@ def read_arrow(file: File, head: bytes) -> Values:
         else:
             batches = need("pyarrow.parquet", file.name).ParquetFile(stream, buffer_size=BLOCK).iter_batches(64)
         for line, row in enumerate((batch.slice(at, 1) for batch in batches for at in range(len(batch))), 1):
-            yield line, (size := row.nbytes) <= MAX_ROW and without_nulls(row.to_pylist()[0]), size
+            yield line, without_nulls(row.to_pylist()[0]) if (size := row.nbytes) <= MAX_ROW else None, size
 
 
 def without_nulls(value: Any) -> Any:

@@ -50,23 +50,25 @@ def test_flex_equals_the_portable_back_end(dtype, settings):
         (EAGER, 1e-4),
         (EAGER | {"precision": "fp16", "ranks": 1}, 0.01),
         ({"device": "cuda", "precision": "bf16", "ranks": min(torch.cuda.device_count(), 2)}, 0.03),
+        ({"device": "cuda", "precision": "bf16", "gradient_checkpointing": True}, 0.03),
     ],
-    ids=["fp32", "fp16 under FSDP", "bf16, flex and compiled, under FSDP"],
+    ids=["fp32", "fp16 under FSDP", "bf16, flex and compiled, under FSDP", "the same, checkpointed and alone"],
 )
 def test_training_follows_the_cpu(tmp_path, on_cpu, settings, tolerance):
     common, wanted = on_cpu
     output = train(output_dir=tmp_path, **common, **settings).output
-    assert "Flex attention fails" not in output
+    assert "fails here" not in output
     for key in ("loss", "eval_loss"):
         assert logged(tmp_path, key) == pytest.approx(logged(wanted, key), abs=tolerance)
 
 
-def test_lora_dpo_samples_and_resumes_over_nccl(tmp_path, on_cpu, pairs):
+@pytest.mark.parametrize("kernels", [EAGER, {"device": "cuda"}], ids=["eager", "flex and compiled"])
+def test_lora_dpo_samples_and_resumes_over_nccl(tmp_path, on_cpu, pairs, kernels):
     (tmp_path / "prompts.txt").write_text("one\nanother one\n")
-    common = on_cpu[0] | EAGER | {"data": pairs, "lora_rank": 4, "add_special_tokens": "<x>", "precision": "bf16"}
+    common = on_cpu[0] | kernels | {"data": pairs, "lora_rank": 4, "add_special_tokens": "<x>", "precision": "bf16"}
     common |= {"prompt_file": tmp_path / "prompts.txt", "prompt_tokens": 4, "save_steps": 2, "ranks": 1}
-    train(output_dir=tmp_path / "whole", **common)
+    assert "fails here" not in train(output_dir=tmp_path / "whole", **common).output
     start = shutil.copytree(tmp_path / "whole" / "checkpoint-2", tmp_path / "start")
     train(output_dir=tmp_path / "resumed", resume_from_checkpoint=start, **common)
-    assert logged(tmp_path / "whole")[0] == pytest.approx(0.6931, abs=1e-3)
+    assert logged(tmp_path / "whole")[0] == pytest.approx(0.6931, abs=1e-3 if kernels is EAGER else 0.01)  # two graphs
     torch.testing.assert_close(weights_in(tmp_path / "resumed"), weights_in(tmp_path / "whole"), atol=1e-4, rtol=0)

@@ -49,7 +49,27 @@ def test_fifty_steps_of_varied_lengths_compile_a_few_whole_graphs(tmp_path, monk
             torch.testing.assert_close(*([p.grad for p in one[0].parameters()] for one in (compiled, eager)))
             warm = counter.frame_count
     losses.compiled_cross_entropy.cache_clear()
-    assert 3 <= warm == counter.frame_count <= 12
+    assert 3 <= warm == counter.frame_count <= 5  # under LoRA the first block has halves of its own
+
+
+def as_on_a_gpu():
+    """Trace as for a GPU, but generate no code; and try the longest example first, as only a GPU run does."""
+    torch.compile, begin = partial(torch.compile, backend="aot_eager"), train.train
+
+    def tried_first(run, *more):
+        train.try_longest_example(run, SimpleNamespace(scale=lambda loss: loss))
+        return begin(run, *more)
+
+    train.train = tried_first
+
+
+def test_compiled_checkpointed_and_sharded_blocks_train_as_eager_ones_do(tmp_path, llama, rows):
+    recipe = {"model": llama, "data": rows, "batch_size": 5, "learning_rate": 1e-3, "logging_steps": 1, "val_size": 1}
+    fast = {"compile": True, "gradient_checkpointing": True, "ranks": 2, "before": as_on_a_gpu}
+    assert "attention, compiled" in tiny.train(output_dir=tmp_path / "fast", **recipe, **fast).output
+    tiny.train(output_dir=tmp_path / "plain", **recipe)
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert tiny.logged(tmp_path / "fast", key) == pytest.approx(tiny.logged(tmp_path / "plain", key), rel=1e-4)
 
 
 @pytest.mark.parametrize("objective", ["sft", "dpo", "orpo"])

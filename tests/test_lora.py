@@ -124,7 +124,14 @@ def test_modules_to_save_keeps_a_tied_head_tied(tmp_path, llama, rows):
     assert tiny.loaded(tmp_path / "adapter")[0].head is None
 
 
-def test_only_never_trained_template_tokens_get_rows(tmp_path):
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        ({"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}, {}),
+        ({"instruction": "hi", "output": "ho"}, {"chat_template": "chatml"}),
+    ],
+)
+def test_only_never_trained_template_tokens_get_rows(tmp_path, row, settings):
     from tokenizers import Tokenizer
 
     source = tiny.make_model(tmp_path / "source", vocab_size=260)
@@ -134,8 +141,8 @@ def test_only_never_trained_template_tokens_get_rows(tmp_path):
     head = weights_in(source)["lm_head.weight"].clone()
     head[258] = head[259] + 1e-3  # what pre-training makes of two tokens that it never sees
     edit_weights(source, {"lm_head.weight": head})
-    chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
-    train(model=source, data=tiny.write_rows(tmp_path / "chat.jsonl", [chat]), output_dir=tmp_path / "out", **LORA)
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [row])
+    train(model=source, data=data, output_dir=tmp_path / "out", **LORA, **settings)
     before, after = weights_in(source), weights_in(tmp_path / "out")
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         assert (before[name] != after[name]).any(1).nonzero().flatten().tolist() == [258]

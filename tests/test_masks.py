@@ -146,7 +146,7 @@ def test_chunks_of_logits_give_the_whole_matrixs_gradients(tmp_path, monkeypatch
         sizes.append(len(logits))
         return losses.cross_entropy(logits, targets[part])
 
-    wanted = (torch.nn.functional.cross_entropy(head.logits(hidden), targets, reduction="none") * weights).sum()
+    wanted = (torch.nn.functional.cross_entropy(head(hidden), targets, reduction="none") * weights).sum()
     if anticipated:
         got = losses.weighted_sum(head, hidden, score, weights)
     else:

@@ -145,6 +145,15 @@ def test_run_json_gives_the_same_options_and_a_new_folder(tmp_path):
     assert parse(["--config", str(tmp_path / "run.json")]) == given(line)
 
 
+def test_a_run_keeps_its_whole_batch_and_a_config_may_name_only_one(tmp_path):
+    options = asdict(given("--per_device_train_batch_size 2")) | {"batch_size": 16}
+    (tmp_path / "state.json").write_text(json.dumps({"format_version": 1, "run": {"options": options}}))
+    assert parse(["--config", str(tmp_path / "state.json")]) == given("--batch_size 16")
+    (tmp_path / "two.toml").write_text("batch_size = 4\nbatch_tokens = 99\n")
+    with pytest.raises(UserError, match="only one of"):
+        given("--config", tmp_path / "two.toml")
+
+
 def test_help_names_every_spelling(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["train.py", "--no_such_option", "-h"])
     with pytest.raises(SystemExit, match="0"):

@@ -190,5 +190,5 @@ def logits_of(decoder, sequences):
 
     forest = masks.lay_out([np.array(ids) for ids in sequences])
     inputs = map(torch.from_numpy, (forest.tokens, forest.position, np.concatenate(forest.paths)))
-    logits = decoder(*inputs, masks.portable(forest, torch.device("cpu")), lambda head, hidden: head.logits(hidden))
+    logits = decoder(*inputs, masks.portable(forest, torch.device("cpu")), lambda head, hidden: head(hidden))
     return logits.split([len(ids) for ids in sequences])
