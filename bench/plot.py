@@ -1,0 +1,34 @@
+"""Draw docs/speed.png from the first table of docs/benchmarks.md, so that the figures stand in one place.
+
+python bench/plot.py
+"""
+
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+
+
+def main() -> None:
+    table = re.findall(r"(?m)(?:^\|.*\n)+", (DOCS / "benchmarks.md").read_text())[0]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+    names, ours, theirs, ratios = list(zip(*rows))[:4]
+    figure = Figure((7.5, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="tokens per second: SmolLM2-135M on 2 CPU cores, in fp32")
+    places = range(len(rows))
+    bars = axes.barh([y - 0.2 for y in places], list(map(float, ours)), 0.4, color="#1f6fb2", label="plaintune")
+    axes.bar_label(bars, [f"{speed}  ({ratio})" for speed, ratio in zip(ours, ratios)], padding=3)
+    bars = axes.barh([y + 0.2 for y in places], list(map(float, theirs)), 0.4, color="#b0b0b0", label="TRL at its best")
+    axes.bar_label(bars, padding=3)
+    axes.set_yticks(places, names)
+    axes.invert_yaxis()
+    axes.margins(x=0.18)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(DOCS / "speed.png", dpi=100)
+
+
+if __name__ == "__main__":
+    main()
