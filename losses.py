@@ -123,8 +123,8 @@ def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None 
     cast = {name: parameter.detach().to(hidden.dtype).requires_grad_() for name, parameter in trainable(head).items()}
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
-        chunk = hidden[part].detach().requires_grad_(weights is not None)
         with torch.set_grad_enabled(weights is not None), autocast(hidden.dtype, hidden.device):
+            chunk = hidden.detach().requires_grad_()[part]
             values = score(torch.func.functional_call(head, cast, chunk), part)
         scores.append(values.detach())
         if weights is not None:
