@@ -52,20 +52,13 @@ def test_fifty_steps_of_varied_lengths_compile_a_few_whole_graphs(tmp_path, monk
     assert 3 <= warm == counter.frame_count <= 5  # under LoRA the first block has halves of its own
 
 
-def as_on_a_gpu():
-    """Trace as for a GPU, but generate no code; and try the longest example first, as only a GPU run does."""
-    torch.compile, begin = partial(torch.compile, backend="aot_eager"), train.train
-
-    def tried_first(run, *more):
-        train.try_longest_example(run, SimpleNamespace(scale=lambda loss: loss))
-        return begin(run, *more)
-
-    train.train = tried_first
+def trace_only():
+    torch.compile = partial(torch.compile, backend="aot_eager")
 
 
 def test_compiled_checkpointed_and_sharded_blocks_train_as_eager_ones_do(tmp_path, llama, rows):
     recipe = {"model": llama, "data": rows, "batch_size": 5, "learning_rate": 1e-3, "logging_steps": 1, "val_size": 1}
-    fast = {"compile": True, "gradient_checkpointing": True, "ranks": 2, "before": as_on_a_gpu}
+    fast = {"compile": True, "gradient_checkpointing": True, "ranks": 2, "before": trace_only}
     assert "attention, compiled" in tiny.train(output_dir=tmp_path / "fast", **recipe, **fast).output
     tiny.train(output_dir=tmp_path / "plain", **recipe)
     for key in ("loss", "grad_norm", "eval_loss"):

@@ -250,7 +250,8 @@ def rehearse_on_the_cpu():
     import train as script
 
     loop = script.train
-    script.train = lambda run, *rest: script.rehearse(run, torch.amp.GradScaler(enabled=False)) or loop(run, *rest)
+    scaler = torch.amp.GradScaler(enabled=False)
+    script.train = lambda run, *rest: script.try_longest_example(run, scaler) or loop(run, *rest)
 
 
 def test_rehearsing_the_longest_example_changes_nothing(tmp_path, llama, rows, alone):
