@@ -60,7 +60,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._inductor import config
 
     config.triton.mix_order_reduction = False  # it compiles the norms again whenever a length crosses a threshold
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # a checkpointed block must be recomputed by the same graph
+    # A checkpointed block must be recomputed by the graph that ran it.
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     graph = torch.compile(function, fullgraph=True)
 
     def call(*inputs: Any) -> Any:
