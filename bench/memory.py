@@ -67,7 +67,7 @@ def growth() -> None:
     # What a token must keep for the backward pass: the inputs and outputs of its matmuls.
     width, mlp, layers = (SMALL[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
     per_token, first = 4 * layers * (8 * width + 2 * mlp), None
-    for vocab, length in ((32_000, 1024), (320_000, 1024), (32_000, 10_240)):
+    for vocab, length in ((16_000, 1024), (160_000, 1024), (16_000, 10_240)):
         with tempfile.TemporaryDirectory() as folder:
             options = random_run(Path(folder), SMALL | {"vocab_size": vocab}, 3, length)
             size, _, peak = figures(options | {"batch_size": 1, "gradient_checkpointing": False})

@@ -30,8 +30,8 @@ def sizes(parameters: Any) -> Sizes:
 
 
 def chunk_size(vocab: int, device: torch.device) -> int:
-    """Targets whose logits are held at once. So memory is bounded, whatever the vocabulary and the sequence length."""
-    return max((2**28 if device.type == "cuda" else 2**24) // vocab, 16)
+    """Targets whose logits are held at once. Each chunk passes over the whole head, so very few would be slow."""
+    return max((2**28 if device.type == "cuda" else 2**24) // vocab, 128)
 
 
 def bytes_needed(model: Any, options: Options, device: torch.device, tokens: int, sharded: bool) -> tuple[float, float]:
