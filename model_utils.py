@@ -38,7 +38,8 @@ def choose_hardware(options: Options) -> tuple[torch.device, Options]:
         best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     else:  # emulated bf16 is tens of times slower than fp32
         best = "bf16" if kind == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
-        budget.keep_freed_memory()
+        if not torch.distributed.is_initialized():  # FSDP's buffers would fragment the heap, far past the estimate
+            budget.keep_freed_memory()
     agreed = ranks.gather(best)
     shard_size = options.shard_size or ranks.per_node()
     if ranks.size() % shard_size:

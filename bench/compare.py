@@ -5,8 +5,8 @@ python bench/compare.py --data DIR [--workloads full lora ...] [--steps 6] [--qu
 DIR holds gsm8k_train.jsonl, gsm8k_pairs.jsonl, tool_calls.jsonl and wikitext2_valid.txt under bench/, and
 templates/qwen2.5.jinja. Speed is the examples' own tokens over the second half of the steps; the first warms up.
 
-A setting of TRL's is `default`, or a micro-batch size and any of these words: grouped (by length), packed, compiled,
-checkpointed, and allocator (the malloc settings that plaintune makes for itself).
+A setting of TRL's is `default`, or a micro-batch size and any of these words: grouped (by length), packed (its
+padding_free, which keeps the steps the same), compiled, checkpointed, and allocator (plaintune's malloc settings).
 """
 
 import argparse
@@ -27,9 +27,9 @@ from support.options import before_torch, parse  # noqa: E402
 
 WORKLOADS: dict[str, dict[str, Any]] = {  # with the TRL settings that --quick tries
     "full": {"data": "bench/gsm8k_train.jsonl", "quick": "default,8,1,2 grouped,4 packed,1 compiled,1 allocator"},
-    "lora": {"data": "bench/gsm8k_train.jsonl", "lora_rank": 8, "quick": "default,1,2 grouped"},
-    "tools": {"data": "bench/tool_calls.jsonl", "chat_template": "templates/qwen2.5.jinja", "quick": "default,1,4"},
-    "dpo": {"data": "bench/gsm8k_pairs.jsonl", "objective": "dpo", "quick": "default,1"},
+    "lora": {"data": "bench/gsm8k_train.jsonl", "lora_rank": 8, "quick": "default,1,2 grouped,1 allocator"},
+    "tools": {"data": "bench/tool_calls.jsonl", "chat_template": "templates/qwen2.5.jinja", "quick": "1,4 grouped"},
+    "dpo": {"data": "bench/gsm8k_pairs.jsonl", "objective": "dpo", "quick": "1"},
     "text": {"data": "bench/wikitext2_valid.txt", "batch_size": 2, "max_seq_length": 1024, "quick": "default,1"},
 }
 SETTINGS = "default,8,1,2 grouped,4 grouped,2 packed,4 packed,8 packed,1 compiled,1 allocator,2 grouped allocator"
@@ -193,10 +193,10 @@ def compare(name: str, job: dict[str, Any], settings: list[str], rate: float = 0
             except subprocess.CalledProcessError:
                 if role == "ours":
                     raise
-    mine, rate = results["plaintune"], fmean(rates)
+    mine, rate = results["plaintune"], max(rates)
     seconds = fmean(result["seconds"] for title, result in results.items() if runs[title][0] == "ours")
     tolerance = 2e-3 if job["options"]["precision"] == "fp32" else 0.03  # LoRA's first adapters differ
-    spread = f"{min(rates) / 1e9:,.0f} to {max(rates) / 1e9:,.0f}"
+    spread = f"the best sample; the worst was {min(rates) / 1e9:,.0f}"
     print(f"\n{name} ({mine['kernels']}): matmul rate {rate / 1e9:,.0f} GFLOP/s ({spread})")
     print("| | tokens/s | plaintune is | peak MiB | s to first step | share of matmul rate | first, last loss |")
     print("|---|---|---|---|---|---|---|")

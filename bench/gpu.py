@@ -66,7 +66,7 @@ def main() -> None:
         sys.exit("There is no CUDA device. --rehearse tries this script on a CPU.")
     device, length = (torch.device("cpu"), 64) if arguments.rehearse else (torch.device("cuda"), 4096)
     pytest = [sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py", *(["-n", "4"] if find_spec("xdist") else [])]
-    tests = subprocess.Popen(pytest, cwd=ROOT) if "tests" in arguments.only else None
+    tests = subprocess.Popen(pytest, cwd=ROOT) if "tests" in arguments.only and device.type == "cuda" else None
     with tempfile.TemporaryDirectory() as root:
         folders = {name: Path(root, name) for name in OPTIONS if name in arguments.only}
         for name, folder in folders.items():  # while the tests run

@@ -20,7 +20,9 @@ def main() -> None:
     places = range(len(rows))
     bars = axes.barh([y - 0.2 for y in places], list(map(float, ours)), 0.4, color="#1f6fb2", label="plaintune")
     axes.bar_label(bars, [f"{speed}  ({ratio})" for speed, ratio in zip(ours, ratios)], padding=3)
-    bars = axes.barh([y + 0.2 for y in places], list(map(float, theirs)), 0.4, color="#b0b0b0", label="TRL at its best")
+    bars = axes.barh(
+        [y + 0.2 for y in places], list(map(float, theirs)), 0.4, color="#b0b0b0", label="TRL, best setting tried"
+    )
     axes.bar_label(bars, padding=3)
     axes.set_yticks(places, names)
     axes.invert_yaxis()

@@ -1,5 +1,6 @@
 """What --model names: a folder or a hub id, holding a model, or a peft adapter and so its base model too."""
 
+import gc
 import os
 import re
 import sys
@@ -51,6 +52,8 @@ def fetch(name: str, revision: str, weights: bool) -> Path:
             found = snapshot_download(name, revision=revision or None, allow_patterns=wanted, ignore_patterns="*/*")
             if any(next(Path(found).glob(pattern), None) for pattern in patterns):
                 break
+        if weights and is_watched:
+            gc.collect()  # the hub's progress bars close only when they are collected
         return Path(found)
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
