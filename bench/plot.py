@@ -15,7 +15,7 @@ def main() -> None:
     table = re.findall(r"(?m)(?:^\|.*\n)+", (DOCS / "benchmarks.md").read_text())[0]
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
     names, ours, theirs, ratios = list(zip(*rows))[:4]
-    figure = Figure((7.5, 3.2), layout="constrained")
+    figure = Figure((8, 4.4), layout="constrained")
     axes = figure.add_subplot(xlabel="tokens per second: SmolLM2-135M on 2 CPU cores, in fp32")
     places = range(len(rows))
     bars = axes.barh([y - 0.2 for y in places], list(map(float, ours)), 0.4, color="#1f6fb2", label="plaintune")
@@ -26,7 +26,7 @@ def main() -> None:
     axes.bar_label(bars, padding=3)
     axes.set_yticks(places, names)
     axes.invert_yaxis()
-    axes.margins(x=0.18)
+    axes.margins(x=0.22)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(DOCS / "speed.png", dpi=100)
