@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, TemperatureLogitsWarper, TopKLogitsWarpe
 
 import generate
 import tiny
+from support import model_files
 from support.options import Options
 
 PROMPTS = [[5, tiny.EOS, 7], list(range(30, 47)), [9], [tiny.EOS] * 4]
@@ -78,3 +79,9 @@ def test_a_base_model_learns_to_chat_and_to_stop(tmp_path, llama):
     reply = tiny.oracle(out).generate(**inputs, max_new_tokens=30)[0, inputs["input_ids"].shape[1] :]
     assert tok.decode(reply) == "héllo<|im_end|>"
     assert "no chat template" in tiny.run("generate", model=llama, prompt="hi", chat=True, status=2).output
+
+
+def test_the_models_own_end_token_stops_a_reply_even_with_the_id_zero(tmp_path):
+    model = tiny.make_model(tmp_path, eos_token_id=0)
+    blueprint = tiny.loaded(model)[1]
+    assert model_files.stop_ids(blueprint.origin, blueprint.tokenizer) == [tiny.EOS, 0]
