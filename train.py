@@ -181,9 +181,9 @@ def accumulate(run: Run, batches: list[data.Batch], totals: data.Totals, scaler:
         with model_utils.autocast(run.model.dtype, run.device):
             figures = run.forward(batch, losses.objective, totals, run.options)
         scaler.scale(figures["loss"] * ranks.size()).backward()  # FSDP averages over ranks, and a sum is wanted
-        flops = budget.flops(run.model, len(batch.tokens), len(batch.targets), batch.keys_seen)
-        results.append({name: value.detach() for name, value in figures.items()} | {"flops": flops})
-    return sum_over_batches(results)
+        results.append({name: value.detach() for name, value in figures.items()})
+    work = np.sum([(len(batch.tokens), len(batch.targets), batch.keys_seen) for batch in batches], axis=0)
+    return sum_over_batches(results) | {"flops": budget.flops(run.model, *work.tolist())}
 
 
 def try_longest_example(run: Run, scaler: Any) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from support import VERSION, UserError, log, ranks, read_json, weights, write_json
+from support import VERSION, UserError, corpus, log, ranks, read_json, weights, write_json
 from support.options import PER_DEVICE, RECIPE, Options, between
 from support.weights import Tensors
 
@@ -60,7 +60,7 @@ def locked_folder(options: Options, held: ExitStack) -> Path:
         raise UserError(f"--output_dir {folder} is a file. Name a folder.")
     base = read_json(Path(options.model, "adapter_config.json").expanduser()).get("base_model_name_or_path")
     inputs = [options.model, base, options.tokenizer, options.chat_template, options.prompt_file]
-    inputs += [name.split("::")[0] for name in options.data + options.eval_data]
+    inputs += [corpus.split_repeat(name)[0] for name in options.data + options.eval_data]
     for name in filter(None, [*inputs, options.resume_from_checkpoint if options.overwrite_output_dir else ""]):
         source = Path(name).expanduser().resolve()
         if os.path.exists(source) and source.is_relative_to(folder.resolve()):
