@@ -5,13 +5,16 @@ WORKERS ?= 2
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint packaging/constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/has-base
 	$(BIN)/python train.py $(ARGS)
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+test-all: $(VENV)/has-test
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "" $(ARGS)
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check

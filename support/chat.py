@@ -158,7 +158,7 @@ class Template:
         self.trailer = tail[tail.index(self.end) :] if ends else tail[len(tail.rstrip()) :]
         self.end_id, self.stops = tok.added[self.end], (self.end, tok.eos_token)
         # Whether text can be cut at the end-of-turn token and encoded piece by piece, with the same result.
-        self.splits = tok.backend.encode(f"{self.end}a{self.end}").ids.count(self.end_id) == 2
+        self.splits = tok.encode(f"{self.end}a{self.end}").count(self.end_id) == 2
 
         turns = prompt + whole + self.attempt(["system", "user", "assistant", "user"])
         tools = self.attempt(["user", "call", "tool"])
@@ -278,7 +278,7 @@ def prompt_ids(tok: Tokenizer, row: Any) -> tuple[list[int], int]:
         raise BadRow("a chat needs messages, with one to reply to")
     messages, tools, count = template(tok).escaped(messages, read_tools(row.get("tools")))
     text = template(tok).prompt(messages, tools, [])
-    return tok.variant(False, count > 0).encode(text, add_special_tokens=False).ids, count
+    return tok.encode_parts([text], escaped=count > 0)[0], count
 
 
 def stop_ids(tok: Tokenizer) -> list[int]:

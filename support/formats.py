@@ -408,11 +408,10 @@ def tokenize(parts: Iterable[Part], tok: Tokenizer) -> dict[tuple[str, bool], li
     groups: dict[Any, list[tuple[str, bool]]] = {}
     for text, is_joined in {(part.text, part.joined) for part in parts if isinstance(part.text, str)}:
         if is_unicode(text):
-            groups.setdefault(tok.variant(is_joined, ESCAPE in text), []).append((text, is_joined))
+            groups.setdefault((is_joined, ESCAPE in text), []).append((text, is_joined))
     ids = {}
-    for backend, keys in groups.items():
-        encodings = backend.encode_batch_fast([text for text, _ in keys], add_special_tokens=False)
-        ids.update({key: encoding.ids for key, encoding in zip(keys, encodings)})
+    for (is_joined, is_escaped), keys in groups.items():
+        ids.update(zip(keys, tok.encode_parts([text for text, _ in keys], is_joined, is_escaped)))
     return ids
 
 

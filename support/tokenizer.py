@@ -1,18 +1,24 @@
-"""A model's tokenizer: `tokenizers`, plus the special tokens and the chat template that are kept beside it."""
+"""A model's tokenizer: tokenizer.json, plus the special tokens and the chat template that are kept beside it.
+
+`tokenizers` 0.2x and 1.x encode alike, but 1.x saves a format that 0.2x, and so `transformers`, cannot read. So every
+change is made to the file's own JSON, the *spec*, and that is what the export gets. The library only encodes and
+decodes. `_backend_of`, `_added_tokens_of` and `_encode_batch` hold all that differs between its two versions.
+"""
 
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 
 from support import UserError, read_json, write_json
 from support.options import Options
+
+Spec = dict[str, Any]  # the contents of a tokenizer.json
 
 END = "<|endoftext|>"
 CHATML = r"""{% if tools %}{{ '<|im_start|>system\n<tools>\n' + tools | tojson + '\n</tools><|im_end|>\n' }}{% endif %}
@@ -25,10 +31,36 @@ RESERVED = re.compile(r"[<\[]\|?(reserved|unused|control|dummy|placeholder|extra
 NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 ESCAPE = "\ufdd0\ufdd1"  # Unicode noncharacters. Put inside a token's spelling, they keep it plain text: see `variant`
 
+_IS_VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
+_SPECIAL = dict.fromkeys(_FLAGS, False) | {"special": True}
+
+
+def _backend_of(spec: Spec) -> Any:
+    """The library's object that encodes and decodes."""
+    backend: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    return backend.compile() if _IS_VERSION_1 else backend
+
+
+def _added_tokens_of(backend: Any) -> list[dict[str, Any]]:
+    """As a spec lists them. The library numbers added tokens by itself, so its ids count, and not the file's."""
+    by_id = backend.added_tokens if _IS_VERSION_1 else backend.get_added_tokens_decoder()
+    entries = []
+    for token_id, token in sorted(by_id.items()):
+        flags = {flag: getattr(token, flag) for flag in _FLAGS}
+        entries.append({"id": token_id, "content": token.content, **flags})
+    return entries
+
+
+def _encode_batch(backend: Any, texts: list[str]) -> list[list[int]]:
+    # In 0.2x it is the `_fast` method that leaves out the offsets, which nothing here needs.
+    encode = backend.encode_batch if _IS_VERSION_1 else backend.encode_batch_fast
+    return [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
+
 
 @dataclass(eq=False)
 class Tokenizer:
-    backend: Any  # a tokenizers.Tokenizer
+    backend: Any  # what `tokenizers` made of the spec
     named: dict[str, str]  # "eos_token" and its kin, as templates and tokenizer_config.json name them
     template: str = ""
     settings: dict[str, Any] = field(default_factory=dict)  # what else the export's tokenizer_config.json keeps
@@ -36,45 +68,58 @@ class Tokenizer:
     pieces: bytes = b""  # SentencePiece's tokenizer.model, which is only passed on
     new_ids: list[int] = field(default_factory=list)  # their embedding rows are yet to be initialised
     memo: dict[Any, Any] = field(default_factory=dict)  # whatever is derived from the vocabulary or the template
+    spec: Spec = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         self.memo.clear()
+        self.spec = self.spec or json.loads(self.backend.to_str())
+        self.spec["added_tokens"] = _added_tokens_of(self.backend)
+
         self.size = max(self.backend.get_vocab().values()) + 1
-        added = sorted(self.backend.get_added_tokens_decoder().items())
-        self.added = {token.content: index for index, token in added}
-        self.special = {token.content: index for index, token in added if token.special}
+        self.added = {token["content"]: token["id"] for token in self.spec["added_tokens"]}
+        self.special = {token["content"]: token["id"] for token in self.spec["added_tokens"] if token["special"]}
         self.eos_token = self.named["eos_token"]
         self.eos_id: int = self.backend.token_to_id(self.eos_token)
         self.pad_id: int = self.backend.token_to_id(self.named["pad_token"])
-        probe = self.backend.encode("a")
-        self.prefix: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]  # BOS, if the tokenizer adds it
+        self.prefix = _leading_ids(self.backend)  # BOS, if the tokenizer adds it
+
+    def _change(self, **changes: Any) -> None:
+        self.spec = self.spec | changes
+        self.backend = _backend_of(self.spec)
+        self.__post_init__()
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt, with BOS once if the tokenizer adds one."""
-        return self.opened(self.backend.encode(text, add_special_tokens=False).ids)
+        [ids] = _encode_batch(self.backend, [text])
+        return self.opened(ids)
+
+    def encode_parts(self, texts: list[str], joined: bool = False, escaped: bool = False) -> list[list[int]]:
+        """The ids of each text, on all cores and with no BOS. `variant` explains the two flags."""
+        return _encode_batch(self.variant(joined, escaped), texts)
 
     def opened(self, ids: list[int]) -> list[int]:
-        return ids if ids[: len(self.prefix)] == self.prefix else self.prefix + ids
+        has_prefix = ids[: len(self.prefix)] == self.prefix
+        return ids if has_prefix else self.prefix + ids
 
-    def decode(self, ids: Any, after: Any = ()) -> str:
+    def decode(self, ids: Iterable[int], after: Iterable[int] = ()) -> str:
         """Decoded alone, a continuation may lose its first space, so `after` takes the ids that it follows."""
-        before, decode = [*map(int, after)], partial(self.backend.decode, skip_special_tokens=False)
-        return decode([*before, *map(int, ids)]).removeprefix(decode(before))
+        before = list(map(int, after))
+        whole = self.backend.decode(before + list(map(int, ids)), skip_special_tokens=False)
+        return whole.removeprefix(self.backend.decode(before, skip_special_tokens=False))
 
-    def variant(self, joined: bool, escaped: bool) -> tokenizers.Tokenizer:
-        """`joined` is for text that continues other text, and so must not be given a leading space.
+    def variant(self, joined: bool, escaped: bool) -> Any:
+        """A backend for text that needs other rules.
 
+        `joined` is for text that continues other text, and so must not be given a leading space.
         `escaped` deletes ESCAPE after the added tokens have been matched, so a token that it broke up stays text.
         """
         if (joined, escaped) not in self.memo:
-            spec = json.loads(self.backend.to_str())
-            changes = {key: unprefixed(spec[key]) if joined else spec[key] for key in ("normalizer", "pre_tokenizer")}
+            spec = self.spec
+            if joined:
+                spec = _without_leading_space(spec)
             if escaped:
-                steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}, changes["normalizer"]]
-                changes["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
-                changes["added_tokens"] = [token | {"normalized": False} for token in spec["added_tokens"]]
-            same = all(spec[key] == value for key, value in changes.items())
-            self.memo[joined, escaped] = self.backend if same else self.backend.from_str(json.dumps(spec | changes))
+                spec = _deleting_escapes(spec)
+            self.memo[joined, escaped] = self.backend if spec == self.spec else _backend_of(spec)
         return self.memo[joined, escaped]
 
     def add(self, tokens: list[str]) -> None:
@@ -83,116 +128,209 @@ class Tokenizer:
             raise UserError("A special token cannot be empty, or only whitespace.")
         wanted = [token for token in dict.fromkeys(tokens) if token not in self.special]
         new = [token for token in wanted if self.backend.token_to_id(token) is None]
-        in_use = " ".join([self.template, *self.named.values(), *tokens, self.decode(self.new_ids)])
-        slots = [name for name in self.added if RESERVED.fullmatch(name) and name not in in_use]
-        if new and slots and self.reuse_reserved:
-            self.backend = renamed(self.backend, dict(zip(slots, new)))
-        self.backend.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in wanted])
-        self.new_ids = sorted({*self.new_ids, *(self.backend.token_to_id(token) for token in new)})
-        self.__post_init__()
+
+        if wanted:
+            in_use = " ".join([self.template, *self.named.values(), *tokens, self.decode(self.new_ids)])
+            slots = [name for name in self.added if RESERVED.fullmatch(name) and name not in in_use]
+            renames = dict(zip(slots, new)) if self.reuse_reserved else {}
+            spec = _with_tokens_renamed(self.spec, renames)
+            self._change(**_with_added_tokens(spec, [{"content": token, **_SPECIAL} for token in wanted]))
+
+        self.new_ids = sorted({*self.new_ids, *map(self.backend.token_to_id, new)})
+        self.memo.clear()
 
     def use_chatml(self) -> None:
         # Models that are trained with a BOS need it, and `apply_chat_template` adds none of its own.
-        opener = "".join(self.backend.id_to_token(index) for index in self.prefix)
-        self.template = ("{{ " + json.dumps(opener) + " }}" if opener else "") + CHATML
+        opener = "".join(map(self.backend.id_to_token, self.prefix))
+        self.template = CHATML
+        if opener:
+            self.template = "{{ " + json.dumps(opener) + " }}" + CHATML
         self.add(["<|im_start|>", "<|im_end|>"])
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(repr((self.backend.to_str(), self.named, self.template)).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([self.spec, self.named, self.template]).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
-        """The generic class is named, since a family's own class may rebuild parts of tokenizer.json in its own way."""
-        spec = json.loads(self.backend.to_str())
-        if (merges := spec["model"].get("merges")) and not any(" " in part for pair in merges for part in pair):
-            spec["model"]["merges"] = [" ".join(pair) for pair in merges]  # `tokenizers` before 0.20 reads only this
-        (folder / "tokenizer.json").write_text(json.dumps(spec, ensure_ascii=False), encoding="utf-8")
-        special = [token for token in self.special if token not in self.named.values()]
-        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        settings["model_input_names"] = ["input_ids", "attention_mask"]
-        settings["additional_special_tokens"] = [token for token in special if not RESERVED.fullmatch(token)]
+        (folder / "tokenizer.json").write_text(json.dumps(self.spec, ensure_ascii=False), encoding="utf-8")
+
+        unnamed = [token for token in self.special if token not in self.named.values()]
+        settings = self.settings | dict.fromkeys(NAMES) | self.named
+        settings |= {
+            # A family's own class may rebuild parts of tokenizer.json in its own way, so the generic one is named.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "additional_special_tokens": [token for token in unnamed if not RESERVED.fullmatch(token)],
+        }
         if self.pieces:  # llama.cpp converts from this file, and then takes the added tokens from the settings
             (folder / "tokenizer.model").write_bytes(self.pieces)
-            settings["added_tokens_decoder"] = {token.pop("id"): token for token in spec["added_tokens"]}
-        if self.template:
-            settings["chat_template"] = self.template  # older readers look here, newer ones in the file
+            entries = map(dict, self.spec["added_tokens"])
+            settings["added_tokens_decoder"] = {entry.pop("id"): entry for entry in entries}
+        if self.template:  # older readers look in the settings, and newer ones in the file
+            settings["chat_template"] = self.template
             (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8", newline="")
-        write_json(folder / "tokenizer_config.json", self.settings | dict.fromkeys(NAMES) | self.named | settings)
+        write_json(folder / "tokenizer_config.json", settings)
 
 
 def load(folder: Path, config: dict[str, Any], options: Options) -> Tokenizer:
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    backend = read_backend(folder, settings)
-    named = {}
-    for name in NAMES:
-        token, index = settings.get(name), config.get(f"{name}_id")
-        index = index[0] if isinstance(index, list) and index else index
-        if name not in settings and isinstance(index, int) and index >= 0:  # configs often name a wrong, ordinary id
-            token = "".join(re.findall(r"^[<\[].+[>\]]$", backend.id_to_token(index) or ""))
-        if token := token.get("content") if isinstance(token, dict) else token:
-            named[name] = token
+    spec, backend = _read(folder, settings)
+
+    named = _named_tokens(settings, config, backend)
     named["eos_token"] = options.eot or named.get("eos_token", END)
-    fallback = named["eos_token"] if backend.token_to_id(END) is None else END
-    named["pad_token"] = options.pad or named.get("pad_token", fallback)
-    kept: dict[str, Any] = {key: settings[key] for key in ("model_max_length", "padding_side") if key in settings}
+    usual_pad = named["eos_token"] if backend.token_to_id(END) is None else END
+    named["pad_token"] = options.pad or named.get("pad_token", usual_pad)
+
     template = read_template(folder, settings, options.chat_template)
-    tok = Tokenizer(backend, named, template, kept, options.reuse_reserved_tokens)
-    tok.pieces = (folder / "tokenizer.model").read_bytes() if (folder / "tokenizer.model").is_file() else b""
+    kept = {key: settings[key] for key in ("model_max_length", "padding_side") if key in settings}
+    tok = Tokenizer(backend, named, template, kept, options.reuse_reserved_tokens, spec=spec)
+    if (folder / "tokenizer.model").is_file():
+        tok.pieces = (folder / "tokenizer.model").read_bytes()
     tok.new_ids = list(range(config.get("vocab_size", tok.size), tok.size))
     tok.add([*named.values(), *options.add_special_tokens])
     if options.chat_template.lower() == "chatml":
         tok.use_chatml()
-    if len(tok.backend.encode("").ids) > len(tok.prefix):  # it appends an end token, which no prompt should have
-        opener = [(tok.backend.id_to_token(index), index) for index in tok.prefix]
-        pattern = [*(token for token, _ in opener), "$A"]
-        tok.backend.post_processor = processors.TemplateProcessing(single=pattern, special_tokens=opener)
+
+    # Some tokenizers append an end token to every text, which no prompt should have.
+    if len(tok.backend.encode("").ids) > len(tok.prefix):
+        tok._change(post_processor=_prefix_only(tok))
     return tok
 
 
-def read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+def _named_tokens(settings: dict[str, Any], config: dict[str, Any], backend: Any) -> dict[str, str]:
+    """BOS, EOS and their kin: as the tokenizer's settings spell them, else by the ids in the model's config."""
+    named = {}
+    for name in NAMES:
+        token = settings.get(name)
+        if isinstance(token, dict):
+            token = token.get("content")
+
+        token_id = config.get(f"{name}_id")
+        if isinstance(token_id, list) and token_id:
+            token_id = token_id[0]
+        if name not in settings and isinstance(token_id, int) and token_id >= 0:
+            # Configs often name a wrong, ordinary id, so only a token in brackets is believed.
+            spelling = backend.id_to_token(token_id) or ""
+            token = spelling if re.fullmatch(r"[<\[].+[>\]]", spelling) else None
+
+        if token:
+            named[name] = token
+    return named
+
+
+def _read(folder: Path, settings: dict[str, Any]) -> tuple[Spec, Any]:
+    """The spec, with the tokens that the files beside it add and with no truncation or padding; and its backend."""
+    listed = {token_id: {"content": name} for name, token_id in read_json(folder / "added_tokens.json").items()}
+    for token_id, token in settings.get("added_tokens_decoder", {}).items():
+        listed[int(token_id)] = token
+
+    spec: Spec = {}
     try:
-        if (folder / "tokenizer.json").is_file():
-            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
-            backend = tokenizers.Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
-            backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
-            backend.decoder = decoders.ByteLevel()
-        else:
-            raise FileNotFoundError("it has no tokenizer.json, nor vocab.json and merges.txt")
+        spec = read_json(folder / "tokenizer.json") or _from_vocab_and_merges(folder, settings)
+        spec |= {"truncation": None, "padding": None}
+        known = {token["id"] for token in spec.setdefault("added_tokens", [])}
+        spec = _with_added_tokens(spec, [listed[token_id] for token_id in sorted(listed.keys() - known)])
+
+        # `tokenizers` before 0.20 reads a merge only as one string.
+        merges = spec["model"].get("merges")
+        if merges and not _is_format_2(spec) and not any(" " in part for pair in merges for part in pair):
+            spec["model"]["merges"] = [" ".join(pair) for pair in merges]
+        return spec, _backend_of(spec)
     except Exception as error:  # `tokenizers` raises nothing narrower
-        raise UserError(f"Cannot read a tokenizer in {folder}: {error}. Give another with --tokenizer.") from None
-    backend.no_truncation()
-    backend.no_padding()
-    listed = {index: {"content": name} for name, index in read_json(folder / "added_tokens.json").items()}
-    listed |= {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
-    known = backend.get_added_tokens_decoder()
-    backend.add_tokens([AddedToken(**listed[index]) for index in sorted(listed) if index not in known])
-    return backend
+        advice = "Give another with --tokenizer."
+        if _is_format_2(spec) and not _IS_VERSION_1:
+            advice = "It was saved by tokenizers 1.x, which it needs: pip install --upgrade tokenizers"
+        raise UserError(f"Cannot read a tokenizer in {folder}: {error}. {advice}") from None
+
+
+def _is_format_2(spec: Spec) -> bool:
+    return spec.get("version") == "2.0"
+
+
+def _from_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> Spec:
+    """GPT-2's two files hold only the model of a byte-level tokenizer."""
+    if not (folder / "vocab.json").is_file() or not (folder / "merges.txt").is_file():
+        raise FileNotFoundError("it has no tokenizer.json, nor vocab.json and merges.txt")
+    lines = (folder / "merges.txt").read_text("utf-8").split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    byte_level = {
+        "type": "ByteLevel",
+        "add_prefix_space": bool(settings.get("add_prefix_space")),
+        "trim_offsets": True,
+    }
+    return {
+        "version": "1.0",
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": None,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": read_json(folder / "vocab.json"), "merges": merges},
+    }
 
 
 def read_template(folder: Path, settings: dict[str, Any], choice: str) -> str:
     if choice.lower() == "chatml":
         return ""
+
     path = Path(choice).expanduser() if choice else folder / "chat_template.jinja"
     if choice or path.is_file():
         try:
             return path.read_text("utf-8-sig")
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read the chat template ({error}). Give a Jinja file, or chatml.") from None
-    template = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template") or ""
+
+    template = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), "")
-    return template
+        by_name = {entry["name"]: entry["template"] for entry in template}
+        return by_name.get("default", "")
+    return template or ""
 
 
-def renamed(backend: tokenizers.Tokenizer, names: dict[str, str]) -> tokenizers.Tokenizer:
-    spec = json.loads(backend.to_str())
-    for token in spec["added_tokens"]:
-        if token["content"] in names:
-            token.update(content=names[token["content"]], special=True, normalized=False, lstrip=False, rstrip=False)
-    vocab = spec["model"]["vocab"]  # a mapping to ids, or Unigram's list of scored pieces
-    entries = [(names.get(name, name), value) for name, value in (vocab.items() if isinstance(vocab, dict) else vocab)]
-    spec["model"]["vocab"] = dict(entries) if isinstance(vocab, dict) else entries
-    return backend.from_str(json.dumps(spec))
+def _leading_ids(backend: Any) -> list[int]:
+    """The ids that the tokenizer puts before a text."""
+    whole = backend.encode("a").ids
+    bare = backend.encode("a", add_special_tokens=False).ids
+    return whole[: whole.index(bare[0])] if bare else whole
+
+
+# The functions below return a changed copy of a spec, or of a part of one.
+
+
+def _with_added_tokens(spec: Spec, tokens: list[dict[str, Any]]) -> Spec:
+    """A token that is listed already gets the new flags, and keeps its id."""
+    entries = {entry["content"]: entry for entry in spec["added_tokens"]}
+    next_id = max([len(spec["model"]["vocab"])] + [entry["id"] + 1 for entry in entries.values()])
+    for token in tokens:
+        content = token["content"]
+        flags = {flag: bool(token.get(flag)) for flag in _FLAGS}
+        flags["normalized"] = token.get("normalized", not flags["special"])
+        if content in entries:
+            token_id = entries[content]["id"]
+        else:  # if the vocabulary has it, the library gives it that id instead
+            token_id = next_id
+            next_id += 1
+        entries[content] = {"id": token_id, "content": content, **flags}
+    return spec | {"added_tokens": list(entries.values())}
+
+
+def _with_tokens_renamed(spec: Spec, names: dict[str, str]) -> Spec:
+    entries = []
+    for entry in spec["added_tokens"]:
+        if entry["content"] in names:
+            entry = entry | _SPECIAL | {"content": names[entry["content"]]}
+        entries.append(entry)
+
+    vocab = spec["model"]["vocab"]
+    if isinstance(vocab, dict):
+        vocab = {names.get(name, name): token_id for name, token_id in vocab.items()}
+    else:  # Unigram's is a list
+        vocab = [[names.get(name, name), score] for name, score in vocab]
+    return spec | {"added_tokens": entries, "model": spec["model"] | {"vocab": vocab}}
+
+
+def _without_leading_space(spec: Spec) -> Spec:
+    steps = [key for key in ("normalizer", "piece_normalizer", "pre_tokenizer") if key in spec]
+    return spec | {key: unprefixed(spec[key]) for key in steps}
 
 
 def unprefixed(step: Any) -> Any:
@@ -201,7 +339,51 @@ def unprefixed(step: Any) -> Any:
         return [unprefixed(item) for item in step]
     if not isinstance(step, dict):
         return step
-    if step.get("type") == "Prepend":
-        return {"type": "Sequence", "normalizers": []}
-    off = {"prepend_scheme": "never", "add_prefix_space": False}
-    return {key: off.get(key, unprefixed(value)) for key, value in step.items()}
+
+    match step.get("type"):
+        case "Prepend":
+            return {"type": "Sequence", "normalizers": []}
+        case "ByteLevel" if step.get("add_prefix_space"):
+            return step | {"add_prefix_space": False}
+        case "PrefixSpace":  # format 2
+            return None
+        case "Metaspace" if "prepend" in step:  # format 2
+            return step | {"prepend": "never"}
+        case "Metaspace":
+            return step | {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: unprefixed(value) for key, value in step.items()}
+
+
+def _deleting_escapes(spec: Spec) -> Spec:
+    steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}]
+    if spec.get("normalizer"):
+        steps.append(spec["normalizer"])
+    # A token that is matched after the normalizer would be found again once ESCAPE is gone.
+    tokens = [token | {"normalized": False} for token in spec["added_tokens"]]
+    return spec | {"normalizer": {"type": "Sequence", "normalizers": steps}, "added_tokens": tokens}
+
+
+def _prefix_only(tok: Tokenizer) -> dict[str, Any]:
+    """A post-processor that puts the tokenizer's prefix before a text, and nothing after it."""
+    if _is_format_2(tok.spec):
+        single: list[Any] = [{"ids": [token_id], "type_id": 0} for token_id in tok.prefix]
+        single.append({"seq": "A", "type_id": 0})
+        return {"type": "TemplateProcessing", "single": single, "pair": [*single, {"seq": "B", "type_id": 1}]}
+
+    single = []
+    special = {}
+    for token_id in tok.prefix:
+        token = tok.backend.id_to_token(token_id)
+        single.append({"SpecialToken": {"id": token, "type_id": 0}})
+        special[token] = {"id": token, "ids": [token_id], "tokens": [token]}
+    single.append({"Sequence": {"id": "A", "type_id": 0}})
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
+
+
+def read_backend(folder: Path, settings: dict[str, Any]) -> Any:
+    return _read(folder, settings)[1]
+
+
+def renamed(backend: Any, names: dict[str, str]) -> Any:
+    return _backend_of(_with_tokens_renamed(json.loads(backend.to_str()), names))

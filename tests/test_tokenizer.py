@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import try_to_load_from_cache
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
-from support import UserError, tokenizer
+from support import UserError, hub, tokenizer
 from support.options import Options
 
 CORPUS = ["the sunset is red\n\nsun set, sunset.\n\nsunset hello there assistant user system"] * 5
@@ -55,9 +54,7 @@ def load(folder, config=None, **options):
 
 
 def hub_folder(model):
-    if not isinstance(path := try_to_load_from_cache(model, "tokenizer.json"), str):
-        pytest.skip(f"{model} is not in the Hugging Face cache")
-    return Path(path).parent
+    return hub.fetch(model, "", weights=False)
 
 
 def exported(tok, tmp_path, model_type="llama"):
@@ -150,6 +147,14 @@ def test_reserved_slots_come_first(tmp_path, in_vocab):
     oracle = exported(tok, tmp_path)
     assert oracle.encode("".join(tokens)) == tok.new_ids and slots[0] not in oracle.get_vocab()
     assert load(tmp_path, add_special_tokens=tokens, reuse_reserved_tokens=False).new_ids[0] == before.size
+
+
+def test_the_oldest_spelling_of_metaspace_gives_a_reply_no_space(tmp_path):
+    path = write_tokenizer(tmp_path, "metaspace") / "tokenizer.json"
+    oldest = {"type": "Metaspace", "replacement": "▁", "add_prefix_space": True}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"pre_tokenizer": oldest}))
+    tok = load(tmp_path)
+    assert [tok.decode(tok.encode_parts(["set"], joined)[0]) for joined in (False, True)] == [" set", "set"]
 
 
 def test_ids_beyond_the_embedding_are_new(tmp_path):

@@ -192,3 +192,36 @@ def logits_of(decoder, sequences):
     inputs = map(torch.from_numpy, (forest.tokens, forest.position, np.concatenate(forest.paths)))
     logits = decoder(*inputs, masks.portable(forest, torch.device("cpu")), lambda head, hidden: head(hidden))
     return logits.split([len(ids) for ids in sequences])
+
+
+def import_from(folder):
+    sys.path.insert(0, str(folder))
+
+
+def encodings(folders, rows, added, exports):
+    """The version of `tokenizers`, and what each folder's tokenizer makes of each (row, options). Each is exported."""
+    import tokenizers
+
+    from support import formats, sources, tokenizer
+    from support.options import Options
+
+    found = []
+    for number, folder in enumerate(folders):
+        tok = tokenizer.load(folder, {}, Options(add_special_tokens=added))
+        (exports / str(number)).mkdir(parents=True)
+        tok.save(exports / str(number))
+        if not tok.template:
+            tok.use_chatml()
+        found.append([])
+        for row, settings in rows:
+            options = Options(max_seq_length=9999, **settings)
+            [result] = formats.encode([sources.Row("", 1, row)], formats.detect(row, options), tok, options)
+            found[-1].append([(s.ids.tolist(), s.weights.tolist(), tok.decode(s.ids)) for s in result.sequences])
+    return tokenizers.__version__, found
+
+
+def save_again(folders):
+    from tokenizers import Tokenizer
+
+    for folder in folders:
+        Tokenizer.from_file(str(folder / "tokenizer.json")).save(str(folder / "tokenizer.json"))
