@@ -3,7 +3,7 @@
 python data.py --model M --data F [--show N] [--dump F] [--download]
 """
 
-from support.options import Options, before_torch, parse
+from support.command_line import before_torch, parse
 
 if __name__ == "__main__":
     before_torch(__doc__)
@@ -27,6 +27,7 @@ import masks
 from support import UserError, corpus, hub, log, ranks, tokenizer
 from support.corpus import Source
 from support.formats import Sequence
+from support.options import Options
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 python generate.py --model DIR --prompt TEXT [--chat] [--max_new_tokens N] [--temperature T]
 """
 
-from support.options import Options, before_torch, parse
+from support.command_line import before_torch, parse
 
 if __name__ == "__main__":
     before_torch(__doc__)
@@ -23,7 +23,7 @@ import model_utils
 from model import Decoder
 from support import BadRow, UserError, chat, hub, log, model_files, ranks, sources, tokenizer
 from support.families import Layer
-from support.options import cache_folder
+from support.options import Options, cache_folder
 from support.tokenizer import Tokenizer
 
 BATCH = 16  # prompts sampled at once

@@ -4,7 +4,7 @@ python train.py --model M --data F [options]
 torchrun --nproc_per_node 8 train.py --model M --data F [options]
 """
 
-from support.options import Options, before_torch, parse
+from support.command_line import before_torch, parse
 
 if __name__ == "__main__":
     before_torch(__doc__)
@@ -31,6 +31,7 @@ import model_utils
 import report
 from support import UserError, budget, checkpoint, corpus, hub, log, model_files, ranks, weights
 from support.model_files import Blueprint
+from support.options import Options
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from support.options import before_torch, parse  # noqa: E402
+from support.command_line import before_torch, parse  # noqa: E402
 
 WORKLOADS: dict[str, dict[str, Any]] = {  # with the TRL settings that --quick tries
     "full": {"data": "bench/gsm8k_train.jsonl", "quick": "default,8,1,2 grouped,4 packed,1 compiled,1 allocator"},

@@ -25,7 +25,8 @@ from huggingface_hub import snapshot_download
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from support import cache, hub, read_json, sources, tokenizer, write_json
-from support.options import Options, parse
+from support.command_line import parse
+from support.options import Options
 
 MAX_LENGTH = 2048
 

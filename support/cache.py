@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from support import BadRow, UserError, formats, read_json, sources, write_json
 from support.formats import Encoded, Sequence, Shape
-from support.options import Options, between, cache_folder
+from support.options import ENCODING, Options, cache_folder
 from support.sources import PIECE, File, Row
 from support.tokenizer import Tokenizer
 
@@ -99,8 +99,8 @@ def prepare(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Opti
 
 
 def key(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Options) -> str:
-    unused = {"dedup", "max_seq_length"} if shape.kind == "text" else {"dedup"}
-    chosen = [(name, getattr(options, name)) for name in between("max_seq_length", "objective") if name not in unused]
+    unused = {"max_seq_length"} if shape.kind == "text" else set()
+    chosen = [(name, getattr(options, name)) for name in sorted(ENCODING - unused)]
     digest = sha256(repr((FORMAT_VERSION, shape, chosen, tokenizer.fingerprint())).encode())
     for module in ("sources", "formats", "chat", "tokenizer", "cache"):  # users edit these
         digest.update(Path(__file__).with_name(f"{module}.py").read_bytes())

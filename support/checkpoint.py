@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from support import VERSION, UserError, corpus, log, ranks, read_json, weights, write_json
-from support.options import PER_DEVICE, RECIPE, Options, between
+from support.options import PER_DEVICE, RECIPE, DataOptions, ModelOptions, Options, TokenOptions
 from support.weights import Tensors
 
 Writer = Callable[[Path], None]  # it puts a model or an adapter in the folder given
@@ -113,7 +113,8 @@ def require_same(old: dict[str, Any], new: dict[str, Any], where: Path) -> None:
     changed = [name for name in now if was[name] != now[name]]
     found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in RECIPE]
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        causes = ", ".join(f"--{name} changed" for name in changed if name in between("model", "objective"))
+        deciding = asdict(ModelOptions()) | asdict(TokenOptions()) | asdict(DataOptions())
+        causes = ", ".join(f"--{name} changed" for name in changed if name in deciding and name != "cache_dir")
         found.append(f"the training data's tokens differ ({causes or 'its files changed'})")
     if old["model_fingerprint"] != new["model_fingerprint"]:
         found.append("the starting model differs (--model, or its added tokens)")

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import data
 import tiny
 from support import UserError, hub
+from support.command_line import parse
 from support.formats import Sequence
-from support.options import Options, parse
+from support.options import Options
 
 
 def prepared(model, **options):

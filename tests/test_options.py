@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from support import UserError  # noqa: E402
-from support.options import FIELDS, HEADINGS, INSTEAD, NAMES, SPELLINGS, before_torch, parse  # noqa: E402
+from support.command_line import HEADINGS, INSTEAD, NAMES, SPELLINGS, before_torch, options_under, parse  # noqa: E402
 
 PAGE, MARK = ROOT / "docs" / "options.md", "<!-- From here on, `python tests/test_options.py` writes this page. -->\n"
 
@@ -170,13 +170,14 @@ def tables():
         return "| " + " | ".join(cell.replace("|", r"\|") for cell in marked) + " |"
 
     lines = []
-    for name, option in FIELDS.items():
-        if name in HEADINGS:
-            lines += ["", f"## {HEADINGS[name]}", "", "| option | default | meaning |", "|---|---|---|"]
-        about, default = option.metadata, option.default
-        default = "auto" if default is None else " ".join(default) if isinstance(default, tuple) else str(default)
-        choices = f" ({', '.join(about['choices'])})" if about["choices"] else ""
-        lines.append(row(flags([name, *about["aliases"]]), default.lower().removesuffix(".0"), about["help"] + choices))
+    for heading in HEADINGS:
+        lines += ["", f"## {heading}", "", "| option | default | meaning |", "|---|---|---|"]
+        for option in options_under(heading):
+            about, default = option.metadata, option.default
+            default = "auto" if default is None else " ".join(default) if isinstance(default, tuple) else str(default)
+            choices = f" ({', '.join(about['choices'])})" if about["choices"] else ""
+            spellings = flags([option.name, *about["aliases"]])
+            lines.append(row(spellings, default.lower().removesuffix(".0"), about["help"] + choices))
     lines += ["", "## Refused", "", "| option | instead |", "|---|---|"]
     return "\n".join(lines + [row(flags(names.split()), advice) for names, advice in INSTEAD.items()]) + "\n"
 

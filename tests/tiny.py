@@ -168,7 +168,7 @@ def loaded(model, device="cpu", **options):
     """Our decoder with its weights, in this process; its blueprint; and the options."""
     import model_utils
     from support import hub, model_files, tokenizer
-    from support.options import parse
+    from support.command_line import parse
 
     device, parsed = model_utils.choose_hardware(
         parse(flags({"model": model, "device": device, "precision": "fp32"} | options))

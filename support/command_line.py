@@ -1,0 +1,318 @@
+"""Flags, a --config file or Python's keyword arguments, to checked Options; and --help. Imports no torch."""
+
+import difflib
+import gc
+import inspect
+import math
+import os
+import re
+import sys
+import textwrap
+import tomllib
+from collections.abc import Callable
+from dataclasses import Field
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from support import UserError, read_json
+from support import options as groups
+from support.options import FIELDS, PER_DEVICE, WHOLE_BATCH, Options
+
+Settings = dict[str, Any]  # some options, by name
+
+# Every spelling of an option, and its own name.
+NAMES = {name: name for name in FIELDS}
+for _name, _option in FIELDS.items():
+    NAMES |= dict.fromkeys(_option.metadata["aliases"], _name)
+
+
+class _Spelling(NamedTuple):
+    """Another tool's option that has a meaning here."""
+
+    kind: type
+    meaning: Callable[[Any], Settings]  # from its value, to the options that it stands for
+
+
+def _peft_method(method: str) -> Settings:
+    if method.lower() not in ("lora", "none"):
+        raise UserError(f"--peft_method takes lora or none, not '{method.lower()}'.")
+    return {"lora_rank": 8} if method.lower() == "lora" else {}
+
+
+SPELLINGS = {
+    "bf16": _Spelling(bool, lambda on: {"precision": "bf16"} if on else {}),
+    "fp16": _Spelling(bool, lambda on: {"precision": "fp16"} if on else {}),
+    "use_flash_attn": _Spelling(bool, lambda on: {} if on else {"attention": "portable"}),
+    "peft_method": _Spelling(str, _peft_method),
+    "validation_split_percentage": _Spelling(float, lambda percent: {"val_size": percent / 100}),
+    # Copied commands carry these, and they change nothing.
+    "include_tokens_per_second": _Spelling(bool, lambda on: {}),
+    "do_train": _Spelling(bool, lambda on: {}),
+    "do_eval": _Spelling(bool, lambda on: {}),
+}
+# Other tools' options that are refused, and what to do instead.
+INSTEAD = {
+    "deepspeed fsdp fsdp_config": "torchrun shards the model; --shard_size 1 is DDP, and the default is ZeRO-3",
+    "per_device_eval_batch_size auto_find_batch_size": "--micro_batch_tokens sizes every forward pass",
+    "torch_dtype dtype": "use --precision for compute and --save_dtype for the export",
+    "attn_implementation": "use --attention",
+    "torch_compile": "use --compile",
+    "optim": "the optimizer is fused AdamW; train.py is the place to change it",
+    "group_by_length padding_free": "examples are packed with no padding already",
+    "dataloader_num_workers dataset_num_proc preprocessing_num_workers": "data is prepared once, with all cores",
+    "load_in_4bit load_in_8bit": "quantized training is not supported; --lora_rank and torchrun save memory",
+    "trust_remote_code": "no model's own code is ever run",
+}
+# An option that has no effect unless one of some others is set.
+NEEDS = {
+    "top_k": ["temperature"],
+    "top_p": ["temperature"],
+    "prompt_samples": ["temperature"],
+    "prompt_every": ["prompt_file"],
+    "system": ["chat", "prompt_file"],
+}
+# An option, and those that say the same thing in another way. As a flag, it puts a config's rivals aside.
+_RIVALS = {
+    "batch_size": WHOLE_BATCH + PER_DEVICE,
+    "batch_tokens": WHOLE_BATCH + PER_DEVICE,
+    "per_device_train_batch_size": WHOLE_BATCH,
+    "gradient_accumulation_steps": WHOLE_BATCH,
+    "eval_data": ("val_size",),
+    "val_size": ("eval_data",),
+    "warmup_ratio": ("warmup_steps",),
+}
+HEADINGS = {
+    "Model": [groups.ModelOptions, groups.TokenOptions],
+    "Data": [groups.DataOptions, groups.EncodingOptions],
+    "Recipe": [groups.LossOptions, groups.PlanOptions, groups.OptimizerOptions, groups.SeedOption],
+    "LoRA": [groups.LoraOptions],
+    "Precision, hardware and memory": [groups.BuildOptions, groups.HardwareOptions, groups.LayoutOptions],
+    "Output": [groups.FolderOptions, groups.LogOptions, groups.SaveOptions],
+    "Sampling": [groups.PromptOptions, groups.SamplingOptions],
+    "Inspecting": [groups.InspectOptions, Options],
+}
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+DEMO = {
+    "model": "HuggingFaceTB/SmolLM2-135M",
+    "data": (str(EXAMPLES / "demo.jsonl"),),
+    "val_size": 12.0,
+    "batch_size": 8,
+    "num_train_epochs": 3.0,
+    "learning_rate": 3e-4,
+    "warmup_steps": 2.0,
+    "logging_steps": 3.0,
+    "eval_strategy": "epoch",
+    "prompt_file": str(EXAMPLES / "demo_prompts.jsonl"),
+    "prompt_tokens": 32,
+}
+BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def parse(arguments: list[str], demo: bool = True) -> Options:
+    """The options of a command line."""
+    return resolve(read_flags(arguments), demo)
+
+
+def read_flags(arguments: list[str]) -> dict[str, list[str]]:
+    """Each flag, with the words that follow it. A repeated flag adds to a list, and replaces any other value."""
+    flags: dict[str, list[str]] = {}
+    name = None
+    for argument in arguments:
+        flag = re.fullmatch(r"--([A-Za-z][\w-]*)(?:=(.*))?", argument, re.DOTALL)
+        if flag:
+            spelling = flag[1].replace("-", "_")
+            name = NAMES.get(spelling, spelling)
+            takes_many = name in FIELDS and is_list(FIELDS[name].type)
+            if name not in flags or not takes_many:
+                flags[name] = []
+            if flag[2] is not None:
+                flags[name].append(flag[2])
+        elif name:
+            flags[name].append(argument)
+        else:
+            raise UserError(f"'{argument}' follows no option. Options look like --model NAME; see --help.")
+    return flags
+
+
+def resolve(raw: Settings, demo: bool = True) -> Options:
+    """What is given overrides its `config`, which overrides the defaults."""
+    raw = dict(raw)
+    config = {}
+    if "config" in raw:
+        path = convert("config", str, raw.pop("config"))
+        config = read_config(Path(path))
+    given = to_fields(raw)
+
+    named = [config.get("model"), config.get("data"), given.get("model"), given.get("data")]
+    if demo and not any(named):
+        if not EXAMPLES.is_dir():
+            raise UserError(f"The demo needs the folder {EXAMPLES}. Copy it too, or give --model and --data.")
+        config = override(DEMO, config)
+    return validate(Options(**override(config, given)))
+
+
+def override(old: Settings, new: Settings) -> Settings:
+    """`new` over `old`, less the old settings that say the same thing in another way."""
+    kept = dict(old)
+    for name in new:
+        for rival in _RIVALS.get(name, ()):
+            kept.pop(rival, None)
+    return kept | new
+
+
+def read_config(path: Path) -> Settings:
+    if not path.is_file():
+        raise UserError(f"--config: there is no file {path}.")
+    if path.suffix.lower() == ".toml":
+        try:
+            config = tomllib.loads(path.read_text("utf-8-sig"))
+        except ValueError as error:
+            raise UserError(f"{path} is not valid TOML: {error}") from None
+    else:
+        config = read_json(path)
+
+    # A run.json, or a checkpoint's state.json, repeats that run in a new folder, with the batch size that it had.
+    if "format_version" in config:
+        record = config.get("run", config)
+        config = record.get("options", {}) | dict.fromkeys(PER_DEVICE)
+        config |= {"output_dir": "", "resume_from_checkpoint": "", "overwrite_output_dir": False}
+
+    given = {}
+    for name, value in config.items():
+        if value not in (None, []):
+            given[name.replace("-", "_")] = value
+    return to_fields(given)
+
+
+def to_fields(raw: Settings) -> Settings:
+    """Names and values as people write them, to fields of Options and values of their types."""
+    named = {}
+    implied: Settings = {}
+    for name, value in raw.items():
+        if name in NAMES:
+            option = FIELDS[NAMES[name]]
+            named[option.name] = convert(name, option.type, value)
+        elif name in SPELLINGS:
+            kind, meaning = SPELLINGS[name]
+            meant = meaning(convert(name, kind, value))
+            if meant.keys() & implied:
+                raise UserError("Give only one of --bf16 and --fp16.")
+            implied |= meant
+        else:
+            raise _unknown_option(name)
+
+    ways_to_size = ["batch_size" in named, "batch_tokens" in named, not named.keys().isdisjoint(PER_DEVICE)]
+    if ways_to_size.count(True) > 1:
+        raise UserError("Give only one of --batch_size, --batch_tokens and --per_device_train_batch_size.")
+    return implied | named
+
+
+def _unknown_option(name: str) -> UserError:
+    for names, advice in INSTEAD.items():
+        if name in names.split():
+            return UserError(f"--{name} has no meaning here: {advice}.")
+    nearest = difflib.get_close_matches(name, [*NAMES, *SPELLINGS, "config"], n=1, cutoff=0.5)
+    hint = f"Did you mean --{nearest[0]}?" if nearest else "See --help."
+    return UserError(f"Unknown option --{name}. {hint}")
+
+
+def is_list(kind: Any) -> bool:
+    """Whether a type is `tuple[str, ...]`."""
+    return ... in get_args(kind)
+
+
+def convert(name: str, kind: Any, value: Any) -> Any:
+    """An option's value, as the type `kind`. It goes by way of text, so flags, files and Python all read alike."""
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = [str(item) for item in items]
+    if is_list(kind) and texts:
+        return tuple(texts)
+
+    # In a type such as `int | None`, None is spelt "auto".
+    alternatives = get_args(kind) or [kind]
+    if type(None) in alternatives and texts == ["auto"]:
+        return None
+    kind = alternatives[0]
+
+    if kind is bool and not texts:
+        return True
+    if len(texts) != 1:
+        raise UserError(f"--{name} takes one value, and got {len(texts)}. Put a value with spaces in quotes.")
+    [text] = texts
+    try:
+        if kind is bool:
+            return BOOLEANS[text.lower()]
+        if kind is int and float(text).is_integer():  # such as 1e3
+            return int(float(text))
+        return kind(text)
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise UserError(f"--{name} takes {wanted}, not '{text}'.") from None
+
+
+def validate(options: Options) -> Options:
+    for name, option in FIELDS.items():
+        _check_value(option, getattr(options, name))
+
+    if not options.model:
+        raise UserError("Give --model: a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M.")
+    if options.val_size and options.eval_data:
+        raise UserError("Give only one of --eval_data and --val_size.")
+    if options.instruction_template and not options.response_template:
+        raise UserError("--instruction_template needs --response_template.")
+
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    for name, needed in NEEDS.items():
+        is_set = getattr(options, name) != FIELDS[name].default
+        has_effect = any(getattr(options, other) for other in needed)
+        if is_set and not has_effect and is_first_rank:
+            print(f"warning: --{name} does nothing without --{needed[0]}.", file=sys.stderr)
+    return options
+
+
+def _check_value(option: Field, value: Any) -> None:
+    low = option.metadata["low"]
+    high = option.metadata["high"]
+    if type(value) in (int, float) and not (math.isfinite(value) and low <= value <= high):
+        top = f" and at most {high:g}" if high < math.inf else ""
+        raise UserError(f"--{option.name} must be at least {low:g}{top}, not {value:g}.")
+
+    choices = option.metadata["choices"]
+    items = value if isinstance(value, tuple) else [value]
+    for item in items:
+        if choices and item is not None and item not in choices:
+            raise UserError(f"--{option.name} takes one of {', '.join(choices)}, not '{item}'.")
+
+
+def options_under(heading: str) -> list[Field]:
+    """In the order of --help. A group lists only its own lines, and not those of a group that it includes."""
+    return [FIELDS[name] for group in HEADINGS[heading] for name in inspect.get_annotations(group)]
+
+
+def before_torch(about: str | None) -> None:
+    """What a script does before it imports torch. If --help is on the command line, it prints that and exits."""
+    gc.set_threshold(100_000)  # frequent collections slow the imports by a fifth, and would interrupt steps
+    if "--help" not in sys.argv and "-h" not in sys.argv:
+        return
+
+    print((about or "").strip())
+    print("\n  --config F  a TOML or JSON file of options, or a run.json; flags override it")
+    for heading in HEADINGS:
+        print(f"\n{heading}:")
+        for option in options_under(heading):
+            _print_help(option)
+    print("\nAlso accepted:", ", ".join(f"--{name}" for name in SPELLINGS))
+    sys.exit(0)
+
+
+def _print_help(option: Field) -> None:
+    names = [option.name, *option.metadata["aliases"]]
+    spellings = ", ".join(f"--{name}" for name in names)
+    choices = "|".join(option.metadata["choices"])
+    print(f"  {spellings} {choices}".rstrip())
+
+    text = option.metadata["help"]
+    default = " ".join(option.default) if isinstance(option.default, tuple) else option.default
+    if default not in ("", None):
+        text += f" [{default}]"
+    print(textwrap.indent(textwrap.fill(text, 90), " " * 8))
