@@ -15,7 +15,7 @@ from torch import Tensor
 from data import Batch, Totals
 from model import Table
 from model_utils import autocast, compiled
-from support import budget
+from support import budget, hardware
 from support.options import Options
 
 Score = Callable[[Tensor, slice], Tensor]  # a chunk's logits (n, V), and which targets they are -> a number for each
@@ -118,20 +118,27 @@ def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None 
     """Each target's score. With `weights`, also the gradients of their weighted sum: for `hidden`, then the head."""
     count = -(-len(hidden) // budget.chunk_size(head.config.vocab, hidden.device))
     size = -(-len(hidden) // count)
-    scores, for_hidden, for_head = [], [], list[Tensor]()
-    # Cast once, here. Autocast would cast the head, and its gradient back, for every chunk.
-    cast = {name: parameter.detach().to(hidden.dtype).requires_grad_() for name, parameter in trainable(head).items()}
+    scores, for_hidden = [], []
+    matrix = head.weight.detach().to(hidden.dtype)
+    small = {name: parameter for name, parameter in trainable(head).items() if name != "weight"}
+    sums = {name: torch.zeros_like(p, dtype=torch.float32) for name, p in trainable(head).items() if weights is not None}
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
         with torch.set_grad_enabled(weights is not None), autocast(hidden.dtype, hidden.device):
             chunk = hidden.detach().requires_grad_()[part]
-            values = score(torch.func.functional_call(head, cast, chunk), part)
+            projected = head.project(chunk, matrix)
+            values = score(head.logits(projected), part)
         scores.append(values.detach())
         if weights is not None:
-            first, *rest = torch.autograd.grad(values, [chunk, *cast.values()], weights[part])
+            first, for_projected, *rest = torch.autograd.grad(values, [chunk, projected, *small.values()], weights[part])
             for_hidden.append(first)
-            for_head = [total.add_(g) for total, g in zip(for_head, rest)] or [g.float() for g in rest]
-    return torch.cat(scores), [torch.cat(for_hidden), *for_head] if for_hidden else []
+            for name, gradient in zip(small, rest):
+                sums[name] += gradient
+            if "weight" in sums:
+                hardware.add_product(sums["weight"], for_projected.T, chunk.detach())
+            del for_projected
+        del projected, values
+    return torch.cat(scores), [torch.cat(for_hidden), *sums.values()] if for_hidden else []
 
 
 class Scores(torch.autograd.Function):

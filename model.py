@@ -61,12 +61,15 @@ class Table(nn.Module):
     def lookup(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight)
 
-    def project(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight, self.bias)
+    def project(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
+        return F.linear(hidden, self.weight if weight is None else weight, self.bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         """As a head: the logits."""
-        logits, cap = scaled(self.project(hidden), self.config.logit_scale), self.config.logit_softcap
+        return self.logits(self.project(hidden))
+
+    def logits(self, projected: Tensor) -> Tensor:
+        logits, cap = scaled(projected, self.config.logit_scale), self.config.logit_softcap
         return cap * torch.tanh(logits / cap) if cap else logits
 
 

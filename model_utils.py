@@ -136,9 +136,9 @@ class TokenRows(Table):
         slots = self.slots[ids]
         return torch.where(slots[:, None] < 0, super().lookup(ids), F.embedding(slots.clamp(min=0), self.rows))
 
-    def project(self, hidden: Tensor) -> Tensor:
+    def project(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
         own = F.linear(hidden, self.rows, None if self.bias is None else self.bias[self.ids])
-        return super().project(hidden).index_copy(1, self.ids, own)
+        return super().project(hidden, weight).index_copy(1, self.ids, own)
 
 
 def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder:

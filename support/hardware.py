@@ -1,0 +1,168 @@
+"""The device: which one, in what precision, and which fast kernels work on it.
+
+Every private name of torch's that plaintune uses is in this file. Each only buys speed, so where a later torch drops
+one, the run goes on without that gain.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from support import UserError, first_line, ranks
+
+# What a device gets through in a second while it trains, roughly. Only --compile auto uses these, so they are round.
+_FLOPS_OF_A_GPU = 2e14
+_FLOPS_OF_A_CORE = 5e10
+# Compiling takes about a minute, and saves a tenth of each step or more. So it pays in a run of ten minutes.
+_SECONDS_THAT_REPAY_COMPILING = 600
+# Rows of the head's gradient that are made at a time, where a product cannot be added in place.
+_ROWS_AT_A_TIME = 4096
+
+
+def choose_device(wanted: str, tf32: bool) -> torch.device:
+    """This rank's device. `wanted` is the value of --device."""
+    usable = {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "mps": 1 if torch.backends.mps.is_available() and ranks.size() == 1 else 0,
+        "cpu": ranks.per_node(),
+    }
+    kind = wanted
+    if wanted == "auto":
+        kind = next(name for name, count in usable.items() if count)
+
+    count = usable[kind]
+    if ranks.per_node() > count:
+        advice = f"Use --nproc_per_node {count}, or --device cpu." if count else "Use --device cpu."
+        raise UserError(f"There are {ranks.per_node()} ranks on this node, but {count} usable {kind} devices. {advice}")
+    if kind != "cuda":
+        return torch.device(kind)
+
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length, and sampling has many
+    return device
+
+
+def best_precision(device: torch.device) -> str:
+    """The fastest that every rank has natively. Emulated bf16 is tens of times slower than fp32."""
+    mine = "fp32"
+    if device.type == "cuda":
+        mine = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    elif device.type == "cpu":
+        with suppress(AttributeError):
+            mine = "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return max(ranks.gather(mine), key=["bf16", "fp16", "fp32"].index)
+
+
+def has_flash_attention(device: torch.device) -> bool:
+    """FlashAttention needs an Ampere GPU, or a newer one."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    # A cache of cast weights would hold a second copy of the model.
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
+def fault_in(trial: Callable[[], object]) -> str:
+    """Why a trial of a kernel failed on any rank, or "" if it passed on all. Every rank must call it."""
+    fault = ""
+    try:
+        trial()
+    except Exception as error:  # compilers and drivers fail in many ways
+        fault = first_line(error)
+    faults = [text for text in ranks.gather(fault) if text]
+    return faults[0] if faults else ""
+
+
+def repays_compiling(flops: float, device: torch.device) -> bool:
+    """Whether a run of this many FLOPs, over all ranks, gains more from compiling than it waits for it.
+
+    Nothing is timed, so the same command on the same machine always decides alike.
+    """
+    if device.type == "mps":  # its compiler is a prototype
+        return False
+    rate = _FLOPS_OF_A_GPU if device.type == "cuda" else _FLOPS_OF_A_CORE * torch.get_num_threads()
+    return flops / sum(ranks.gather(rate)) > _SECONDS_THAT_REPAY_COMPILING
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One whole graph for all lengths: the first dimension of each input is marked as varying."""
+    _tune_the_compiler()
+    graph = torch.compile(function, fullgraph=True)
+
+    def call(*inputs: Any) -> Any:
+        for tensor in _tensors_in(inputs):
+            with suppress(AttributeError):  # unmarked, a function is compiled once more, for its second length
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return graph(*inputs)
+
+    return call
+
+
+def _tensors_in(values: tuple[Any, ...]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple):
+            yield from _tensors_in(value)
+
+
+def _tune_the_compiler() -> None:
+    # This one would compile the norms again whenever a length crosses a threshold.
+    with suppress(ImportError, AttributeError):
+        from torch._inductor import config
+
+        config.triton.mix_order_reduction = False
+    # A checkpointed block must be recomputed by the graph that ran it, and not by the one that ran last.
+    with suppress(AttributeError):
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    allow_many_graphs()
+
+
+def allow_many_graphs() -> None:
+    """One function has a graph for training and one for evaluation, for each kind of layer, and for a lone token."""
+    with suppress(AttributeError):
+        torch._dynamo.config.recompile_limit = 64
+
+
+@contextmanager
+def uncompiled(applies: bool) -> Iterator[None]:
+    """Run compiled functions as plain Python."""
+    if not applies:  # asking at all would load the compiler, which takes seconds
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, without ever holding the whole product. `total` is fp32, and `a` and `b` may be narrower."""
+    # Autocast leaves in-place and `out=` calls alone.
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif _sums_into_fp32(total.device, a.dtype):
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        for rows, part in zip(total.split(_ROWS_AT_A_TIME), a.split(_ROWS_AT_A_TIME)):
+            rows += part @ b
+
+
+@cache
+def _sums_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether addmm can add half-precision products to an fp32 tensor. That takes CUDA, and not every torch."""
+    if device.type != "cuda":
+        return False
+    ones = torch.ones(16, 16, dtype=dtype, device=device)
+    total = torch.ones(16, 16, device=device)
+    try:
+        torch.addmm(total, ones.T, ones, out_dtype=torch.float32, out=total)
+    except (RuntimeError, TypeError):
+        return False
+    return bool((total == 1 + 16).all())
