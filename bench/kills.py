@@ -14,10 +14,11 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
@@ -25,20 +26,46 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 import tiny  # noqa: E402
 from support import read_json  # noqa: E402
 
-STEPS, KILLS_A_RUN, TOLERANCE = 9, 8, 1e-5
+STEPS = 9
+KILLS_A_RUN = 8
+RANK_COUNTS = (1, 2, 3)
+TOLERANCE = 1e-5
 COMMON = {
-    "device": "cpu", "precision": "fp32", "batch_size": 4, "max_steps": STEPS, "learning_rate": 3e-3,
-    "adam_epsilon": 1e-4, "logging_steps": 1, "save_steps": 1,
-}  # fmt: skip
+    "device": "cpu",
+    "precision": "fp32",
+    "batch_size": 4,
+    "max_steps": STEPS,
+    "learning_rate": 3e-3,
+    "adam_epsilon": 1e-4,
+    "logging_steps": 1,
+    "save_steps": 1,
+}
 RECIPES: dict[str, dict[str, Any]] = {"full": {}, "lora": {"lora_rank": 2}, "dpo": {"objective": "dpo"}}
-Aim = tuple[str, int]  # the start of a phase, and which time of the launch that it comes
-Journal = list[tuple[float, str]]  # when the first rank entered each phase
+
+
+class Entry(NamedTuple):
+    """A line of the journal: the first rank has entered a phase."""
+
+    when: float
+    phase: str
+
+
+class Kill(NamedTuple):
+    phase: str
+    nth: int  # which time of the launch that the phase comes
+    delay: float  # seconds after its start
+    victims: list[int]  # ranks
+
+
+class Outcome(NamedTuple):
+    journal: list[Entry]  # up to the kill, if that hit
+    hit: bool
 
 
 def trace(journal: Path) -> None:
     """In each rank: write several files for each checkpoint. The first rank also notes what it is doing."""
     import train
-    from support import checkpoint, weights
+    from support import checkpoint, output_folder, weights
 
     weights.FILE_BYTES = 40_000
 
@@ -56,27 +83,34 @@ def trace(journal: Path) -> None:
         note("start-up")
         train.accumulate = partial(noted, train.accumulate, "step", "step")
         checkpoint.save = partial(noted, checkpoint.save, "save", "step")
-        checkpoint.finish = partial(noted, checkpoint.finish, "export", "exit")
+        output_folder.finish = partial(noted, output_folder.finish, "export", "exit")
 
 
-def read(journal: Path) -> Journal:
-    return [(float(when), phase) for when, phase in map(str.split, journal.read_text().split("\n")[:-1])]
+def read(journal: Path) -> list[Entry]:
+    *whole_lines, _ = journal.read_text().split("\n")  # the last may be half written
+    return [Entry(float(when), phase) for when, phase in map(str.split, whole_lines)]
 
 
-def launch(
-    options: dict[str, Any], ranks: int, aim: Aim = ("", 0), delay: float = 0, victims: Sequence[int] = ()
-) -> tuple[Journal, bool]:
-    """Kill the `victims` some seconds after the `aim`. Return the journal, and whether any was hit."""
+def is_reached(kill: Kill, journal: Path) -> bool:
+    phases = [entry.phase for entry in read(journal)]
+    return phases.count(kill.phase) >= kill.nth
+
+
+def launch(options: dict[str, Any], ranks: int, kill: Kill | None = None) -> Outcome:
+    """Run until every rank has ended. A run may finish before its kill comes."""
     with tempfile.NamedTemporaryFile("r") as output, tempfile.NamedTemporaryFile() as notes:
         journal = Path(notes.name)
-        processes = tiny.start("train", options, output.name, ranks * (ranks > 1), partial(trace, journal))
+        group_size = ranks if ranks > 1 else 0  # 0 is a plain process, as without torchrun
+        processes = tiny.start("train", options, output.name, group_size, partial(trace, journal))
         try:
-            while victims and processes[0].is_alive() and [phase for _, phase in read(journal)].count(aim[0]) < aim[1]:
-                time.sleep(0.002)
-            processes[0].join(delay)
-            for victim in victims:
-                processes[victim].kill()
-            seen = read(journal)
+            if kill:
+                while processes[0].is_alive() and not is_reached(kill, journal):
+                    time.sleep(0.002)
+                processes[0].join(kill.delay)
+                for victim in kill.victims:
+                    processes[victim].kill()
+            until_kill = read(journal)
+
             for process in processes:
                 process.join(120)
             statuses = [process.exitcode for process in processes]
@@ -85,53 +119,91 @@ def launch(
             for process in processes:
                 process.kill()
                 process.join()
-        hit, text = -signal.SIGKILL in statuses, output.read()
+
+        hit = -signal.SIGKILL in statuses
+        text = output.read()
         assert hit or set(statuses) == {0}, f"{statuses}\n{text}"
         assert "is damaged" not in text, text
-        return seen if hit else read(journal), hit
+        return Outcome(until_kill if hit else read(journal), hit)
 
 
-def durations(journal: Journal) -> dict[str, float]:
+def durations(journal: list[Entry]) -> dict[str, float]:
     """Of the last save, of the export, and of all that comes before the third step."""
-    found = {phase: end - start for (start, phase), (end, _) in zip(journal, journal[1:])}
-    return found | {"start-up": [when for when, phase in journal if phase == "save"][1] - journal[0][0]}
+    seconds = {}
+    for entry, following in zip(journal, journal[1:]):
+        seconds[entry.phase] = following.when - entry.when
+    saves = [entry for entry in journal if entry.phase == "save"]
+    seconds["start-up"] = saves[1].when - journal[0].when
+    return seconds
+
+
+def lasting_files(folder: Path) -> set[str]:
+    """Which checkpoints are left, and the reference file's checksum, depend on the kills."""
+    names = os.listdir(folder)
+    return {name for name in names if "checkpoint" not in name and not name.startswith("reference")}
 
 
 def distance(folder: Path, unbroken: Path) -> float:
     """The largest difference in a weight, once the files and the logs are seen to agree."""
-    names = [{path.name for path in where.iterdir() if "checkpoint" not in path.name} for where in (folder, unbroken)]
-    plain = [{name for name in group if not name.startswith("reference")} for group in names]
-    assert plain[0] == plain[1], names
+    assert lasting_files(folder) == lasting_files(unbroken), os.listdir(folder)
     assert tiny.logged(folder, "step") == tiny.logged(unbroken, "step")
-    assert all(abs(a - b) < TOLERANCE for a, b in zip(tiny.logged(folder), tiny.logged(unbroken), strict=True))
-    ours, theirs = tiny.weights_in(folder), tiny.weights_in(unbroken)
+    for loss, wanted in zip(tiny.logged(folder), tiny.logged(unbroken), strict=True):
+        assert abs(loss - wanted) < TOLERANCE
+
+    ours = tiny.weights_in(folder)
+    theirs = tiny.weights_in(unbroken)
     assert ours.keys() == theirs.keys()
     return max((ours[name] - theirs[name]).abs().max().item() for name in theirs)
 
 
+def draw_kill(rng: random.Random, phase: str, ranks: int, seconds: float) -> Kill:
+    """`seconds` is how long the phase takes in one process. More ranks share the same cores, and take longer."""
+    # Ranks that have yet to meet cannot miss each other; ending those is torchrun's work.
+    hits_all = phase == "start-up" or rng.random() < 0.5
+    victims = list(range(ranks)) if hits_all else [rng.randrange(ranks)]
+    nth = rng.randint(1, 3) if phase == "save" else 1
+    return Kill(phase, nth, rng.uniform(0, seconds * ranks), victims)
+
+
+def kill_and_finish(rng: random.Random, options: dict[str, Any], count: int, seconds: dict[str, float]) -> list[str]:
+    """Kill one run up to `count` times, and then let it finish. Returns the phase in which each kill landed."""
+    phases = [rng.choice(["start-up", "save", "export"]) for _ in range(count)]
+    # Aiming at the export lets the steps finish, so those kills come last.
+    early = [phase for phase in phases if phase != "export"]
+    late = [phase for phase in phases if phase == "export"]
+
+    landed = []
+    ranks = 1
+    for phase in early + late:
+        ranks = rng.choice([other for other in RANK_COUNTS if other != ranks])
+        outcome = launch(options, ranks, draw_kill(rng, phase, ranks, seconds[phase]))
+        if outcome.hit:
+            landed.append(outcome.journal[-1].phase)
+        if read_json(options["output_dir"] / "run.json").get("finished"):
+            break
+    launch(options, rng.choice(RANK_COUNTS))
+    return landed
+
+
 def torment(root: Path, model: Path, kills: int, seed: int) -> tuple[Counter[str], list[float]]:
     """Where the kills landed, and each run's distance from the unbroken one."""
-    rng, landed, distances = random.Random(seed), Counter[str](), list[float]()
-    seconds: dict[str, dict[str, float]] = {}
+    rng = random.Random(seed)
+    landed: Counter[str] = Counter()
+    distances: list[float] = []
+    seconds: dict[str, dict[str, float]] = {}  # of each phase, in each kind's unbroken run
+    kinds = cycle(RECIPES)
     while landed.total() < kills:
-        kind = list(RECIPES)[len(distances) % len(RECIPES)]
-        data = tiny.write_rows(root / f"{kind}.jsonl", tiny.make_rows(10, pairs=kind == "dpo"))
+        kind = next(kinds)
+        rows = tiny.make_rows(10, pairs=kind == "dpo")
+        data = tiny.write_rows(root / f"{kind}.jsonl", rows)
         options = COMMON | RECIPES[kind] | {"model": model, "data": data, "cache_dir": root / "cache"}
         if kind not in seconds:
-            seconds[kind] = durations(launch(options | {"output_dir": root / kind}, 1)[0])
-        options["output_dir"] = folder = root / f"run-{len(distances)}"
-        count, ranks = min(KILLS_A_RUN, kills - landed.total()), 1
-        # Aiming at the export lets the steps finish, so those kills come last.
-        for aim in sorted((rng.choice(["start-up", "save", "export"]) for _ in range(count)), key="export".__eq__):
-            ranks = rng.choice([other for other in (1, 2, 3) if other != ranks])
-            # Ranks that have yet to meet cannot miss each other; ending those is torchrun's work.
-            victims = list(range(ranks)) if aim == "start-up" or rng.random() < 0.5 else [rng.randrange(ranks)]
-            nth, delay = rng.randint(1, 3) if aim == "save" else 1, rng.uniform(0, seconds[kind][aim] * ranks)
-            journal, hit = launch(options, ranks, (aim, nth), delay, victims)
-            landed.update([journal[-1][1]] if hit else [])
-            if read_json(folder / "run.json").get("finished"):
-                break
-        launch(options, rng.choice([1, 2, 3]))
+            unbroken = launch(options | {"output_dir": root / kind}, ranks=1)
+            seconds[kind] = durations(unbroken.journal)
+
+        folder = root / f"run-{len(distances)}"
+        count = min(KILLS_A_RUN, kills - landed.total())
+        landed.update(kill_and_finish(rng, options | {"output_dir": folder}, count, seconds[kind]))
         distances.append(distance(folder, root / kind))
         print(f"{kind}: weights within {distances[-1]:.1e}; {landed.total()} kills so far", flush=True)
         assert distances[-1] < TOLERANCE

@@ -4,57 +4,100 @@ import gc
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from support import UserError, families, first_line, log, read_json
-from support.options import Options
+from support.options import LoraOptions, ModelOptions, Options
 
 SMALL_FILES = ["*config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
-WEIGHTS = (["model*.safetensors*", "adapter_model.safetensors"], ["pytorch_model*.bin*", "adapter_model.bin"])
+# Many repositories hold their weights in both formats. The second is fetched only where the first is absent.
+WEIGHTS = (
+    ["model*.safetensors*", "adapter_model.safetensors"],
+    ["pytorch_model*.bin*", "adapter_model.bin"],
+)
 # Keys of adapter_config.json that are read, or that leave the maths alone. Any other that is set is refused.
-ADAPTER_KEYS = """peft_type task_type base_model_name_or_path revision r lora_alpha lora_dropout use_rslora
-target_modules exclude_modules layers_to_transform layers_pattern modules_to_save trainable_token_indices
-ensure_weight_tying fan_in_fan_out inference_mode auto_mapping peft_version megatron_core qalora_group_size
-eva_config""".split()  # noqa: SIM905
+ADAPTER_KEYS = """
+    peft_type task_type base_model_name_or_path revision r lora_alpha lora_dropout use_rslora target_modules
+    exclude_modules layers_to_transform layers_pattern modules_to_save trainable_token_indices ensure_weight_tying
+    fan_in_fan_out inference_mode auto_mapping peft_version megatron_core qalora_group_size eva_config
+""".split()  # noqa: SIM905
+_PLAIN_INITS = (True, "gaussian", "eva", "orthogonal")  # the values of init_lora_weights that leave the base as it is
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_LONGEST_DEFAULT = 4096  # of --max_seq_length: a model's own limit may be far more than fits in memory
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where the starting model's files are."""
+
     name: str  # of the base model, as an adapter records it
     revision: str
-    folder: Path
-    config: dict[str, Any]
+    folder: Path  # of the base model
+    config: dict[str, Any]  # its config.json
     tokenizer: Path
     adapter: Path | None
-    adapter_config: dict[str, Any]
+    adapter_config: dict[str, Any]  # empty with no adapter
 
     @property
     def position_limit(self) -> int:
         """Most families can run past the length that they were trained on. These two have a table of positions."""
-        has_table = self.config["model_type"] in ("gpt2", "gptj")
-        return families.settings(self.config)["max_position_embeddings"] if has_table else sys.maxsize
+        if self.config["model_type"] in ("gpt2", "gptj"):
+            return families.settings(self.config)["max_position_embeddings"]
+        return sys.maxsize
+
+
+def locate(options: ModelOptions, weights: bool) -> Origin:
+    """Find the model, and fetch what is not here yet. Without `weights`, that is only the small files."""
+    name = options.model
+    revision = options.revision
+    given = fetch(name, revision, weights)
+
+    folder = given
+    adapter_config = read_json(given / "adapter_config.json")
+    if adapter_config:
+        check_adapter(adapter_config, given)
+        name = adapter_config["base_model_name_or_path"]
+        revision = adapter_config.get("revision") or ""
+        folder = fetch(name, revision, weights)
+
+    config = read_json(folder / "config.json")
+    if not config:
+        advice = f"Try {name}/adapter" if (folder / "adapter").is_dir() else "If it is a run, name a checkpoint"
+        raise UserError(f"{name} has no config.json, so it is not a model. {advice}.")
+    families.describe(config, length=1)  # refuse what is not supported before anything large is fetched
+
+    if options.tokenizer:
+        tokenizer = fetch(options.tokenizer, "", weights=False)
+    elif (given / "tokenizer_config.json").exists():  # an adapter's own may have added tokens
+        tokenizer = given
+    else:
+        tokenizer = folder
+
+    # An adapter must find its base from any working directory, so a local one is named by its full path.
+    if Path(name).expanduser().is_dir():
+        name = str(folder)
+    adapter = given if adapter_config else None
+    return Origin(name, revision, folder, config, tokenizer, adapter, adapter_config)
 
 
 def fetch(name: str, revision: str, weights: bool) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
+    """The folder of that name, or else the hub's copy of that repository."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         return folder.resolve()
-    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if folder.exists() or not _HUB_ID.fullmatch(name):
         raise UserError(f"There is no folder {name}. A model is a folder that holds config.json, or a hub id.")
-    from huggingface_hub import errors, snapshot_download, utils
+
+    from huggingface_hub import errors  # slow to import
 
     is_watched = sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"
     try:
-        for patterns in WEIGHTS if weights else ([],):
-            (utils.enable_progress_bars if weights and is_watched else utils.disable_progress_bars)()
-            wanted = SMALL_FILES + patterns
-            found = snapshot_download(name, revision=revision or None, allow_patterns=wanted, ignore_patterns="*/*")
-            if any(next(Path(found).glob(pattern), None) for pattern in patterns):
-                break
-        if weights and is_watched:
-            gc.collect()  # the hub's progress bars close only when they are collected
-        return Path(found)
+        with _progress_bars(shown=weights and is_watched):
+            return _download(name, revision, weights)
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
     except errors.RevisionNotFoundError:
@@ -66,49 +109,88 @@ def fetch(name: str, revision: str, weights: bool) -> Path:
         raise UserError(f"{name} is no folder, and the hub did not give it ({first_line(error)}). {advice}") from None
 
 
-def locate(options: Options, weights: bool) -> Origin:
-    name, revision = options.model, options.revision
-    folder = given = fetch(name, revision, weights)
-    adapter = read_json(given / "adapter_config.json")
-    if adapter:
-        check_adapter(adapter, given)
-        name, revision = adapter["base_model_name_or_path"], adapter.get("revision") or ""
-        folder = fetch(name, revision, weights)
-    if not (config := read_json(folder / "config.json")):
-        advice = f"Try {name}/adapter" if (folder / "adapter").is_dir() else "If it is a run, name a checkpoint"
-        raise UserError(f"{name} has no config.json, so it is not a model. {advice}.")
-    families.describe(config, 1)  # refuse what is not supported before anything large is fetched
-    tokenizer = given if (given / "tokenizer_config.json").exists() else folder
-    tokenizer = fetch(options.tokenizer, "", False) if options.tokenizer else tokenizer
-    name = str(folder) if Path(name).expanduser().is_dir() else name
-    return Origin(name, revision, folder, config, tokenizer, given if adapter else None, adapter)
+def _download(name: str, revision: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def snapshot(patterns: list[str]) -> Path:
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*"))
+
+    if not weights:
+        return snapshot(SMALL_FILES)
+    for patterns in WEIGHTS:
+        folder = snapshot(SMALL_FILES + patterns)
+        if any(list(folder.glob(pattern)) for pattern in patterns):
+            break
+    return folder
+
+
+@contextmanager
+def _progress_bars(shown: bool) -> Iterator[None]:
+    """The hub's switch is for the whole process, so it is put back afterwards."""
+    from huggingface_hub import utils
+
+    def switch(on: bool) -> None:
+        is_on = not utils.are_progress_bars_disabled()
+        if on and not is_on:
+            utils.enable_progress_bars()
+        elif is_on and not on:
+            utils.disable_progress_bars()
+
+    were_shown = not utils.are_progress_bars_disabled()
+    switch(shown)
+    try:
+        yield
+    finally:
+        switch(were_shown)
+    if shown:
+        gc.collect()  # the hub's progress bars close only when they are collected
 
 
 def check_adapter(config: dict[str, Any], folder: Path) -> None:
     if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
         raise UserError(f"{folder}/adapter_config.json must have peft_type LORA and a base_model_name_or_path.")
     for key, value in config.items():
-        harmless = key == "init_lora_weights" and value in (True, "gaussian", "eva", "orthogonal")
-        if value and value != "none" and key not in ADAPTER_KEYS and not harmless:
+        is_set = value and value != "none"
+        is_plain_init = key == "init_lora_weights" and value in _PLAIN_INITS
+        if is_set and key not in ADAPTER_KEYS and not is_plain_init:
             raise UserError(f"The adapter in {folder} sets {key}={value}, which is not supported. Merge it with peft.")
 
 
 def options_for(options: Options, origin: Origin) -> Options:
     """The options that follow from the model: the sequence length, and a starting adapter's shape."""
-    length = options.max_seq_length or min(families.settings(origin.config)["max_position_embeddings"], 4096)
+    positions = families.settings(origin.config)["max_position_embeddings"]
+    length = options.max_seq_length or min(positions, _LONGEST_DEFAULT)
     if length > origin.position_limit:
         raise UserError(f"--max_seq_length is {length}, but this model has only {origin.position_limit} positions.")
-    rank, alpha = options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank
-    if adapter := origin.adapter_config:
-        rank = adapter["r"]
-        alpha = float(adapter["lora_alpha"] * (rank**0.5 if adapter.get("use_rslora") else 1))
-        if options.lora_rank not in (0, rank) or options.lora_alpha not in (None, alpha) or options.from_scratch:
+
+    if origin.adapter_config:
+        rank = origin.adapter_config["r"]
+        alpha = _plain_alpha(origin.adapter_config)
+        agrees = options.lora_rank in (0, rank) and options.lora_alpha in (None, alpha)
+        if not agrees or options.from_scratch:
             advice = "Leave out --lora_rank, --lora_alpha and --from_scratch, or start from the merged model."
             raise UserError(f"{options.model} is an adapter of rank {rank} and alpha {alpha:g}. {advice}")
+    else:
+        rank = options.lora_rank
+        alpha = options.lora_alpha or 2.0 * rank
+
     if rank and options.from_scratch:
         raise UserError("LoRA adapts trained weights. Leave out --lora_rank or --from_scratch.")
-    if not rank and options.lora_dropout:
-        log.warn("--lora_dropout does nothing without --lora_rank.")
-    if not rank and (options.lora_alpha or options.modules_to_save or options.target_modules != ("all-linear",)):
-        raise UserError("--lora_alpha, --target_modules and --modules_to_save need LoRA. Add --lora_rank 8.")
+    if not rank:
+        _check_without_lora(options)
     return replace(options, max_seq_length=length, lora_rank=rank, lora_alpha=alpha or None)
+
+
+def _plain_alpha(adapter_config: dict[str, Any]) -> float:
+    """rsLoRA scales by alpha / sqrt(rank). That is plain LoRA's alpha / rank, with a larger alpha."""
+    alpha = float(adapter_config["lora_alpha"])
+    if adapter_config.get("use_rslora"):
+        return alpha * adapter_config["r"] ** 0.5
+    return alpha
+
+
+def _check_without_lora(options: LoraOptions) -> None:
+    if options.lora_dropout:
+        log.warn("--lora_dropout does nothing without --lora_rank.")
+    if options.lora_alpha or options.modules_to_save or options.target_modules != ("all-linear",):
+        raise UserError("--lora_alpha, --target_modules and --modules_to_save need LoRA. Add --lora_rank 8.")

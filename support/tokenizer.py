@@ -16,7 +16,7 @@ from typing import Any
 import tokenizers
 
 from support import UserError, read_json, write_json
-from support.options import Options
+from support.options import TokenOptions
 
 Spec = dict[str, Any]  # the contents of a tokenizer.json
 
@@ -172,7 +172,7 @@ class Tokenizer:
         write_json(folder / "tokenizer_config.json", settings)
 
 
-def load(folder: Path, config: dict[str, Any], options: Options) -> Tokenizer:
+def load(folder: Path, config: dict[str, Any], options: TokenOptions) -> Tokenizer:
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     spec, backend = _read(folder, settings)
 

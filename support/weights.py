@@ -1,11 +1,11 @@
 """Named tensors in and out of Hugging Face folders, a slice or a bounded file at a time."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,11 +14,13 @@ from torch import Tensor
 
 from support import UserError, first_line, ranks, read_json, write_json
 
+Tensors = dict[str, Tensor]
+Make = Callable[[str], Tensor]  # from a tensor's name to all of its values
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 FORMAT_VERSION = 1  # of exports and adapters; it is kept in each safetensors file's metadata
-Tensors = dict[str, Tensor]
-Make = Callable[[str], Tensor]
 FILE_BYTES = 2**30  # a rank holds one such file at a time while saving
+ROWS = 4096  # of an embedding, read at a time
 
 
 @dataclass(frozen=True)
@@ -30,92 +32,162 @@ class Stored:
     shape: tuple[int, ...]
 
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
-        """Some of its rows. The file is mapped anew each time, so pages that were read do not stay resident."""
+        """Some of its rows. A 0-dimensional tensor has none, and comes whole."""
         if self.path.suffix == ".bin":
-            return unpickled(self.path)[self.key][start:stop]
-        with safe_open(self.path, "pt") as file:
-            return file.get_tensor(self.key)[start:stop] if self.shape else file.get_tensor(self.key)
+            tensor = unpickled(self.path)[self.key]
+        else:
+            # The file is mapped anew each time, so pages that were read do not stay resident.
+            with safe_open(self.path, "pt") as file:
+                tensor = file.get_tensor(self.key)
+        return tensor[start:stop] if self.shape else tensor
+
+
+def unpickled(path: Path) -> Tensors:
+    """The tensors of a .bin file. Unpickling is slow, so the last file is remembered for as long as it is unchanged."""
+    status = path.stat()
+    return _unpickled(path, version=(status.st_ino, status.st_size, status.st_ctime_ns))
 
 
 @lru_cache(maxsize=1)
-def unpickled(path: Path) -> dict[str, Tensor]:
+def _unpickled(path: Path, version: tuple[int, ...]) -> Tensors:
+    # The older format cannot be mapped. zipfile.is_zipfile searches a file's end, where weights could fool it.
     with path.open("rb") as file:
-        zipped = file.read(2) == b"PK"  # the older format cannot be mapped
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+        is_zip = file.read(2) == b"PK"
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
 
 
 def index(folder: Path, stem: str = "model") -> dict[str, Stored]:
     """The tensors of one file, or of the shards that its index names."""
-    for name in (f"{stem}.safetensors", "pytorch_model.bin" if stem == "model" else f"{stem}.bin"):
-        shards = read_json(folder / f"{name}.index.json").get("weight_map", {}).values()
-        if files := [name] if (folder / name).exists() else sorted(set(shards)):
-            return {key: tensor for file in files for key, tensor in contents(folder / file).items()}
-    raise UserError(f"{folder} has no {stem}.safetensors. To train from its config alone, add --from_scratch.")
+    pickled = "pytorch_model.bin" if stem == "model" else f"{stem}.bin"
+    files = _files_of(folder, f"{stem}.safetensors") or _files_of(folder, pickled)
+    if not files:
+        raise UserError(f"{folder} has no {stem}.safetensors. To train from its config alone, add --from_scratch.")
+
+    found: dict[str, Stored] = {}
+    for file in files:
+        found |= contents(folder / file)
+    return found
+
+
+def _files_of(folder: Path, name: str) -> list[str]:
+    weight_map = read_json(folder / f"{name}.index.json").get("weight_map", {})
+    if (folder / name).exists():
+        return [name]
+    return sorted(set(weight_map.values()))
 
 
 def contents(path: Path) -> dict[str, Stored]:
     try:
-        if path.suffix == ".bin":
-            return {key: Stored(path, key, tuple(tensor.shape)) for key, tensor in unpickled(path).items()}
-        with safe_open(path, "pt") as file:
-            return {key: Stored(path, key, tuple(file.get_slice(key).get_shape())) for key in file.keys()}  # noqa: SIM118
+        shapes = _shapes_in(path)
     except Exception as error:  # torch.load raises many kinds
         reason = first_line(error)
         raise UserError(f"{path} is missing, cut short, a Git LFS pointer, or not plain weights: {reason}") from None
+    return {key: Stored(path, key, shape) for key, shape in shapes.items()}
 
 
-def fill(tensor: Any, read: Callable[[int, int], Tensor]) -> None:
-    """Copy in the rows that this rank holds. FSDP cuts as torch.chunk does, so a shard may be short or empty."""
-    start, local = 0, tensor.detach()
-    if hasattr(tensor, "device_mesh"):
-        mesh, local = tensor.device_mesh, local.to_local()
-        start = mesh.get_coordinate()[-1] * -(-len(tensor) // mesh.shape[-1])
-    if len(local):
+def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
+    if path.suffix == ".bin":
+        tensors = unpickled(path)
+        return {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+    with safe_open(path, "pt") as file:
+        keys = file.keys()
+        return {key: tuple(file.get_slice(key).get_shape()) for key in keys}
+
+
+# A tensor that FSDP has sharded is a DTensor. It is known by its `device_mesh`, since that class is slow to import.
+
+
+def fill(tensor: Tensor, read: Callable[[int, int], Tensor]) -> None:
+    """Copy in the rows that this rank holds, from `read(start, stop)`. A 0-dimensional tensor counts as one row."""
+    mesh = getattr(tensor, "device_mesh", None)
+    local = tensor.detach()
+    if mesh is not None:
+        local = local.to_local()  # type: ignore[attr-defined]
+    if tensor.ndim == 0:
+        local.copy_(read(0, 1).reshape(()))
+        return
+
+    # FSDP cuts as torch.chunk does, along the mesh's last axis, so the last shards may be short or empty.
+    start = 0
+    if mesh is not None:
+        rows_per_shard = math.ceil(len(tensor) / mesh.shape[-1])
+        start = mesh.get_coordinate()[-1] * rows_per_shard
+    if len(local) > 0:
         local.copy_(read(start, start + len(local)))
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """All of a sharded tensor. Every rank must call it."""
-    return tensor.detach().full_tensor() if hasattr(tensor, "device_mesh") else tensor.detach()
+    if hasattr(tensor, "device_mesh"):
+        return tensor.detach().full_tensor()  # type: ignore[attr-defined]
+    return tensor.detach()
 
 
 def write(folder: Path, stem: str, tensors: Tensors, dtype: torch.dtype, make: Make | None = None) -> None:
-    """Every rank calls this, and they take turns at the files. With `make`, `tensors` only give names and sizes."""
-    groups, used = list[list[str]](), 0
+    """Every rank calls this, and they take turns at the files. With `make`, `tensors` only give names, sizes and types.
+
+    Floating-point tensors are stored in `dtype`. Integers and booleans keep their own type.
+    """
+    dtypes = {}
+    sizes = {}
     for name, tensor in tensors.items():
-        size = tensor.numel() * dtype.itemsize
-        if not groups or (used + size > FILE_BYTES and stem != "adapter_model"):  # peft reads no shards
-            groups, used = [*groups, []], 0
-        groups[-1].append(name)
-        used += size
-    files = [f"{stem}-{number + 1:05}-of-{len(groups):05}.safetensors" for number in range(len(groups))]
-    files = files if len(files) > 1 else [f"{stem}.safetensors"]
-    for first in range(0, len(groups), ranks.size()):  # gather a file for each rank, then all write at once
+        dtypes[name] = dtype if tensor.is_floating_point() else tensor.dtype
+        sizes[name] = tensor.numel() * dtypes[name].itemsize
+    names_in = _split_into_files(stem, sizes)
+
+    # In each round the ranks gather one file for each of them, and then all write at once.
+    files = list(names_in)
+    for first in range(0, len(files), ranks.size()):
         mine = {}
-        for rank, names in enumerate(groups[first : first + ranks.size()]):
-            for name in names:
-                tensor = tensors[name] if make else whole(tensors[name])
-                if rank == ranks.rank():
-                    mine[name] = (make(name) if make else tensor).to("cpu", dtype).contiguous()
+        for writer, file in enumerate(files[first : first + ranks.size()]):
+            for name in names_in[file]:
+                if writer == ranks.rank():
+                    tensor = make(name) if make else whole(tensors[name])
+                    mine[name] = tensor.to("cpu", dtypes[name]).contiguous()
+                elif not make:
+                    whole(tensors[name])  # the writer needs this rank's shard
         if mine:
             save(mine, folder / files[first + ranks.rank()])
+
     if len(files) > 1 and ranks.rank() == 0:
-        total = sum(tensor.numel() for tensor in tensors.values()) * dtype.itemsize
-        places = {name: file for file, names in zip(files, groups) for name in names}
-        write_json(folder / f"{stem}.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+        weight_map = {name: file for file in files for name in names_in[file]}
+        listing = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        write_json(folder / f"{stem}.safetensors.index.json", listing)
+
+
+def _split_into_files(stem: str, sizes: dict[str, int]) -> dict[str, list[str]]:
+    """Each file's name, and the tensors that go in it. `sizes` are in bytes."""
+    if sum(sizes.values()) <= FILE_BYTES or stem == "adapter_model":  # peft reads no shards
+        return {f"{stem}.safetensors": list(sizes)}
+
+    from huggingface_hub import split_state_dict_into_shards_factory  # slow to import
+
+    split = split_state_dict_into_shards_factory(
+        sizes,
+        get_storage_size=lambda size: size,
+        filename_pattern=stem + "{suffix}.safetensors",
+        max_shard_size=FILE_BYTES,
+    )
+    return split.filename_to_tensors
 
 
 def save(tensors: Tensors, path: Path) -> None:
+    """One file, which is on the disk when this returns."""
     try:
         save_file(tensors, path, {"format": "pt", "plaintune_format_version": str(FORMAT_VERSION)})
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would keep it from the rest of a team
+
+    # safetensors lets only the owner read the file. The rest of a team gets the rights that it has to the folder.
+    read_and_write = 0o666
+    path.chmod(path.parent.stat().st_mode & read_and_write)
     sync(path)
 
 
 def sync(*paths: Path) -> None:
-    for descriptor in (os.open(path, os.O_RDONLY) for path in paths):
+    """Wait until these files or folders are on the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
-from test_models import SEQUENCES, edit_weights, their_logits
+from test_models import ADDED, SEQUENCES, assert_holds, edit_weights, their_logits
 
 import tiny
-from support import UserError, model_files
+from support import UserError, adapter_writer, lora_choices, model_files
 from tiny import logged, train, weights_in
 
 LORA = {
@@ -154,7 +154,7 @@ def test_never_trained_tokens_of_real_models(name, untrained):
     from support import hub, weights
 
     table = weights.index(hub.fetch(f"HuggingFaceTB/{name}", "", weights=True))["model.embed_tokens.weight"]
-    assert model_files.never_trained(table, [0, 1, 2]) == untrained
+    assert lora_choices.never_trained(table, [0, 1, 2]) == untrained
 
 
 def test_a_merge_into_bf16_is_rounded_once(tmp_path, rows):
@@ -164,6 +164,23 @@ def test_a_merge_into_bf16_is_rounded_once(tmp_path, rows):
     a, b = (adapter[f"base_model.model.{name}.lora_{side}.weight"] for side in "AB")
     wanted = (weights_in(source)[f"{name}.weight"] + 2 * b @ a).bfloat16()
     assert torch.equal(weights_in(tmp_path / "out")[f"{name}.weight"], wanted)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])
+def test_an_adapter_keeps_added_tensors_and_peft_still_loads_it(tmp_path, family):
+    source = tiny.make_model(tmp_path / "source", family)
+    model, blueprint, options = tiny.loaded(source, lora_rank=2, modules_to_save="lm_head")
+    parameters = dict(model.named_parameters())
+    for name, tensors in (("plain", parameters), ("added", parameters | ADDED)):
+        (tmp_path / name).mkdir()
+        adapter_writer.write_adapter(tmp_path / name, blueprint, tensors, options)
+
+    plain, added = (model_files.stored_in(tmp_path / name, blueprint.config) for name in ("plain", "added"))
+    assert added.keys() == plain.keys() | ADDED.keys()
+    assert_holds(added, ADDED)
+    assert len({(tmp_path / name / "adapter_config.json").read_text() for name in ("plain", "added")}) == 1
+    in_peft = PeftModel.from_pretrained(tiny.oracle(source), tmp_path / "added")
+    torch.testing.assert_close(their_logits(in_peft), tiny.logits_of(model, SEQUENCES), atol=1e-4, rtol=0)
 
 
 def test_the_frozen_base_is_in_the_compute_type(llama):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import model_utils
 import tiny
 from model import Decoder, rope_angles
-from support import UserError, families, hub, model_files, weights
+from support import UserError, families, hub, model_files, model_writer, weights
 from support.families import FAMILIES
 from support.options import Options
 
@@ -74,7 +75,7 @@ def test_logits_gradients_and_export(tmp_path, case):
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
     loss_of(got).backward()
     loss_of(wanted).backward()
-    gradients = {model_files.our_name(ours.config, name): p.grad for name, p in theirs.named_parameters()}
+    gradients = {families.our_name(ours.config, name): p.grad for name, p in theirs.named_parameters()}
     torch.testing.assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients, atol=1e-4, rtol=1e-4)
 
     (export := tmp_path / "export").mkdir()
@@ -117,9 +118,9 @@ def test_real_models(tmp_path, name):
         loss_of(logits, sequences).backward()
     our_error, their_error = ((torch.cat(logits) - torch.cat(found[2])).abs().max() for logits in found[:2])
     assert our_error < max(1e-4, 2 * their_error)
-    truth = {model_files.our_name(ours.config, name): p.grad for name, p in exact.named_parameters()}
+    truth = {families.our_name(ours.config, name): p.grad for name, p in exact.named_parameters()}
     our_error, their_error = (
-        sum((p.grad - truth[model_files.our_name(ours.config, n)]).square().sum() for n, p in one.named_parameters())
+        sum((p.grad - truth[families.our_name(ours.config, n)]).square().sum() for n, p in one.named_parameters())
         for one in (ours, theirs)
     )
     assert our_error**0.5 < 2 * their_error**0.5
@@ -209,6 +210,22 @@ def test_hub_refusals(monkeypatch, error, message):
         hub.fetch("some/model", "", weights=True)
 
 
+@pytest.mark.parametrize("were_off", [False, True])
+def test_a_fetch_leaves_the_hubs_progress_bars_as_they_were(tmp_path, monkeypatch, were_off):
+    from huggingface_hub import utils
+
+    seen = []
+
+    def download(*arguments, **settings):
+        seen.append(utils.are_progress_bars_disabled())
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr(import_module("huggingface_hub.utils.tqdm"), "progress_bar_states", {"_global": not were_off})
+    assert hub.fetch("some/model", "", weights=False) == tmp_path
+    assert seen == [True] and utils.are_progress_bars_disabled() == were_off
+
+
 @pytest.mark.parametrize(("rows", "grown"), [(257, 259), (258, 259), (288, 288)])
 @pytest.mark.parametrize("family", ["gptj", "gpt2"])
 def test_new_tokens_take_spare_rows_then_grow(tmp_path, family, rows, grown):
@@ -245,3 +262,92 @@ def test_far_positions_keep_their_own_angles_in_bf16():
     with torch.autocast("cpu", torch.bfloat16):
         cos, _ = rope_angles(families.Rope((1.0,), 1.0), torch.tensor([256, 257]))
     torch.testing.assert_close(cos.flatten(), torch.tensor([256.0, 257.0]).cos())
+
+
+def test_a_tensor_larger_than_a_file_gets_one_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "FILE_BYTES", 100)
+    tensors = {"a": torch.rand(10), "large": torch.rand(50), "b": torch.rand(10), "c": torch.rand(10)}
+    weights.write(tmp_path, "model", tensors, torch.float32)
+    assert_holds(weights.index(tmp_path), tensors)
+    files = [sorted(load_file(path)) for path in tmp_path.glob("model-0000?-of-00003.safetensors")]
+    assert sorted(files) == [["a", "b"], ["c"], ["large"]]
+
+
+def test_a_bin_file_that_has_changed_is_read_again(tmp_path):
+    for tensors in ({"a": torch.zeros(3)}, {"a": torch.ones(3), "scalar": torch.tensor(2.0)}):
+        torch.save(tensors, tmp_path / "pytorch_model.bin")
+        assert_holds(weights.index(tmp_path), tensors)
+
+
+# What a researcher might add to the decoder. The later names look like a checkpoint's own, or like peft's.
+ADDED = {
+    "gain": torch.tensor(1.5),
+    "blocks.0.gain": torch.tensor(2.5),
+    "blocks.1.extra.weight": torch.arange(6.0).view(2, 3),
+    "blocks.1.q.gain": torch.tensor([0.5, 0.25]),
+    "blocks.1.down.gain": torch.tensor([0.75]),
+    "blocks.1.count": torch.tensor(2**40 + 1),
+    "embed.seen": torch.tensor([True, False]),
+}
+LOOKALIKES = """
+    gate rows inv_freq added.gain extra.norm.weight extra.layers.0.weight norm.extra.weight ln_f.weight lm_head.weight
+    embed.bias blocks.0.rows blocks.0.norm.weight blocks.0.extra.up.weight blocks.0.extra.layers.1.weight
+    blocks.0.extra.lora_A blocks.0.extra.lora_A.weight blocks.0.extra.inv_freq blocks.0.attn.bias blocks.0.ln_1.weight
+    blocks.0.mlp.up_proj.weight blocks.0.q_norm.gain
+""".split()  # noqa: SIM905
+ADDED |= {name: torch.full((2,), float(number)) for number, name in enumerate(LOOKALIKES)}
+
+
+def assert_holds(stored, tensors):
+    """With their shapes and their types."""
+    torch.testing.assert_close({name: stored[name].read() for name in tensors}, tensors, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_added_names_are_told_from_the_familys_and_read_back(family):
+    sizes = tiny.SMALL | {"vocab_size": 50, "model_type": family}
+    for biases in (False, True):
+        config = families.describe(sizes | {"attention_bias": biases, "mlp_bias": biases}, 8)
+        with model_utils.no_init():
+            own = [name for name, _ in Decoder(config).named_parameters()]
+        names = [*own, "blocks.0.down.lora_A", "blocks.1.out.lora_B", "embed.rows", *ADDED]
+        assert [name for name in names if model_files.is_added(config, name)] == list(ADDED)
+        assert model_files.is_added(config, "blocks.0.down.bias") == ("blocks.0.down.bias" not in own)
+        assert [families.our_name(config, families.stored_name(config, name)) for name in names] == names
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_added_tensors_are_exported_with_their_types_and_found_again(tmp_path, family):
+    source, out = tiny.make_model(tmp_path / "source", family), tmp_path / "out"
+    model, blueprint, options = tiny.loaded(source)
+    parameters = dict(model.named_parameters()) | ADDED
+    out.mkdir()
+    model_writer.write_model(out, blueprint, parameters, torch.bfloat16)
+
+    again = model_files.make_blueprint(replace(blueprint.origin, folder=out), blueprint.tokenizer, options, [])
+    assert again.stored.keys() == parameters.keys()
+    assert again.stored["blocks.0.gain"].key == f"{blueprint.config.names['blocks']}.0.gain"
+    assert_holds(again.stored, {name: t.bfloat16() if t.is_floating_point() else t for name, t in ADDED.items()})
+    model_files.check_weights(again, parameters)
+    for name, wanted in ADDED.items():
+        weights.fill(filled := torch.zeros_like(wanted), again.stored[name].read)
+        assert torch.equal(filled, wanted)
+
+    before = model_files.fingerprint(again)
+    edit_weights(out, {"gain": torch.tensor(9.0)})
+    assert model_files.fingerprint(again) != before
+
+
+def test_an_added_tensor_may_be_absent_from_the_files_but_not_misshapen(tmp_path):
+    model, blueprint, _ = tiny.loaded(tiny.make_model(tmp_path))
+    own = dict(model.named_parameters())
+    model_files.check_weights(blueprint, own | ADDED)
+
+    edit_weights(tmp_path, {"model.embed_tokens.gain": torch.ones(tiny.VOCAB)})
+    blueprint = replace(blueprint, stored=model_files.stored_in(tmp_path, blueprint.config))
+    model_files.check_weights(blueprint, own | {"embed.gain": torch.ones(tiny.VOCAB)})
+    for shape in ((), (tiny.VOCAB + 1,)):
+        with pytest.raises(UserError, match=r"model.embed_tokens.gain .* has the shape \(257,\)"):
+            model_files.check_weights(blueprint, own | {"embed.gain": torch.ones(shape)})
+    with pytest.raises(UserError, match="unexpected model.embed_tokens.gain"):
+        model_files.check_weights(blueprint, own)

@@ -20,6 +20,8 @@ import torch
 
 import tiny
 from bench import kills
+from support import UserError, output_folder
+from support.options import Options
 from tiny import logged, train, weights_in
 
 STEPS = 6  # three epochs of 9 rows, each a full step and a short one
@@ -336,6 +338,19 @@ def test_a_live_run_is_not_disturbed_and_a_killed_one_holds_no_lock(tmp_path, ba
     assert_same_run(folder, unbroken / "full")
 
 
+def test_the_lock_is_a_plain_flock_as_in_earlier_versions_and_ends_with_the_claim(tmp_path):
+    options = Options(output_dir=str(tmp_path))
+    with (tmp_path / ".lock").open("a") as theirs:
+        with output_folder.claim(options):
+            with pytest.raises(BlockingIOError):
+                fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with pytest.raises(UserError, match="Another run is writing"), output_folder.claim(options):
+                pass
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(UserError, match="Another run is writing"), output_folder.claim(options):
+            pass
+
+
 def no_locks():
     fcntl.flock = lambda *_: throw(OSError(errno.ENOSYS, "Function not implemented"))
 
@@ -346,9 +361,7 @@ def test_a_file_system_without_locks(stopped, base, unbroken):
 
 
 def die_on(function, name):
-    from support import checkpoint
-
-    on_call(checkpoint, function, partial(signal.raise_signal, signal.SIGKILL), lambda path, *_: path.name == name)
+    on_call(output_folder, function, partial(signal.raise_signal, signal.SIGKILL), lambda path, *_: path.name == name)
 
 
 @pytest.mark.parametrize(("name", "rerun"), [("checkpoint-4", {}), ("model.safetensors", {"seed": 7})])

@@ -1,0 +1,89 @@
+"""Write what LoRA has trained as a folder that peft loads."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from support import lora_choices, model_writer, ranks, weights, write_json
+from support.families import PEFT_LEAVES, PEFT_PREFIX, is_added, is_lora, last_part, peft_name, stored_name
+from support.model_files import Blueprint
+from support.options import LoraOptions
+from support.weights import Tensors
+
+
+def write_adapter(folder: Path, blueprint: Blueprint, parameters: Tensors, options: LoraOptions) -> None:
+    """Every rank must call it. Of `parameters`, it stores those that the base model's files cannot give back."""
+    weights.write(folder, "adapter_model", _adapter_tensors(blueprint, parameters), torch.float32)
+    if ranks.rank() == 0:
+        write_json(folder / "adapter_config.json", _adapter_config(blueprint, options))
+        model_writer.write_settings(folder, blueprint, dtype=None)
+
+
+def _adapter_tensors(blueprint: Blueprint, parameters: Tensors) -> Tensors:
+    config = blueprint.config
+    tensors = {}
+    for name, parameter in parameters.items():
+        module, _, leaf = name.rpartition(".")
+        source = blueprint.stored.get(name)
+        if is_lora(config, name):
+            tensors[f"{PEFT_PREFIX}{peft_name(config, module)}.{PEFT_LEAVES[leaf]}"] = parameter
+        elif module in blueprint.unfrozen or is_added(config, name):
+            tensors[PEFT_PREFIX + peft_name(config, name)] = parameter
+        elif source and source.path.parent == blueprint.origin.adapter:
+            tensors[source.key] = parameter  # a resized embedding, which peft keeps in the adapter
+
+    if _trains_tied_head(blueprint):
+        head = parameters["embed.weight"].clone()  # safetensors takes no aliases
+        tensors[PEFT_PREFIX + peft_name(config, "head.weight")] = head
+    return tensors
+
+
+def _trains_tied_head(blueprint: Blueprint) -> bool:
+    """peft would go on using the base model's head, so the adapter must hold the trained table under both names."""
+    return blueprint.config.tied and "embed" in blueprint.unfrozen
+
+
+def _adapter_config(blueprint: Blueprint, options: LoraOptions) -> dict[str, Any]:
+    config = blueprint.config
+    saved = list(blueprint.unfrozen)
+    if _trains_tied_head(blueprint):
+        saved.append("head")
+
+    settings: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": blueprint.origin.name,
+        "revision": blueprint.origin.revision or None,
+        "r": options.lora_rank,
+        "lora_alpha": options.lora_alpha,
+        "lora_dropout": options.lora_dropout,
+        "bias": "none",
+        "fan_in_fan_out": config.transposed,
+        "target_modules": _target_modules(blueprint),
+        "inference_mode": True,
+        "modules_to_save": [peft_name(config, name) for name in saved] or None,
+    }
+    if blueprint.rows:
+        settings["trainable_token_indices"] = _token_indices(blueprint)
+    return settings
+
+
+def _target_modules(blueprint: Blueprint) -> list[str]:
+    """Short names such as q_proj, unless peft would find more matrices by them than have an adapter."""
+    config = blueprint.config
+    full_names = [peft_name(config, name) for name in blueprint.adapted]
+    endings = tuple(dict.fromkeys(map(last_part, full_names)))
+    matrices = lora_choices.all_matrices(config)
+    found = {name for name in matrices if stored_name(config, name).endswith(endings)}
+    return list(endings) if found == set(blueprint.adapted) else full_names
+
+
+def _token_indices(blueprint: Blueprint) -> list[int] | dict[str, list[int]]:
+    """peft takes a plain list for the embedding, and applies it to a tied head too."""
+    if blueprint.config.tied:
+        return blueprint.rows["embed"]
+    by_module = {}
+    for table, ids in blueprint.rows.items():
+        by_module[last_part(peft_name(blueprint.config, table))] = ids
+    return by_module

@@ -1,0 +1,92 @@
+"""Write the decoder as a folder that transformers loads: its weights, its config and its tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from support import families, ranks, read_json, rotary, weights, write_json
+from support.model_files import Blueprint, stop_ids
+from support.options import SaveOptions
+from support.weights import Make, Tensors
+
+
+def export_dtype(blueprint: Blueprint, options: SaveOptions) -> torch.dtype:
+    """By default the source's. That is read from a matrix that every family has, or from scratch from the config."""
+    if options.save_dtype != "auto":
+        return weights.DTYPES[options.save_dtype]
+    if blueprint.stored:
+        return blueprint.stored["blocks.0.down.weight"].read(0, 1).dtype
+    raw = blueprint.origin.config
+    return getattr(torch, raw.get("dtype") or raw.get("torch_dtype") or "float32")
+
+
+def write_model(
+    folder: Path, blueprint: Blueprint, parameters: Tensors, dtype: torch.dtype, make: Make | None = None
+) -> None:
+    """Every rank must call it. LoRA's own tensors are left out, so a merge gives each one's values by `make(name)`."""
+    config = blueprint.config
+    names = [name for name in parameters if not families.is_lora(config, name)]
+    name_of = {families.stored_name(config, name): name for name in names}
+    tensors = {key: parameters[name] for key, name in name_of.items()}
+
+    if make:
+        weights.write(folder, "model", tensors, dtype, lambda key: make(name_of[key]))
+    else:
+        weights.write(folder, "model", tensors, dtype)
+    if ranks.rank() == 0:
+        write_settings(folder, blueprint, dtype)
+
+
+def write_settings(folder: Path, blueprint: Blueprint, dtype: torch.dtype | None) -> None:
+    """The tokenizer and the generation settings; with a `dtype`, for a whole model, config.json too."""
+    origin = blueprint.origin
+    tok = blueprint.tokenizer
+    stops = stop_ids(origin, tok)
+    tok.save(folder)
+
+    generation = read_json(origin.folder / "generation_config.json")
+    generation.setdefault("bos_token_id", origin.config.get("bos_token_id"))
+    generation.pop("_from_model_config", None)  # it would let transformers rebuild these from config.json
+    generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+    generation["pad_token_id"] = tok.pad_id
+    write_json(folder / "generation_config.json", generation)
+
+    if dtype is not None:
+        write_json(folder / "config.json", _exported_config(blueprint, dtype, stops[0]))
+
+
+def _exported_config(blueprint: Blueprint, dtype: torch.dtype, eos_id: int) -> dict[str, Any]:
+    dtype_name = str(dtype).removeprefix("torch.")
+    config = with_old_rope_keys(blueprint.origin.config) | {
+        "dtype": dtype_name,
+        "torch_dtype": dtype_name,  # the older key
+        "vocab_size": blueprint.config.vocab,
+        "tie_word_embeddings": blueprint.config.tied,
+    }
+    if not isinstance(config.get("eos_token_id"), list):
+        config["eos_token_id"] = eos_id
+
+    # These point to the source's own code and folder, which the export does not have.
+    config.pop("auto_map", None)
+    config.pop("_name_or_path", None)
+    return config
+
+
+def with_old_rope_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 ignores `rope_parameters` without a word, so an export says the same in the old keys too."""
+    if not raw.get("rope_parameters"):
+        return raw
+    settings = families.settings(raw)
+    scaling = rotary.keys_of(settings)
+    theta = scaling.pop("rope_theta")
+    share = scaling.pop("partial_rotary_factor")
+
+    old = {"rope_theta": theta, "partial_rotary_factor": share}
+    if raw["model_type"] == "gpt_neox":
+        old |= {"rotary_emb_base": theta, "rotary_pct": share}
+    if "sliding_attention" in raw["rope_parameters"]:
+        old["rope_local_base_freq"] = rotary.keys_of(settings, "sliding_attention")["rope_theta"]
+    if scaling["rope_type"] != "default":
+        old["rope_scaling"] = scaling
+    return raw | old
