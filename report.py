@@ -5,67 +5,134 @@ python report.py RUN_DIR... [--out F.png]
 
 import argparse
 import json
+import math
 import sys
-from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from support import UserError, need, read_json
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Curve = dict[int, float]  # a metric, by step
+
+# The keys of metrics.jsonl that are drawn, and their titles.
 PANELS = {
-    "loss": "training loss", "eval_loss": "evaluation loss", "learning_rate": "learning rate",
-    "grad_norm": "gradient norm", "tokens_per_second": "tokens per second",
+    "loss": "training loss",
+    "eval_loss": "evaluation loss",
+    "learning_rate": "learning rate",
+    "grad_norm": "gradient norm",
+    "tokens_per_second": "tokens per second",
     "eval_reward_accuracy": "evaluation reward accuracy",
-}  # fmt: skip
+}
+_FROM_ZERO = ("learning_rate", "grad_norm", "tokens_per_second")  # panels whose axis starts at 0
+_MOST_COLUMNS = 3
+_PANEL_WIDTH = 4.5  # inches
+_PANEL_HEIGHT = 3.2
+_LEGEND_HEIGHT = 0.4
+_FEW_POINTS = 40  # a curve with fewer gets a dot on each, since a line alone would not show a single point
 
 
-def curve(folder: Path, key: str) -> dict[int, float]:
-    if not (folder / "metrics.jsonl").is_file():
+def curve(folder: Path, key: str) -> Curve:
+    path = folder / "metrics.jsonl"
+    if not path.is_file():
         raise UserError(f"{folder} has no metrics.jsonl. Name the --output_dir of a run.")
-    points: dict[int, float] = {}
-    for text in (folder / "metrics.jsonl").read_bytes().splitlines():
-        with suppress(ValueError):  # a live run may be in the middle of a line
+
+    points = {}
+    for text in path.read_bytes().splitlines():
+        try:
             line = json.loads(text)
-            points |= {} if line.get(key) is None else {line["step"]: line[key]}
+        except ValueError:  # a live run may be in the middle of a line
+            continue
+        if line.get(key) is not None:
+            points[line["step"]] = line[key]
     return points
 
 
 def table(folders: list[Path]) -> str:
-    options = [read_json(folder / "run.json").get("options", {}) for folder in folders]
-    names = dict.fromkeys(name for one in options for name in one if name != "output_dir")
-    rows = [[name, *(cell(one.get(name)) for one in options)] for name in names]
-    rows = [["", *map(str, folders)], *(row for row in rows if len(set(row[1:])) > 1)]
-    held_out, trained = ([curve(folder, key) for folder in folders] for key in ("eval_loss", "loss"))
-    best = [min(points, key=points.__getitem__, default=None) for points in held_out]
-    rows.append(["best eval_loss", *("-" if s is None else f"{p[s]:.4f} (step {s})" for p, s in zip(held_out, best))])
-    for name, curves in (("final eval_loss", held_out), ("final loss", trained)):
-        rows.append([name, *(f"{points[max(points)]:.4f}" if points else "-" for points in curves)])
+    """A column for each run: the options in which the runs differ, and then their losses."""
+    header = ["", *map(str, folders)]
+    rows = [header, *_differing_options(folders)]
+
+    held_out = [curve(folder, "eval_loss") for folder in folders]
+    trained = [curve(folder, "loss") for folder in folders]
+    rows.append(["best eval_loss", *map(_best, held_out)])
+    rows.append(["final eval_loss", *map(_final, held_out)])
+    rows.append(["final loss", *map(_final, trained)])
+
     widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(text.ljust(width) for text, width in zip(row, widths)).rstrip() for row in rows)
+    lines = []
+    for row in rows:
+        padded = [text.ljust(width) for text, width in zip(row, widths)]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
-def cell(value: Any) -> str:
-    return " ".join(value) or "-" if isinstance(value, list) else "-" if value in (None, "") else str(value)
+def _differing_options(folders: list[Path]) -> list[list[str]]:
+    runs = [read_json(folder / "run.json").get("options", {}) for folder in folders]
+    names = dict.fromkeys(name for options in runs for name in options)
+    rows = []
+    for name in names:
+        cells = [cell(options.get(name)) for options in runs]
+        if name != "output_dir" and len(set(cells)) > 1:
+            rows.append([name, *cells])
+    return rows
+
+
+def cell(value: object) -> str:
+    if isinstance(value, list):
+        value = " ".join(value)
+    return "-" if value in (None, "") else str(value)
+
+
+def _best(points: Curve) -> str:
+    if not points:
+        return "-"
+    step = min(points, key=lambda step: points[step])
+    return f"{points[step]:.4f} (step {step})"
+
+
+def _final(points: Curve) -> str:
+    return f"{points[max(points)]:.4f}" if points else "-"
 
 
 def draw(folders: list[Path], out: Path) -> None:
-    curves = {key: [curve(folder, key) for folder in folders] for key in PANELS}
-    curves = {key: runs for key, runs in curves.items() if any(runs) or key == "loss"}
-    rows = -(-len(curves) // 3)
-    columns = -(-len(curves) // rows)
-    figure = need("matplotlib.figure", "Drawing").Figure((4.5 * columns, 3.2 * rows + 0.4), layout="constrained")
-    for number, (key, runs) in enumerate(curves.items(), 1):
+    """A panel for each metric that any of the runs has logged, and always one for the loss."""
+    panels = {}
+    for key in PANELS:
+        curves = [curve(folder, key) for folder in folders]
+        if any(curves) or key == "loss":
+            panels[key] = curves
+
+    rows = math.ceil(len(panels) / _MOST_COLUMNS)
+    columns = math.ceil(len(panels) / rows)
+    size = (_PANEL_WIDTH * columns, _PANEL_HEIGHT * rows + _LEGEND_HEIGHT)
+    figure = need("matplotlib.figure", "Drawing").Figure(size, layout="constrained")
+    for number, (key, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, number, title=PANELS[key], xlabel="step")
-        for folder, points, dashes in zip(folders, runs, cycle(["-", "--", ":"])):  # equal curves all stay visible
-            label = " " + str(folder).replace("$", r"\$") if number == 1 else None  # a name is not a formula
-            axes.plot(list(points), list(points.values()), dashes, marker="." if len(points) < 40 else "", label=label)
-        if key in ("learning_rate", "grad_norm", "tokens_per_second"):
-            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
-        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-        axes.grid(alpha=0.3)
+        _draw_panel(axes, curves, from_zero=key in _FROM_ZERO)
+
+    # A run looks the same in every panel, so the first one's lines make the legend. matplotlib would leave out a
+    # label that starts with an underscore, and take one with dollar signs for a formula.
+    for line, folder in zip(figure.axes[0].lines, folders):
+        line.set_label(" " + str(folder).replace("$", r"\$"))
     figure.legend(loc="outside lower center", ncols=min(len(folders), columns), frameon=False)
     figure.savefig(out, dpi=110)
+
+
+def _draw_panel(axes: "Axes", curves: list[Curve], from_zero: bool) -> None:
+    styles = cycle(["-", "--", ":"])  # so that equal curves all stay visible
+    for points, style in zip(curves, styles):
+        marker = "." if len(points) < _FEW_POINTS else ""
+        axes.plot(list(points), list(points.values()), style, marker=marker)
+
+    if from_zero:
+        _, top = axes.get_ylim()
+        axes.set_ylim(0, 1.05 * top)  # with room above a flat curve
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    axes.grid(alpha=0.3)
 
 
 def main() -> None:
@@ -73,6 +140,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument("--out", type=Path, default=Path("curves.png"), help="a .png, .svg or .pdf file [curves.png]")
     arguments = parser.parse_args()
+
     try:
         print(table(arguments.runs))
         draw(arguments.runs, arguments.out)

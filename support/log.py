@@ -13,6 +13,12 @@ from tqdm import tqdm
 
 from support import UserError, need, ranks
 
+Metrics = dict[str, float]
+Line = dict[str, Any]  # of a JSON Lines file
+Tracker = Callable[[Metrics, int], None]  # it is sent each line's metrics, and the step
+
+_BAR_LAYOUT = "{l_bar}{bar}| {n}/{total} [{elapsed}<{remaining}{postfix}]"  # fits 80 columns
+
 
 @dataclass
 class Progress:
@@ -24,32 +30,53 @@ class Progress:
     skipped: int = 0  # fp16 steps whose gradients overflowed
     elapsed: float = 0.0
     loss_sum: float = 0.0
-    unlogged: dict[str, float] = field(default_factory=dict)  # sums over the steps since the last line
+    unlogged: Metrics = field(default_factory=dict)  # sums over the steps since the last line
 
-    def add(self, sums: dict[str, float], examples: int, tokens: int, seconds: float, elapsed: float) -> None:
-        self.step, self.tokens, self.examples = self.step + 1, self.tokens + tokens, self.examples + examples
-        self.elapsed, self.loss_sum = elapsed, self.loss_sum + sums["loss"]
-        for name, value in (sums | {"steps": 1, "tokens": tokens, "seconds": seconds}).items():
+    def add(self, sums: Metrics, examples: int, tokens: int, seconds: float, elapsed: float) -> None:
+        """Count one step. It took `seconds`, and the whole run so far has taken `elapsed`."""
+        self.step += 1
+        self.tokens += tokens
+        self.examples += examples
+        self.elapsed = elapsed
+        self.loss_sum += sums["loss"]
+
+        figures = sums | {"steps": 1, "tokens": tokens, "seconds": seconds}
+        for name, value in figures.items():
             self.unlogged[name] = self.unlogged.get(name, 0) + value
 
-    def line(self, latest: dict[str, float], peak_flops: float) -> dict[str, float]:
+    def line(self, latest: Metrics, peak_flops: float) -> Metrics:
         """Means since the last line. Speed counts only the time in steps, not evaluation or saving."""
-        sums, self.unlogged = self.unlogged, {}
-        steps, tokens, seconds, flops = (sums.pop(name) for name in ("steps", "tokens", "seconds", "flops"))
-        line = {name: value / steps for name, value in sums.items()} | latest
-        line |= {"tokens": self.tokens, "elapsed": self.elapsed, "tokens_per_second": tokens / seconds}
-        line |= {"mfu": flops / seconds / peak_flops} if peak_flops else {}
-        return line | ({"skipped_steps": self.skipped} if self.skipped else {})
+        sums = self.unlogged
+        self.unlogged = {}
+        steps = sums.pop("steps")
+        tokens = sums.pop("tokens")
+        seconds = sums.pop("seconds")
+        flops = sums.pop("flops")
 
-    def summary(self) -> dict[str, float]:
-        counts = {"samples": self.examples, "steps": self.step}
-        speeds = {f"train_{name}_per_second": count / self.elapsed for name, count in counts.items()}
-        return {"train_runtime": self.elapsed} | speeds | {"train_loss": self.loss_sum / self.step}
+        line = {name: value / steps for name, value in sums.items()}
+        line |= latest
+        line["tokens"] = self.tokens
+        line["elapsed"] = self.elapsed
+        line["tokens_per_second"] = tokens / seconds
+        if peak_flops:
+            line["mfu"] = flops / seconds / peak_flops
+        if self.skipped:
+            line["skipped_steps"] = self.skipped
+        return line
+
+    def summary(self) -> Metrics:
+        """The run's last line, under Trainer's names."""
+        return {
+            "train_runtime": self.elapsed,
+            "train_samples_per_second": self.examples / self.elapsed,
+            "train_steps_per_second": self.step / self.elapsed,
+            "train_loss": self.loss_sum / self.step,
+        }
 
 
 def say(text: str) -> None:
     if ranks.rank() == 0:
-        tqdm.write(text)
+        tqdm.write(text)  # print would break up a bar
         sys.stdout.flush()
 
 
@@ -58,69 +85,106 @@ def warn(text: str) -> None:
         tqdm.write(f"warning: {text}", sys.stderr)
 
 
+class _Bar(tqdm):
+    # tqdm's thread would outlive the run. It only wakes bars that skip updates, and with miniters=1 these skip none.
+    monitor_interval = 0
+
+
 def bar(description: str, total: int, **settings: Any) -> tqdm:
-    """Shown on the first rank, where there is a terminal."""
-    return tqdm(desc=description, total=total, disable=True if ranks.rank() else None, dynamic_ncols=True, **settings)
+    """Shown on the first rank, where there is a terminal. `settings` are tqdm's."""
+    disable = None if ranks.rank() == 0 else True  # with None, tqdm looks for the terminal
+    settings.setdefault("miniters", 1)
+    return _Bar(desc=description, total=total, disable=disable, dynamic_ncols=True, **settings)
 
 
 def check_trackers(names: tuple[str, ...]) -> None:
-    for name in set(names) - {"none"}:
-        need(name, f"--report_to {name}")
+    """Find a missing library now, before anything is fetched or written."""
+    for name in names:
+        if name != "none":
+            need(name, f"--report_to {name}")
 
 
 class Log(ExitStack):
     """Only the first rank writes. A resumed run first drops the lines that it is going to write again."""
 
     def __init__(self, record: dict[str, Any], step: int, steps: int) -> None:
+        """`record` is what run.json holds, and `step` of the run's `steps` are done already."""
         super().__init__()
-        self.folder, self.steps = Path(record["options"]["output_dir"]), steps
-        self.trackers: list[Callable[[dict[str, float], int], None]] = []
-        if ranks.rank() == 0:
-            rewind(self.folder / "samples.jsonl", step)
-            last = rewind(self.folder / "metrics.jsonl", step)
-            if "tensorboard" in record["options"]["report_to"]:
-                self.connect_tensorboard(step, last)
-            if "wandb" in record["options"]["report_to"]:
-                self.connect_wandb(record)
-        layout = "{l_bar}{bar}| {n}/{total} [{elapsed}<{remaining}{postfix}]"  # fits 80 columns
-        self.bar = self.enter_context(bar("Training", steps, initial=step, bar_format=layout))
+        self.folder = Path(record["options"]["output_dir"])
+        self.steps = steps
+        self.trackers: list[Tracker] = []
+        try:
+            if ranks.rank() == 0:
+                self._start(record, step)
+        except BaseException:
+            self.close()  # no `with` has this log yet, and one tracker may be running already
+            raise
+        self.bar = self.enter_context(bar("Training", steps, initial=step, bar_format=_BAR_LAYOUT))
 
-    def connect_tensorboard(self, step: int, last: dict[str, Any]) -> None:
+    def _start(self, record: dict[str, Any], step: int) -> None:
+        rewind(self.folder / "samples.jsonl", step)
+        last = rewind(self.folder / "metrics.jsonl", step)
+        report_to = record["options"]["report_to"]
+        if "tensorboard" in report_to:
+            self.connect_tensorboard(step, last)
+        if "wandb" in report_to:
+            self.connect_wandb(record)
+
+    def connect_tensorboard(self, step: int, last: Line) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        def send(metrics: dict[str, float], step: int) -> None:
+        writer = self.enter_context(SummaryWriter(self.folder / "tensorboard", purge_step=step))
+
+        def send(metrics: Metrics, step: int) -> None:
             for name, value in metrics.items():
                 writer.add_scalar(name, value, step)
 
         # Purging hides what a killed run logged from this step on, which includes the one line that still holds.
-        writer = self.enter_context(SummaryWriter(self.folder / "tensorboard", purge_step=step))
         if last.pop("step", None) == step:
-            send({name: value for name, value in last.items() if value is not None}, step)
+            finite = {name: value for name, value in last.items() if value is not None}
+            send(finite, step)
         self.trackers.append(send)
 
     def connect_wandb(self, record: dict[str, Any]) -> None:
         wandb = need("wandb", "--report_to wandb")
-        settings = {"id": record["id"], "name": self.folder.name, "dir": self.folder, "config": record["options"]}
         try:
-            run = wandb.init(resume="allow", **settings)
+            run = wandb.init(
+                id=record["id"],
+                name=self.folder.name,
+                dir=self.folder,
+                config=record["options"],
+                resume="allow",
+            )
         except wandb.Error as error:
             raise UserError(f"wandb did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
-        self.push(lambda failure, *_: run.finish(int(bool(failure))))  # its own __exit__ prints a traceback
-        run.define_metric("*", step_metric="step")  # wandb's own counter cannot go back to a checkpoint
-        self.trackers.append(lambda metrics, step: run.log(metrics | {"step": step}))
 
-    def append(self, name: str, line: dict[str, Any]) -> None:
+        def finish(failure: type[BaseException] | None, *_: object) -> None:
+            run.finish(exit_code=1 if failure else 0)
+
+        def send(metrics: Metrics, step: int) -> None:
+            run.log(metrics | {"step": step})
+
+        self.push(finish)  # the run's own __exit__ prints a traceback
+        run.define_metric("*", step_metric="step")  # wandb's own counter cannot go back to a checkpoint
+        self.trackers.append(send)
+
+    def append(self, name: str, line: Line) -> None:
         if ranks.rank() == 0:
             with (self.folder / name).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
-    def write(self, step: int, metrics: dict[str, float]) -> None:
+    def write(self, step: int, metrics: Metrics) -> None:
+        """One line of metrics: to the file, to the trackers and to the screen."""
+        # JSON has no infinity, so a value that is not finite is written as null.
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        self.append("metrics.jsonl", {"step": step} | dict.fromkeys(metrics) | finite)  # JSON has no infinity
+        line = {name: finite.get(name) for name in metrics}
+        self.append("metrics.jsonl", {"step": step} | line)
         for send in self.trackers:
             send(finite, step)
-        if "loss" not in metrics or self.bar.disable or not sys.stdout.isatty():  # else the bar shows it
-            shown = [f"{name} {value:{',.0f' if abs(value) > 999 else '.4g'}}" for name, value in metrics.items()]
+
+        bar_shows_it = "loss" in metrics and not self.bar.disable and sys.stdout.isatty()
+        if not bar_shows_it:
+            shown = [f"{name} {_rounded(value)}" for name, value in metrics.items()]
             self.say(f"step {step}/{self.steps}: {', '.join(shown)}")
 
     def say(self, text: str) -> None:
@@ -132,21 +196,39 @@ class Log(ExitStack):
         self.bar.update()
 
 
-def rewind(path: Path, step: int) -> dict[str, Any]:
-    """Cut a file back to the checkpoint after `step`, and return the last line that stays.
+def _rounded(value: float) -> str:
+    """Four digits, but a large number in full, which reads better than an exponent."""
+    return f"{value:,.0f}" if abs(value) > 999 else f"{value:.4g}"
 
-    A step's training line comes before its checkpoint; its evaluation and its samples come after.
-    """
+
+def rewind(path: Path, step: int) -> Line:
+    """Cut a file back to the checkpoint after `step`, and return the last line that stays."""
+    if not path.exists():
+        return {}
+
     last = {}
-    if path.exists():
-        with path.open("r+b") as file:
-            end = 0
-            with suppress(ValueError):  # a kill may have cut the last line short
-                for text in file:
-                    line = json.loads(text)
-                    is_done = line["step"] < step or (line["step"] == step and "loss" in line)
-                    if not text.endswith(b"\n") or not is_done:
-                        break
-                    end, last = end + len(text), line
-            file.truncate(end)
+    kept_bytes = 0
+    with path.open("r+b") as file:
+        for text in file:
+            line = _whole_line(text)
+            if line is None or not _precedes_checkpoint(line, step):
+                break
+            last = line
+            kept_bytes += len(text)
+        file.truncate(kept_bytes)
     return last
+
+
+def _whole_line(text: bytes) -> Line | None:
+    """None for a line that a kill has cut short."""
+    try:
+        return json.loads(text) if text.endswith(b"\n") else None
+    except ValueError:
+        return None
+
+
+def _precedes_checkpoint(line: Line, step: int) -> bool:
+    """A step's training line comes before its checkpoint. Its evaluation and its samples come after."""
+    if line["step"] == step:
+        return "loss" in line
+    return line["step"] < step

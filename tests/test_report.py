@@ -7,6 +7,7 @@ import shutil
 import signal
 import struct
 import sys
+import threading
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +15,7 @@ import pytest
 
 import report
 import tiny
-from support import log
+from support import UserError, log
 from tiny import train
 
 RECIPE = {"batch_size": 4, "max_steps": 6, "learning_rate": 3e-3, "logging_steps": 1, "val_size": 2, "eval_steps": 2}
@@ -63,6 +64,8 @@ def test_each_panel_draws_what_was_logged(tmp_path, monkeypatch):
     report.draw([made_up(tmp_path / "a", []), made_up(tmp_path / "b", [3, 1])], tmp_path / "out.png")
     drawn = {axes.get_title(): [list(line.get_ydata()) for line in axes.lines] for axes in figures[0].axes}
     assert drawn == {"training loss": [[], [4, 2]], "evaluation loss": [[], [3, 1]]}
+    legend = [text.get_text().strip() for text in figures[0].legends[0].texts]
+    assert legend == [str(tmp_path / "a"), str(tmp_path / "b")]
 
 
 @pytest.mark.parametrize(
@@ -132,6 +135,19 @@ def logged_out():
 def test_with_wandb_a_mistake_still_gives_one_message(tmp_path, llama, rows, offline, before, message):
     options = RECIPE | {"model": llama, "data": rows, "output_dir": tmp_path, "learning_rate": 1e30}
     assert train(**options, report_to="wandb", before=before, status=2).output.count(message) == 1
+
+
+def test_a_log_leaves_no_thread_behind_even_if_a_tracker_fails_to_start(tmp_path, monkeypatch):
+    def record(*trackers):
+        return {"options": {"output_dir": tmp_path, "report_to": trackers}}
+
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    before = set(threading.enumerate())
+    with log.Log(record("tensorboard"), 0, 1) as journal:
+        journal.advance(1.0, 1.0)
+    with pytest.raises(UserError, match="pip install wandb"):
+        log.Log(record("tensorboard", "wandb"), 0, 1)
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize(("key", "steps"), [("loss", [1, 2, 3, 4, 5, 6]), ("eval_loss", [0, 2, 4, 6])])
