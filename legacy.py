@@ -8,7 +8,26 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
 
-from support import command_line
+from support import (
+    arrays,
+    cache,
+    command_line,
+    corpus,
+    data_report,
+    detection,
+    encoding,
+    formats,
+    json_files,
+    messages,
+    readers,
+    rows,
+    sources,
+    table_files,
+    text_files,
+    token_files,
+)
+from support.options import Options
+from support.tokenizer import Tokenizer
 
 T = TypeVar("T")
 NAMES: dict[str, Any] = {}  # "module.name", as it was released, and what it is now
@@ -51,3 +70,66 @@ _RELEASED_ORDER = """
 def _between(first: str, stop: str) -> list[str]:
     names = _RELEASED_ORDER.split()
     return names[names.index(first) : names.index(stop)]
+
+
+# The data: sources, formats, chat, cache and corpus
+
+_moved("support.sources", readers, "rows read")
+_moved("support.sources", rows, "Row Values check_limits is_unicode is_message")
+_moved("support.sources", rows, "MAX_ROW MAX_MESSAGES MAX_DEPTH TOO_BIG TOO_DEEP NOT_UNICODE")
+_moved("support.sources", text_files, "open_text lines read_text between_words BLOCK PIECE STARTS")
+_moved("support.sources", json_files, "read_json_lines read_json_stream json_problem JSON")
+_moved("support.sources", table_files, "read_table find_header read_arrow without_nulls HEADERS NO_DELIMITER")
+
+_moved("support.formats", detection, "renames read_keys spellings_in best_fit advice WRITTEN_MESSAGES")
+_moved("support.formats", encoding, "Sequence Encoded encode attempt tokenize to_sequence add_turn within_limits")
+
+_moved("support.chat", messages, "lower_keys as_list parse_json as_json Message USUAL ROLES KEYS")
+_moved("support.chat", messages, "read_message read_messages read_call read_tools text_part")
+
+_moved("support.cache", sources, "HASH_WHOLE")
+_moved("support.cache", arrays, "Prepared write FORMAT_VERSION SEQUENCE COUNTS EXAMPLE ARRAYS")
+_moved("support.cache", token_files, "token_type token_rows")
+_moved("support.cache", encoding, "cut_long_documents encode_rows Results BATCH_ROWS BATCH_SIZE THREADS")
+
+_moved("support.corpus", data_report, "describe with_targets_marked dump")
+
+
+def _takes_pairs(objective: str | None) -> bool | None:
+    """As released, every objective but sft took pairs."""
+    return None if objective is None else objective != "sft"
+
+
+@_was("support.formats.detect")
+def _detect(value: Any, options: Options) -> formats.Shape:
+    return detection.find_shape(value, options, _takes_pairs(options.objective))
+
+
+@_was("support.cache.shape_of")
+def _shape_of(files: list[sources.File], options: Options, end_token: str) -> formats.Shape:
+    return cache.source_shape(files, options, end_token, _takes_pairs(options.objective))
+
+
+@_was("support.corpus.select")
+def _select(options: Options, tokenizer: Tokenizer) -> corpus.Selection:
+    return corpus.choose_sources(options, tokenizer, options.objective, _takes_pairs(options.objective))
+
+
+@_was("support.corpus.check_objective")
+def _check_objective(shapes: dict[str, formats.Shape], objective: str | None) -> None:
+    corpus.check_pairs(shapes, objective, _takes_pairs(objective))
+
+
+@_was("support.corpus.markers")
+def _markers(chosen: list[corpus.Source], tokenizer: Tokenizer, options: Options) -> list[int]:
+    return corpus.marker_ids(chosen, tokenizer, options, options.add_special_tokens)
+
+
+@_was("support.corpus.report")
+def _data_report(
+    training: list[corpus.Source],
+    evaluation: list[corpus.Source],
+    tokenizer: Tokenizer,
+    options: Options,
+) -> str:
+    return data_report.summary(corpus.Selection(training, evaluation), tokenizer, options, options.show)

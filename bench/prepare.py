@@ -42,7 +42,7 @@ def plaintune(model: Path, path: Path) -> tuple[float, int, float]:
     tok = tokenizer.load(model, read_json(model / "config.json"), options)
     start = time.perf_counter()
     files = sources.locate(str(path), path.parent)
-    prepared = cache.prepare(files, cache.shape_of(files, options, tok.eos_token), tok, options)
+    prepared = cache.prepare(files, cache.source_shape(files, options, tok.eos_token), tok, options)
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return seconds, len(prepared.tokens), peak
@@ -138,7 +138,8 @@ def warm(model: Path, arguments: argparse.Namespace) -> None:
         options = Options(cache_dir=folder, max_seq_length=4096)
         tok = tokenizer.load(model, read_json(model / "config.json"), options)
         path.write_text(text := "".join(f'{{"prompt": "row", "completion": " {n}"}}\n' for n in range(1000)))
-        shape = cache.shape_of(files := sources.locate(str(path), path.parent), options, tok.eos_token)
+        files = sources.locate(str(path), path.parent)
+        shape = cache.source_shape(files, options, tok.eos_token)
         examples = np.tile(cache.prepare(files, shape, tok, options).examples, copies)
         examples["hash"] = np.random.default_rng(0).integers(0, 2**63, len(examples))
         path.write_text(text * copies)

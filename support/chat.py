@@ -2,261 +2,335 @@
 
 Each assistant turn is trained in the context in which it would be generated. Its prompt is the template's generation
 prompt for the messages before it. Its reply is what the template writes for it after a stub user turn.
+
+A template is a program, so what it does is found by trying it. It is given *sentinels*, words like Zq1Zq that no
+template has of its own, and its output shows where each went, what surrounds it, and which were lost.
 """
 
-import ast
 import json
 import re
-from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from os.path import commonprefix
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2.ext
 import jinja2.sandbox
 
-from support import BadRow, UserError
-from support.sources import MAX_MESSAGES, NOT_UNICODE, is_unicode
+from support import BadRow, UserError, _released_names
+from support.messages import Message, Tools, as_json, lower_keys, read_call, read_messages, read_tools
+from support.rows import NOT_UNICODE, is_unicode
 from support.tokenizer import ESCAPE, Tokenizer
 
-Message = dict[str, Any]
-Outline = tuple[tuple[str, bool, bool, int], ...]  # for each message: role, has content, has reasoning, tool calls
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
+
 TODAY = datetime(2025, 1, 1)  # fixed, so that a resume on another day sees the same data
-USUAL = ("system", "user", "assistant", "tool")
-ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"}
-KEYS = {"from": "role", "value": "content", "text": "content", "function_call": "tool_calls"}
-KEYS |= {"reasoning": "reasoning_content", "thinking": "reasoning_content", "train": "weight", "training": "weight"}
-STUB = {"role": "user", "content": "Zq0Zq"}
-as_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
+
+_QUESTION = "Zq0Zq"
+_ANSWER = "Zq1Zq"
+STUB = {"role": "user", "content": _QUESTION}
+_STUB_REPLY = {"role": "assistant", "content": _ANSWER}
+_CALL_ID = "123456789"  # Mistral's template insists on nine characters
+
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
+_WRITTEN_IN_REPLIES = re.compile("think|tool.?call", re.I)  # tokens that a message may spell, and mean
+_LIKE_A_MARKER = re.compile(r"<[|｜][^<>\s]+[|｜]>|<\w+_of_turn>")
 
 
-def lower_keys(value: Any, what: str = "a row") -> dict[str, Any]:
-    """Keys without case or surrounding spaces. A null is an absent key."""
-    if not isinstance(value, dict):
-        raise BadRow(f"{what} should be an object with keys, not {value!r:.60}")
-    return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
+class MessageOutline(NamedTuple):
+    """All that decides whether a template loses something of a message."""
+
+    role: str
+    has_content: bool
+    has_reasoning: bool
+    tool_calls: int
 
 
-def as_list(value: Any, what: str) -> list[Any]:
-    """A list, from a list, a lone object, or either written as JSON (as in a CSV cell)."""
-    value = parse_json(value.strip() or "[]", what) if isinstance(value, str) else value
-    if not isinstance(value, list | dict):
-        raise BadRow(f"{what} should be a list, not {value!r:.60}")
-    return value if isinstance(value, list) else [value]
+Outline = tuple[MessageOutline, ...]
 
 
-def parse_json(text: str, what: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):  # pandas writes a list in a CSV cell as Python
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text)
-    raise BadRow(f"{what} should be valid JSON, not {text!r:.60}")
+class SentinelChat(NamedTuple):
+    messages: list[Message]
+    tools: Tools
+    fields: dict[str, str]  # each sentinel that must be written, and what it stands for
 
 
-def read_message(value: Any) -> Message:
-    """A message in anyone's spelling, to the keys that templates expect."""
-    if type(value) is dict and len(value) == 2 and value.get("role") in USUAL and type(value.get("content")) is str:
-        return value
-    message = lower_keys(value, "a message")
-    for key in [key for key in KEYS if key in message]:
-        message.setdefault(KEYS[key], message.pop(key))
-    role, content = str(message.get("role", "")).strip().lower(), message.get("content", "")
-    if not role or not message.keys() & {"content", "tool_calls", "reasoning_content"}:
-        raise BadRow(f"a message needs a role and content (or from and value): {value!r:.80}")
-    if role == "function_call":
-        role, content, message["tool_calls"] = "assistant", "", content
-    role = ROLES.get(role, role)
-    is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if is_parts or (role != "tool" and isinstance(content, list | dict)):
-        content = "".join(map(text_part, as_list(content, "content")))
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [read_call(call) for call in as_list(calls, "a tool call")]
-    return message | {"role": role, "content": content if isinstance(content, str) else as_json(content)}
+class Turn(NamedTuple):
+    prompt: str
+    reply: str  # without its end-of-turn token
 
 
-def text_part(part: Any) -> str:
-    part = {"text": part} if isinstance(part, str) else lower_keys(part, "a part of a message")
-    if not isinstance(part.get("text"), str):
-        raise BadRow(f"a message has a part of type '{part.get('type')}', and only text can be trained on")
-    return part["text"]
+class Escaped(NamedTuple):
+    messages: list[Message]
+    tools: Tools
+    markers: int  # how many were broken up
 
 
-def read_call(value: Any) -> dict[str, Any]:
-    call = lower_keys(value, "a tool call")
-    function = lower_keys(call.get("function", call), "a tool call")
-    if "name" not in function:
-        raise BadRow(f"a tool call has no name: {value!r:.80}")
-    arguments = function.get("arguments", function.get("parameters")) or {}
-    arguments = parse_json(arguments, "a tool call's arguments") if isinstance(arguments, str) else arguments
-    known = {"id": call["id"]} if "id" in call else {}
-    return known | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def read_messages(value: Any, system: Any = "") -> list[Message]:
-    values = as_list(value, "messages")
-    if len(values) > MAX_MESSAGES:
-        raise BadRow(f"it has {len(values):,} messages, and the limit is {MAX_MESSAGES:,}")
-    messages = [read_message(item) for item in values]
-    if system and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, read_message({"role": "system", "content": system}))
-    return messages
-
-
-def read_tools(value: Any) -> list[Any] | None:
-    tools = as_list(value, "tools") if value else []
-    return [{"type": "function", "function": t} if "name" in lower_keys(t, "a tool") else t for t in tools] or None
+class Prompt(NamedTuple):
+    ids: list[int]
+    markers: int  # how many were kept as text
 
 
 class Namespace(jinja2.utils.Namespace):
     """Templates are untrusted. With underscore attributes of its own, one could pose as another object."""
 
     def __getattribute__(self, name: str) -> Any:
-        lookup = object.__getattribute__ if name.startswith("_") else jinja2.utils.Namespace.__getattribute__
-        return lookup(self, name)
+        if name.startswith("_"):
+            return object.__getattribute__(self, name)
+        return jinja2.utils.Namespace.__getattribute__(self, name)
 
 
 def compile_template(source: str) -> jinja2.Template:
     """The environment that `transformers` gives a template."""
 
-    def refuse(message: str) -> None:
+    def raise_exception(message: str) -> None:
         raise jinja2.TemplateError(message)
 
-    def tojson(value: Any, ensure_ascii: bool = False, **style: Any) -> str:
+    def tojson(value: object, ensure_ascii: bool = False, **style: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, **style)
 
     jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[jinja2.ext.loopcontrols],
     )
     jinja.filters["tojson"] = tojson
-    jinja.globals.update(raise_exception=refuse, strftime_now=TODAY.strftime, namespace=Namespace)
+    jinja.globals["raise_exception"] = raise_exception
+    jinja.globals["strftime_now"] = TODAY.strftime
+    jinja.globals["namespace"] = Namespace
     jinja.globals["dict"] = lambda *items, **named: dict(*items, **named)  # the class would expose its methods
-    try:  # {% generation %} only marks the replies, which are found without it; `with` is a block that does nothing
-        template = jinja.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source))
+
+    # {% generation %} only marks the replies, which are found without it. {% with %} is a block that does nothing.
+    source = _GENERATION_TAG.sub(r"\1with", source)
+    try:
+        compiled = jinja.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error}") from None
-    template.globals = dict(template.globals)  # every render copies it, and a ChainMap is slow to copy
-    return template
+    compiled.globals = dict(compiled.globals)  # every render copies it, and a ChainMap is slow to copy
+    return compiled
 
 
 class Template:
-    """A compiled template, and what rendering sentinels has shown about it."""
+    """A compiled template, and what rendering sentinels has shown about it.
+
+    With a question Q and a reply R, a template like DeepSeek's writes these two, and they part where `head` ends:
+
+        the generation prompt    <|User|>Q<|Assistant|><think>       head, opener
+        the whole chat           <|User|>Q<|Assistant|>R<|end|>      head, R, trailer
+    """
 
     def __init__(self, tok: Tokenizer) -> None:
-        self.jinja, self.named = compile_template(tok.template), tok.named
-        self.check = lru_cache(4096)(self.refuse_losses)
-        prompt, whole = self.render([STUB]), self.render([STUB, {"role": "assistant", "content": "Zq1Zq"}], None, False)
-        if "Zq0Zq" not in prompt or "Zq1Zq" not in whole.partition("Zq0Zq")[2]:
+        self.jinja = compile_template(tok.template)
+        self.named = tok.named
+        self.check = lru_cache(4096)(self.refuse_losses)  # many chats share one outline
+
+        prompt = self.render([STUB])
+        whole = self.render([STUB, _STUB_REPLY], prompt=False)
+        before_question, _, after_question = whole.partition(_QUESTION)
+        if _QUESTION not in prompt or _ANSWER not in after_question:
             raise UserError("The chat template does not write a question and its reply. See --chat_template.")
-        asked, (before, stub, after) = prompt.partition("Zq0Zq")[2], whole.partition("Zq0Zq")
-        self.head = before + stub + commonprefix([asked, after])  # what comes before any reply to the stub
-        self.opener = (before + stub + asked)[len(self.head) :]  # what only a generation prompt has: "<think>\n"
-        tail = after.partition("Zq1Zq")[2]
+
+        _, _, invitation = prompt.partition(_QUESTION)
+        shared = commonprefix([invitation, after_question])
+        self.head = before_question + _QUESTION + shared  # what comes before any reply to the stub
+        self.opener = invitation.removeprefix(shared)  # what only a generation prompt has: "<think>\n"
+
         added = [token for token in tok.added if token.strip()]
-        ends = sorted((token for token in added if token in tail), key=lambda token: (tail.index(token), -len(token)))
-        self.end = ends[0] if ends else tok.eos_token
-        self.trailer = tail[tail.index(self.end) :] if ends else tail[len(tail.rstrip()) :]
-        self.end_id, self.stops = tok.added[self.end], (self.end, tok.eos_token)
+        _, _, after_reply = after_question.partition(_ANSWER)
+        self._find_end_of_turn(tok, added, after_reply)
+        self._find_markers(tok, added, prompt + whole)
+
+    def _find_end_of_turn(self, tok: Tokenizer, added: list[str], after_reply: str) -> None:
+        """It is the first added token after a reply, and often not the EOS. If there is none, the EOS serves."""
+        longest_first = sorted(added, key=len, reverse=True)
+        ends = [token for token in longest_first if token in after_reply]
+        if ends:
+            self.end = min(ends, key=after_reply.index)
+            trailer_start = after_reply.index(self.end)
+        else:
+            self.end = tok.eos_token
+            trailer_start = len(after_reply.rstrip())
+        self.trailer = after_reply[trailer_start:]
+        self.end_id = tok.added[self.end]
+        self.stops = (self.end, tok.eos_token)
+
         # Whether text can be cut at the end-of-turn token and encoded piece by piece, with the same result.
         self.splits = tok.encode(f"{self.end}a{self.end}").count(self.end_id) == 2
 
-        turns = prompt + whole + self.attempt(["system", "user", "assistant", "user"])
-        tools = self.attempt(["user", "call", "tool"])
-        self.written = [token for token in added if token in turns or token in tools]
-        markers = [token for token in self.written if token in turns or token in tok.special]
-        markers = [token for token in markers if not re.search("think|tool.?call", token, re.I)]
-        markers = sorted({*markers, *self.stops, tok.named.get("bos_token", self.end)}, key=len, reverse=True)
-        self.markers = re.compile("|".join(map(re.escape, markers)))
-        self.unknown = sorted(set(re.findall(r"<[|｜][^<>\s]+[|｜]>|<\w+_of_turn>", turns)) - set(added))
+    def _find_markers(self, tok: Tokenizer, added: list[str], stub_renders: str) -> None:
+        """Markers are the tokens that give a chat its structure. A message that spells one must not forge a turn."""
+        turns = stub_renders + self.attempt(["system", "user", "assistant", "user"])
+        tool_turns = self.attempt(["user", "call", "tool"])
+        self.written = [token for token in added if token in turns or token in tool_turns]
 
-    def render(self, messages: list[Message], tools: Any = None, prompt: bool = True) -> str:
+        markers = {*self.stops, tok.named.get("bos_token", self.end)}
+        for token in self.written:
+            is_structure = token in turns or token in tok.special
+            if is_structure and not _WRITTEN_IN_REPLIES.search(token):
+                markers.add(token)
+        longest_first = sorted(markers, key=len, reverse=True)
+        self.markers = re.compile("|".join(map(re.escape, longest_first)))
+
+        # These look like markers, but the vocabulary lacks them. The report says so.
+        self.unknown = sorted(set(_LIKE_A_MARKER.findall(turns)) - set(added))
+
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = True) -> str:
+        variables = {
+            **self.named,
+            "messages": messages,
+            "tools": tools,
+            "documents": None,
+            "add_generation_prompt": prompt,
+        }
         try:
-            values = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompt}
-            return self.jinja.render(self.named | values)
+            return self.jinja.render(variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(f"the chat template refuses it ({error}); --chat_template takes another, or chatml") from None
 
     def attempt(self, roles: list[str]) -> str:
-        outline = [("assistant", False, False, 1) if role == "call" else (role, True, False, 0) for role in roles]
+        """The render of a chat of these roles, or nothing if it is refused. "call" is a reply that calls a tool."""
+        outline = []
+        for role in roles:
+            if role == "call":
+                outline.append(MessageOutline("assistant", has_content=False, has_reasoning=False, tool_calls=1))
+            else:
+                outline.append(MessageOutline(role, has_content=True, has_reasoning=False, tool_calls=0))
+        chat = sentinels(tuple(outline), has_tools="tool" in roles)
         try:
-            return self.render(*sentinels(tuple(outline), "tool" in roles)[:2])
+            return self.render(chat.messages, chat.tools)
         except BadRow:
             return ""
 
     def refuse_losses(self, outline: Outline, has_tools: bool) -> None:
         """Raise if the template leaves out a field of any chat of this outline, which ends in a reply or a prompt."""
         messages, tools, fields = sentinels(outline, has_tools)
-        reply = self.reply(messages.pop()) if outline[-1][0] == "assistant" else ""
+        reply = ""
+        if messages[-1]["role"] == "assistant":
+            reply = self.reply(messages.pop())
         text = self.render(messages, tools) + reply
-        if lost := dict.fromkeys(what for sentinel, what in fields.items() if sentinel not in text):
-            raise BadRow(f"the chat template would lose {' and '.join(lost)}; --chat_template takes another, or chatml")
 
-    def prompt(self, messages: list[Message], tools: Any, reply: list[Message]) -> str:
+        lost = [what for sentinel, what in fields.items() if sentinel not in text]
+        if lost:
+            listed = " and ".join(dict.fromkeys(lost))
+            raise BadRow(f"the chat template would lose {listed}; --chat_template takes another, or chatml")
+
+    def prompt(self, messages: list[Message], tools: Tools, reply: list[Message]) -> str:
         """The generation prompt, if the template loses nothing of it, nor of `reply` (one message or none)."""
-        outline = [(m["role"], bool(m["content"]), bool(m.get("reasoning_content")), len(m.get("tool_calls", ())))
-                   for m in messages + reply]  # fmt: skip
         text = self.render(messages, tools)
-        self.check(tuple(outline), bool(tools))
+        outline = tuple(map(_outline_of, messages + reply))
+        self.check(outline, bool(tools))
         return text
 
     def reply(self, message: Message) -> str:
         """What the model should write for this message, up to its end-of-turn token."""
-        text, content = self.render([STUB, message], None, False), message["content"]
-        if not holds(text, content):  # templates that delete reasoning find it by this tag
-            masked = message | {"content": content.replace("</think>", f"</{ESCAPE}think>")}
-            text = self.render([STUB, masked], None, False).replace(f"</{ESCAPE}think>", "</think>")
+        content = message["content"]
+        text = self.render([STUB, message], prompt=False)
+        if not holds(text, content):
+            # Templates that delete reasoning find it by this tag, so it is hidden from them.
+            hidden = f"</{ESCAPE}think>"
+            masked = message | {"content": content.replace("</think>", hidden)}
+            text = self.render([STUB, masked], prompt=False).replace(hidden, "</think>")
         if not text.startswith(self.head) or not holds(text, content):
             raise BadRow(f"the chat template would lose part of the reply {content!r:.60}")
-        return text[len(self.head) :].removesuffix(self.trailer).partition(self.end)[0]
 
-    def turn(self, messages: list[Message], tools: Any, message: Message) -> tuple[str, str]:
-        reply, prompt = self.reply(message), self.prompt(messages, tools, [message])
-        if (opener := self.opener.strip()) and prompt.endswith(self.opener):
-            if not reply.lstrip().startswith(opener):
-                raise BadRow(f"the chat template opens each reply with {opener}, and this one does not start with it")
-            reply = reply.lstrip().removeprefix(opener).removeprefix(self.opener.partition(opener)[2])
-        return prompt, reply
+        written = text.removeprefix(self.head).removesuffix(self.trailer)
+        return written.partition(self.end)[0]
 
-    def escaped(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any, int]:
+    def turn(self, messages: list[Message], tools: Tools, message: Message) -> Turn:
+        reply = self.reply(message)
+        prompt = self.prompt(messages, tools, [message])
+
+        # Where the prompt has opened the reply already, the model writes only the rest.
+        tag = self.opener.strip()
+        if tag and prompt.endswith(self.opener):
+            reply = reply.lstrip()
+            if not reply.startswith(tag):
+                raise BadRow(f"the chat template opens each reply with {tag}, and this one does not start with it")
+            _, _, space_after_tag = self.opener.partition(tag)
+            reply = reply.removeprefix(tag).removeprefix(space_after_tag)
+        return Turn(prompt, reply)
+
+    def escaped(self, messages: list[Message], tools: Tools) -> Escaped:
         """Break up the markers that a chat spells, and count them. A reply's own last end token is removed instead."""
-        if not is_unicode(text := as_json([messages, tools])):
+        # As JSON the whole chat is one string, so one search reaches every field at any depth.
+        text = as_json([messages, tools])
+        if not is_unicode(text):
             raise BadRow(NOT_UNICODE)
         if not self.markers.search(text):
-            return messages, tools, 0
-        ending = re.compile(f"(?:{'|'.join(map(re.escape, self.stops))})\\s*\\Z")
-        messages = [m | {"content": ending.sub("", m["content"])} if m["role"] == "assistant" else m for m in messages]
-        text, count = self.markers.subn(lambda found: found[0][0] + ESCAPE + found[0][1:], as_json([messages, tools]))
+            return Escaped(messages, tools, 0)
+
+        messages = [self._without_own_end(message) for message in messages]
+        text, count = self.markers.subn(_broken_up, as_json([messages, tools]))
         messages, tools = json.loads(text)
-        return messages, tools, count
+        return Escaped(messages, tools, count)
+
+    def _without_own_end(self, message: Message) -> Message:
+        if message["role"] != "assistant":
+            return message
+        any_stop = "|".join(map(re.escape, self.stops))
+        return message | {"content": re.sub(rf"(?:{any_stop})\s*\Z", "", message["content"])}
+
+
+def _broken_up(found: re.Match[str]) -> str:
+    marker = found[0]
+    return marker[0] + ESCAPE + marker[1:]
+
+
+def _outline_of(message: Message) -> MessageOutline:
+    return MessageOutline(
+        message["role"],
+        bool(message["content"]),
+        bool(message.get("reasoning_content")),
+        len(message.get("tool_calls", ())),
+    )
 
 
 def holds(text: str, content: str) -> bool:
     """Whether the content is in the text, whitespace aside."""
-    return content.strip() in text or "".join(content.split()) in "".join(text.split())
+    if content.strip() in text:
+        return True
+    return "".join(content.split()) in "".join(text.split())
 
 
-def sentinels(outline: Outline, has_tools: bool) -> tuple[list[Message], Any, dict[str, str]]:
-    """A chat with a unique word in every field, its tools, and what each word that must be written stands for."""
+def sentinels(outline: Outline, has_tools: bool) -> SentinelChat:
+    """A chat of this outline, with a sentinel of its own in every field."""
     fields: dict[str, str] = {}
 
-    def word(what: str) -> str:
-        fields[sentinel := f"Zq{len(fields) + 1}Zq"] = what
-        return sentinel
+    def sentinel(what: str) -> str:
+        word = f"Zq{len(fields) + 1}Zq"
+        fields[word] = what
+        return word
 
     messages = []
-    for index, (role, has_content, has_reasoning, calls) in enumerate(outline):
-        message: Message = {"role": role, "content": word(f"a message of role '{role}'") if has_content else ""}
+    for index, (role, has_content, has_reasoning, call_count) in enumerate(outline):
+        message: Message = {"role": role, "content": ""}
+        if has_content:
+            message["content"] = sentinel(f"a message of role '{role}'")
         if has_reasoning and index == len(outline) - 1:  # earlier reasoning may be left out
-            message["reasoning_content"] = word("reasoning_content")
-        for _ in range(calls):
-            call = {"id": "123456789", "name": word("tool calls"), "arguments": {"x": word("tool calls")}}
-            message.setdefault("tool_calls", []).append(read_call(call))
-        messages.append(message | ({"tool_call_id": "123456789", "name": "f"} if role == "tool" else {}))
-    tool = {"description": "d", "parameters": {"type": "object", "properties": {}}}
-    return messages, read_tools([{"name": word("the list of tools")} | tool] if has_tools else []), fields
+            message["reasoning_content"] = sentinel("reasoning_content")
+        for _ in range(call_count):
+            name = sentinel("tool calls")
+            arguments = {"x": sentinel("tool calls")}
+            call = read_call({"id": _CALL_ID, "name": name, "arguments": arguments})
+            message.setdefault("tool_calls", []).append(call)
+        if role == "tool":
+            message |= {"tool_call_id": _CALL_ID, "name": "f"}
+        messages.append(message)
+
+    tools = None
+    if has_tools:
+        tool = {
+            "name": sentinel("the list of tools"),
+            "description": "d",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        tools = read_tools([tool])
+    return SentinelChat(messages, tools, fields)
 
 
 def template(tok: Tokenizer) -> Template:
+    """The tokenizer's template, compiled once."""
     if not tok.template:
         raise UserError("This model has no chat template. Give --chat_template a Jinja file, or chatml.")
     if tok.template not in tok.memo:
@@ -267,24 +341,34 @@ def template(tok: Tokenizer) -> Template:
     return tok.memo[tok.template]
 
 
-def prompt_ids(tok: Tokenizer, row: Any) -> tuple[list[int], int]:
-    """The ids that ask for a chat's next reply (or its last one again), and how many markers were kept as text."""
-    row = {"messages": row} if isinstance(row, list) else lower_keys(row)
-    found: Any = next((row[key] for key in ("messages", "conversations", "conversation") if key in row), [])
-    messages = read_messages(found, row.get("system"))
+def prompt_ids(tok: Tokenizer, row: object) -> Prompt:
+    """The ids that ask for a chat's next reply, or for its last one again."""
+    columns: dict[str, Any] = {"messages": row} if isinstance(row, list) else lower_keys(row)
+    keys = [key for key in ("messages", "conversations", "conversation") if key in columns]
+    given = columns[keys[0]] if keys else []
+    messages = read_messages(given, columns.get("system"))
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not messages:
         raise BadRow("a chat needs messages, with one to reply to")
-    messages, tools, count = template(tok).escaped(messages, read_tools(row.get("tools")))
-    text = template(tok).prompt(messages, tools, [])
-    return tok.encode_parts([text], escaped=count > 0)[0], count
+
+    compiled = template(tok)
+    chat = compiled.escaped(messages, read_tools(columns.get("tools")))
+    text = compiled.prompt(chat.messages, chat.tools, reply=[])
+    [ids] = tok.encode_parts([text], escaped=chat.markers > 0)
+    return Prompt(ids, chat.markers)
 
 
 def stop_ids(tok: Tokenizer) -> list[int]:
-    return list(dict.fromkeys([tok.eos_id, template(tok).end_id])) if tok.template else [tok.eos_id]
+    """The EOS, and the end-of-turn token if that is another."""
+    ids = [tok.eos_id]
+    if tok.template and template(tok).end_id != tok.eos_id:
+        ids.append(template(tok).end_id)
+    return ids
 
 
 def marker_ids(tok: Tokenizer) -> list[int]:
     """The added tokens that the template writes."""
-    return sorted(tok.added[token] for token in template(tok).written) if tok.template else []
+    if not tok.template:
+        return []
+    return sorted(tok.added[token] for token in template(tok).written)

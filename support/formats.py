@@ -1,62 +1,63 @@
-"""A row to token sequences with targets.
+"""The shapes that a row may have, and which of its text is trained on in each.
 
-A shape's function turns a row into drafts: lists of texts, each with a weight. `encode` tokenizes the texts of many
-rows in one batch, joins them, and applies the length rules. To add a shape, write its function and list it in SHAPES.
+A shape's function turns a row into drafts: lists of texts, each with a weight. detection.py picks a source's shape, and
+encoding.py makes tokens of the drafts. To add a shape, write its function and list it in SHAPES, at the end.
 """
 
 import re
-import shlex
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
+from support import BadRow, _released_names, chat
+from support.messages import USUAL, Message, as_list, lower_keys, read_messages, read_tools
+from support.options import EncodingOptions
+from support.tokenizer import Tokenizer
 
-from support import BadRow, UserError, chat
-from support.options import Options
-from support.sources import NOT_UNICODE, is_unicode
-from support.tokenizer import ESCAPE, Tokenizer
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
 
 ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
-FIELD = re.compile(r"\{\{\s*(.+?)\s*\}\}")
+FIELD = re.compile(r"\{\{\s*(.+?)\s*\}\}")  # a {{key}} of --data_formatter_template
 IDENTICAL = "chosen and rejected are identical"
 FLAGS = ("true", "false")
-WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # as in a CSV cell
 WORD = re.compile(r"[^\s\u3000-\u9fff\uff00-\uffef]*")  # Chinese and Japanese need no space to end one
+NO_LABEL = -100  # how `transformers` labels a token that is not a target
 
-
-class Sequence(NamedTuple):
-    ids: np.ndarray  # uint32
-    weights: np.ndarray  # float32; above 0 where the token is a target
-    side: int = 0  # 1 for a pair's rejected reply
-
-
-class Encoded(NamedTuple):
-    sequences: list[Sequence]  # none if the row is dropped, and then notes[0] is the reason
-    notes: tuple[str, ...] = ()
+_MAX_WEIGHT = 1e30  # well within float32
+_LONG_TOKEN = 8  # characters. A text with no more than this for each token of the limit is not worth measuring
+_LAST_SPEAKER = "\n\nAssistant:"  # in pairs that are whole transcripts
 
 
 class Shape(NamedTuple):
-    name: str
-    kind: str  # text, sft or pairs
-    ignored: tuple[str, ...] = ()
+    """What a source's first row has shown about all of its rows."""
+
+    name: str  # its key in SHAPES
+    kind: str  # "text" is cut in blocks, "sft" makes an example of each row, and "pairs" one with two sides
+    ignored: tuple[str, ...] = ()  # the keys that it does not read
     chat: bool = False  # its rows go through the chat template
     mapped: tuple[str, ...] = ()  # the keys that --columns names and that it has
 
 
 class Part(NamedTuple):
-    text: Any  # a string, or a list of ids
-    weight: Any = 0.0  # a number, or one for each id
+    text: str | list[int]  # or ids, which need no tokenizer
+    weight: float | list[float] = 0.0  # or one for each id. A token is a target unless this is 0
     joined: bool = False  # it continues other text, so the tokenizer must not put a space before it
     skip: int = 0  # leading ids that are there only as context
 
 
 class Draft(NamedTuple):
+    """A sequence that is yet to be tokenized."""
+
     parts: list[Part]
     bos: bool = True  # start with the tokenizer's BOS; a template writes its own
-    side: int = 0
+    side: int = 0  # 1 for a pair's rejected reply
+
+
+class Pair(NamedTuple):
+    prompt: Any  # text or messages, as each reply is
+    replies: list[Any]  # the chosen, then the rejected
 
 
 class Dropped(Exception):
@@ -65,174 +66,192 @@ class Dropped(Exception):
 
 @dataclass
 class Job:
-    """One row on its way through `encode`."""
+    """One row on its way through `encoding.encode`."""
 
     row: dict[str, Any]  # under the first of the names that SHAPES gives each key
     shape: Shape
     tok: Tokenizer
-    options: Options
-    first: bool = True  # false in the later pieces of a text file
-    last: bool = True
-    notes: list[str] = field(default_factory=list)
+    options: EncodingOptions
+    first: bool = True  # false in the later pieces of a long document
+    last: bool = True  # false in its earlier pieces
+    notes: list[str] = field(default_factory=list)  # the report counts the rows that have each
     drafts: list[Draft] = field(default_factory=list)
 
     def text(self, key: str) -> str:
-        if not isinstance(value := self.row.get(key, ""), str | int | float):
+        value = self.row.get(key, "")
+        if not isinstance(value, str | int | float):
             raise BadRow(f"'{key}' should be text, not {value!r:.60}")
         return str(value)
 
 
+def is_alpaca(shape_name: str) -> bool:
+    return shape_name.startswith("Alpaca")
+
+
+def uses_template(shape: Shape, tok: Tokenizer, options: EncodingOptions) -> bool:
+    if shape.chat:
+        return True
+    return is_alpaca(shape.name) and options.prompt_style == "auto" and bool(tok.template)
+
+
 def join_texts(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, bos: bool = True) -> Draft:
-    """Texts and their weights, one after another; then the end token, unless the last one spells it."""
-    parts, has_begun = list[Part](), not bos
+    """Texts and their weights, one after another; then one end token, with the last text's weight."""
+    parts = []
+    has_begun = not bos
     for text, weight in texts:
         parts.append(Part(text, weight, has_begun))
-        has_begun |= bool(text)
-    if end and (text := parts[-1].text.rstrip()).endswith(job.tok.eos_token):
-        parts[-1] = parts[-1]._replace(text=text.removesuffix(job.tok.eos_token))
-    return Draft([*parts, Part([job.tok.eos_id], parts[-1].weight)] if end else parts, bos)
+        if text:
+            has_begun = True
+    if not end:
+        return Draft(parts, bos)
+
+    # The last text may spell the end token itself, which must not make two.
+    trimmed = text.rstrip()
+    if trimmed.endswith(job.tok.eos_token):
+        parts[-1] = parts[-1]._replace(text=trimmed.removesuffix(job.tok.eos_token))
+    parts.append(Part([job.tok.eos_id], weight))
+    return Draft(parts, bos)
+
+
+# Plain text
 
 
 def plain_text(job: Job) -> list[Draft]:
-    given = job.options.data_formatter_template, job.options.response_template, job.options.instruction_template
-    pattern, marker, question = (text.replace("\\n", "\n") for text in given)
+    """All of it is trained on; or with --response_template, what follows that marker."""
     if job.shape.name == "your own template":
-        if missing := [key for key in FIELD.findall(pattern) if key.lower() not in job.row]:
-            raise BadRow(f"--data_formatter_template needs '{missing[0]}', which is missing or null")
-        job.row["text"] = FIELD.sub(lambda found: job.text(found[1].lower()), pattern)
+        job.row["text"] = _filled_in(job, _with_newlines(job.options.data_formatter_template))
     text = job.text("text")
-    if job.first and job.last and not text.replace(job.tok.eos_token, "").strip():
+
+    is_whole = job.first and job.last
+    if is_whole and not text.replace(job.tok.eos_token, "").strip():
         raise Dropped("empty")
-    if not marker:
-        return [join_texts(job, [(text, 1.0)], job.last, job.first)]
-    if not (job.first and job.last):
+    if not job.options.response_template:
+        return [join_texts(job, [(text, 1.0)], end=job.last, bos=job.first)]
+
+    reply_marker = _with_newlines(job.options.response_template)
+    prompt_marker = _with_newlines(job.options.instruction_template)
+    if not is_whole:
         raise Dropped("too long")
-    if marker not in text:
+    if reply_marker not in text:
         raise Dropped("no --response_template in it")
-    until = f"(?={re.escape(question)})|\\Z" if question else "\\Z"
-    pieces = re.findall(f"(?s)(.*?{re.escape(marker)})(.*?)(?:{until})", text)
-    texts = [(piece, float(index)) for pair in pieces for index, piece in enumerate(pair)]
-    rest = text[sum(len(piece) for piece, _ in texts) :]
-    return [join_texts(job, texts + [(rest, 0.0)] * bool(rest))]
+    return [join_texts(job, _split_at_markers(text, reply_marker, prompt_marker))]
 
 
-def conversation(job: Job, messages: list[chat.Message], start: int = 0) -> list[Draft]:
-    """A draft for each assistant turn from `start` on. `add_turn` joins those that continue one another."""
-    template, drafts, limit = chat.template(job.tok), [], job.options.max_seq_length
-    messages, tools, count = template.escaped(messages, chat.read_tools(job.row.get("tools")))
-    job.notes += ["markers kept as text"] * bool(count)
+def _with_newlines(option: str) -> str:
+    """A newline is hard to type in a shell, so \\n stands for one."""
+    return option.replace("\\n", "\n")
+
+
+def _filled_in(job: Job, pattern: str) -> str:
+    for key in FIELD.findall(pattern):
+        if key.lower() not in job.row:
+            raise BadRow(f"--data_formatter_template needs '{key}', which is missing or null")
+    return FIELD.sub(lambda found: job.text(found[1].lower()), pattern)
+
+
+def _split_at_markers(text: str, reply_marker: str, prompt_marker: str) -> list[tuple[str, float]]:
+    """Texts and their weights. A reply runs from the end of its marker to the next prompt marker, or to the end."""
+    reply_end = r"\Z"
+    if prompt_marker:
+        reply_end = rf"(?={re.escape(prompt_marker)})|\Z"
+    exchange = rf"(.*?{re.escape(reply_marker)})(.*?)(?:{reply_end})"
+
+    texts = []
+    done = 0
+    for prompt, reply in re.findall(exchange, text, re.DOTALL):
+        texts += [(prompt, 0.0), (reply, 1.0)]
+        done += len(prompt) + len(reply)
+    if done < len(text):
+        texts.append((text[done:], 0.0))
+    return texts
+
+
+# Chats
+
+
+def conversation(job: Job, messages: list[Message], start: int = 0) -> list[Draft]:
+    """A draft for each assistant turn from `start` on. `encoding.add_turn` joins those that continue one another."""
+    template = chat.template(job.tok)
+    tools = read_tools(job.row.get("tools"))
+    messages, tools, markers = template.escaped(messages, tools)
+    if markers:
+        job.notes.append("markers kept as text")
+
+    drafts = []
     for index, message in enumerate(messages):
-        weight = message.get("weight", 1.0)
-        if not isinstance(weight, int | float) or not 0 <= weight < 1e30:
-            raise BadRow(f"a message's weight should be a number, 0 or more, not {weight!r:.60}")
-        if message["role"] not in chat.USUAL:
-            job.notes.append(f"unknown role '{message['role']:.20}', kept as context")
-        if message["role"] != "assistant" or index < start or not weight:
+        role = message["role"]
+        weight = _weight_of(message)
+        if role not in USUAL:
+            job.notes.append(f"unknown role '{role:.20}', kept as context")
+        if role != "assistant" or index < start or weight == 0:
             continue
-        if not index:
+        if index == 0:
             job.notes.append("an opening reply, with no prompt, kept as context")
             continue
-        job.notes += ["empty reply"] * is_empty([message])
+        if is_empty([message]):
+            job.notes.append("empty reply")
+
         prompt, reply = template.turn(messages[:index], tools, message)
-        # Cut at the ends of turns, so that a turn is tokenized once however many prompts of the batch hold it.
-        end = template.end
-        pieces = prompt.split(end) if template.splits else [prompt]
-        texts = [end * (n > 0) + piece + end * (n < len(pieces) - 1) for n, piece in enumerate(pieces)]
-        parts = [Part(text, skip=int(n > 0)) for n, text in enumerate(texts)]  # the piece before has that end token
-        drafts.append(Draft([*parts, Part(reply, weight, True), Part([template.end_id], weight)], False))
-        if limit and len(prompt) > 8 * limit and len(job.tok.encode(prompt)) > limit:
+        parts = _prompt_parts(prompt, template)
+        parts.append(Part(reply, weight, joined=True))
+        parts.append(Part([template.end_id], weight))
+        drafts.append(Draft(parts, bos=False))
+        if _is_far_too_long(job, prompt):
             break  # this turn cannot fit, so the later ones need not be rendered
+
     if messages and messages[-1]["role"] != "assistant":
         job.notes.append("messages after the last reply left out")
     return drafts
 
 
-def as_messages(job: Job, value: Any, role: str) -> list[chat.Message]:
+def _weight_of(message: Message) -> float:
+    weight = message.get("weight", 1.0)
+    if not isinstance(weight, int | float) or not 0 <= weight < _MAX_WEIGHT:
+        raise BadRow(f"a message's weight should be a number, 0 or more, not {weight!r:.60}")
+    return weight
+
+
+def _prompt_parts(prompt: str, template: chat.Template) -> list[Part]:
+    """Cut at the ends of turns, so that a turn is tokenized once however many prompts of the batch hold it."""
+    end = template.end
+    if not template.splits or end not in prompt:
+        return [Part(prompt)]
+
+    # A tokenizer treats the start of a text specially. So each later piece is encoded after the end token, as it is
+    # in the whole prompt, and that token's id is then skipped: the piece before has it.
+    first, *middle, last = prompt.split(end)
+    parts = [Part(first + end)]
+    for piece in middle:
+        parts.append(Part(end + piece + end, skip=1))
+    parts.append(Part(end + last, skip=1))
+    return parts
+
+
+def _is_far_too_long(job: Job, prompt: str) -> bool:
+    limit = job.options.max_seq_length
+    if not limit or len(prompt) <= _LONG_TOKEN * limit:
+        return False
+    return len(job.tok.encode(prompt)) > limit
+
+
+def as_messages(job: Job, value: object, role: str) -> list[Message]:
     """Messages, from messages or from one speaker's text."""
     if isinstance(value, dict) and "messages" in value:  # OpenAI's preference rows
         job.row.setdefault("tools", value.get("tools"))
         value = value["messages"]
-    value = value if isinstance(value, list | dict) else [{"role": role, "content": value}]
-    return chat.read_messages(value, job.text("system") if role == "user" else "")
+    if not isinstance(value, list | dict):
+        value = [{"role": role, "content": value}]
+    system = job.text("system") if role == "user" else ""
+    return read_messages(value, system)
 
 
-def completion(job: Job, prompt: Any, reply: Any, spaced: bool = False) -> list[Draft]:
-    if uses_template(job.shape, job.tok, job.options):
-        context = as_messages(job, prompt, "user")
-        return conversation(job, context + as_messages(job, reply, "assistant"), len(context))
-    if isinstance(prompt, list | dict) or isinstance(reply, list | dict):
-        raise BadRow("its prompt and reply should be text, as in the first row; or give --prompt_style chat")
-    prompt, reply = str(prompt), str(reply)
-    space = " " if spaced and prompt[-1:].strip() and reply[:1].strip() else ""
-    job.notes += ["empty reply"] * (not reply.strip())
-    return [join_texts(job, [(prompt, 0.0), (space + reply, 1.0)])]
-
-
-def uses_template(shape: Shape, tok: Tokenizer, options: Options) -> bool:
-    return shape.chat or (shape.name.startswith("Alpaca") and options.prompt_style == "auto" and bool(tok.template))
-
-
-def alpaca_prompt(job: Job) -> str:
-    system, instruction, given = job.text("system"), job.text("instruction"), job.text("input")
-    if uses_template(job.shape, job.tok, job.options):
-        return f"{instruction}\n\n{given}" if given.strip() else instruction
-    head = ALPACA.format(", paired with an input that provides further context" if given.strip() else "")
-    sections = [system, head, f"### Instruction:\n{instruction}", given.strip() and f"### Input:\n{given}"]
-    return "\n\n".join([*filter(None, sections), "### Response:\n"])
-
-
-def split_pair(job: Job, prompt: Any) -> tuple[Any, list[Any]]:
-    """A pair's prompt and its two replies. What both replies start with is prompt too, unless they are strings."""
-    replies: list[Any]
-    if not job.shape.chat:
-        replies = [job.text("chosen"), job.text("rejected")]
-        if prompt is not None:
-            return prompt, replies
-        prompt = commonprefix(replies)
-        if any(reply[len(prompt) :][:1].strip() for reply in replies):  # they may part inside a word
-            prompt = prompt[: len(prompt) - len(WORD.findall(prompt[::-1])[0])]
-        if job.shape.kind == "sft" and (speaker := "\n\nAssistant:") in prompt:  # train the words that both open with
-            prompt = prompt[: prompt.rindex(speaker) + len(speaker)]
-        return prompt.rstrip(" "), [reply[len(prompt.rstrip(" ")) :] for reply in replies]
-    context = as_messages(job, prompt or [], "user")
-    replies = [as_messages(job, job.row[key], "assistant") for key in ("chosen", "rejected")]
-    start = len(list(takewhile(lambda both: both[0] == both[1], zip(*replies))))
-    if start and replies[0][0]["role"] != "assistant":  # whole chats, which may repeat the prompt
-        context = [message for message in context if message not in replies[0]]
-    if any(reply[start:] and reply[start]["role"] != "assistant" for reply in replies):
-        raise BadRow("chosen and rejected should part at an assistant's message")
-    return context + replies[0][:start], [reply[start:] for reply in replies]
-
-
-def preference(job: Job) -> list[Draft]:
-    given = alpaca_prompt(job) if "instruction" in job.row else job.row.get("prompt", job.row.get("question"))
-    prompt, replies = split_pair(job, given)
-    if replies[0] == replies[1] and (job.shape.kind == "pairs" or not replies[0]):
-        raise Dropped(IDENTICAL)
-    replies = replies if job.shape.kind == "pairs" else replies[:1]
-    if any(map(is_empty, replies)):
-        raise Dropped("an empty reply")
-    if given is None and not prompt:
-        raise BadRow("it has no prompt, and chosen and rejected have no common start; --columns prompt=KEY names one")
-    spaced = "question" in job.row and "prompt" not in job.row
-    sides = [completion(job, prompt, reply, spaced) for reply in replies]
-    return [draft._replace(side=side) for side, drafts in enumerate(sides) for draft in drafts]
-
-
-def is_empty(reply: str | list[chat.Message]) -> bool:
+def is_empty(reply: str | list[Message]) -> bool:
     if isinstance(reply, str):
         return not reply.strip()
     return not any(message["content"].strip() or "tool_calls" in message for message in reply)
 
 
-def read_label(value: Any) -> bool:
-    if (word := str(value).strip().lower()) not in (*FLAGS, "0", "1"):
-        raise BadRow(f"a label should be true or false, not {value!r:.60}")
-    return word in ("true", "1")
-
-
-def has_label(row: dict[str, Any]) -> bool:
-    return str(row.get("label")).strip().lower() in FLAGS
+# A prompt and its reply
 
 
 def supervised(job: Job) -> list[Draft]:
@@ -242,234 +261,213 @@ def supervised(job: Job) -> list[Draft]:
         raise Dropped("labelled false")
     if "instruction" in row:
         return completion(job, alpaca_prompt(job), job.text("output"))
-    if "messages" not in row:
-        prompt, reply = (row["prompt"], row["completion"]) if "prompt" in row else (row["input"], row["output"])
-        return completion(job, prompt, reply, spaced="input" in row)
-    messages = chat.read_messages(row["messages"], job.text("system"))
+
+    if "messages" in row:
+        messages = read_messages(row["messages"], job.text("system"))
+        start = _last_reply(messages) if "label" in row else 0
+        return conversation(job, messages, start)
+
+    spaced = "input" in row
+    if "prompt" in row:
+        return completion(job, row["prompt"], row["completion"], spaced)
+    return completion(job, row["input"], row["output"], spaced)
+
+
+def _last_reply(messages: list[Message]) -> int:
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    return conversation(job, messages, replies[-1] if replies and "label" in row else 0)
+    return max(replies, default=0)
+
+
+def completion(job: Job, prompt: object, reply: object, spaced: bool = False) -> list[Draft]:
+    """Each of the two is text or messages. `spaced` puts a space between texts that would run together."""
+    if uses_template(job.shape, job.tok, job.options):
+        context = as_messages(job, prompt, "user")
+        messages = context + as_messages(job, reply, "assistant")
+        return conversation(job, messages, start=len(context))
+
+    if isinstance(prompt, list | dict) or isinstance(reply, list | dict):
+        raise BadRow("its prompt and reply should be text, as in the first row; or give --prompt_style chat")
+    prompt = str(prompt)
+    reply = str(reply)
+    if not reply.strip():
+        job.notes.append("empty reply")
+    if spaced and _run_together(prompt, reply):
+        reply = " " + reply
+    return [join_texts(job, [(prompt, 0.0), (reply, 1.0)])]
+
+
+def _run_together(before: str, after: str) -> bool:
+    return bool(before[-1:].strip() and after[:1].strip())
+
+
+def alpaca_prompt(job: Job) -> str:
+    system = job.text("system")
+    instruction = job.text("instruction")
+    given = job.text("input")
+    has_input = bool(given.strip())
+    if uses_template(job.shape, job.tok, job.options):
+        return f"{instruction}\n\n{given}" if has_input else instruction
+
+    sections = [system] if system else []
+    sections.append(ALPACA.format(", paired with an input that provides further context" if has_input else ""))
+    sections.append(f"### Instruction:\n{instruction}")
+    if has_input:
+        sections.append(f"### Input:\n{given}")
+    sections.append("### Response:\n")
+    return "\n\n".join(sections)
+
+
+def read_label(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in (*FLAGS, "0", "1"):
+        raise BadRow(f"a label should be true or false, not {value!r:.60}")
+    return word in ("true", "1")
+
+
+def has_label(row: dict[str, Any]) -> bool:
+    """A label of 0 or 1 does not count here, since it may well be a class."""
+    return str(row.get("label")).strip().lower() in FLAGS
+
+
+# Preference pairs
+
+
+def preference(job: Job) -> list[Draft]:
+    """Drafts of both replies; or of the chosen one alone, where the objective takes no pairs."""
+    row = job.row
+    given_prompt = row.get("prompt", row.get("question"))
+    if "instruction" in row:
+        given_prompt = alpaca_prompt(job)
+    prompt, (chosen, rejected) = split_pair(job, given_prompt)
+
+    takes_both = job.shape.kind == "pairs"
+    if chosen == rejected and (takes_both or not chosen):
+        raise Dropped(IDENTICAL)
+    replies = [chosen, rejected] if takes_both else [chosen]
+    if any(map(is_empty, replies)):
+        raise Dropped("an empty reply")
+    if given_prompt is None and not prompt:
+        raise BadRow("it has no prompt, and chosen and rejected have no common start; --columns prompt=KEY names one")
+
+    spaced = "question" in row and "prompt" not in row
+    drafts = []
+    for side, reply in enumerate(replies):
+        for draft in completion(job, prompt, reply, spaced):
+            drafts.append(draft._replace(side=side))
+    return drafts
+
+
+def split_pair(job: Job, prompt: object) -> Pair:
+    """What both replies start with is prompt too, unless they are strings and the row gives a prompt."""
+    if job.shape.chat:
+        return _split_chats(job, prompt)
+
+    replies = [job.text("chosen"), job.text("rejected")]
+    if prompt is not None:
+        return Pair(prompt, replies)
+
+    common = _common_words(replies)
+    # With only the chosen reply trained, the words that both replies open with are worth learning too.
+    if job.shape.kind != "pairs" and _LAST_SPEAKER in common:
+        common = common[: common.rindex(_LAST_SPEAKER) + len(_LAST_SPEAKER)]
+    common = common.rstrip(" ")  # tokenizers join a space to the word after it
+    return Pair(common, [reply.removeprefix(common) for reply in replies])
+
+
+def _common_words(texts: list[str]) -> str:
+    """Their common start, less the last word if they part inside it."""
+    common = commonprefix(texts)
+    next_characters = [text.removeprefix(common)[:1] for text in texts]
+    if not "".join(next_characters).strip():
+        return common
+    last_word_backwards = WORD.findall(common[::-1])[0]
+    return common[: len(common) - len(last_word_backwards)]
+
+
+def _split_chats(job: Job, prompt: object) -> Pair:
+    context = as_messages(job, prompt or [], "user")
+    chosen = as_messages(job, job.row["chosen"], "assistant")
+    rejected = as_messages(job, job.row["rejected"], "assistant")
+
+    common = []
+    for message, other in zip(chosen, rejected):
+        if message != other:
+            break
+        common.append(message)
+    if common and common[0]["role"] != "assistant":  # whole chats, which may repeat the prompt
+        context = [message for message in context if message not in chosen]
+
+    replies = [chosen[len(common) :], rejected[len(common) :]]
+    if any(reply and reply[0]["role"] != "assistant" for reply in replies):
+        raise BadRow("chosen and rejected should part at an assistant's message")
+    return Pair(context + common, replies)
+
+
+# Rows that mark their own targets
 
 
 def segments(job: Job) -> list[Draft]:
-    found = [chat.lower_keys(segment, "a segment") for segment in chat.as_list(job.row["segments"], "segments")]
+    given = as_list(job.row["segments"], "segments")
+    found = [lower_keys(segment, "a segment") for segment in given]
     if not all(isinstance(segment.get("text"), str) for segment in found):
         raise BadRow("each segment needs a text and a label")
-    texts = [(segment["text"], float(read_label(segment.get("label")))) for segment in found]
-    job.notes += ["no end token among its targets"] * (not any(w and job.tok.eos_token in text for text, w in texts))
+
+    texts = []
+    for segment in found:
+        weight = 1.0 if read_label(segment.get("label")) else 0.0
+        texts.append((segment["text"], weight))
+
+    trained = [text for text, weight in texts if weight != 0]
+    if not any(job.tok.eos_token in text for text in trained):
+        job.notes.append("no end token among its targets")
     return [join_texts(job, texts, end=False)]
 
 
 def tokenized(job: Job) -> list[Draft]:
-    ids = chat.as_list(job.row["input_ids"], "input_ids")
-    labels = chat.as_list(job.row.get("labels", ids), "labels")
-    mask = chat.as_list(job.row.get("attention_mask", [1] * len(ids)), "attention_mask")
-    if not len(ids) == len(labels) == len(mask) or not set(map(type, ids + labels + mask)) <= {int, bool}:
+    ids = as_list(job.row["input_ids"], "input_ids")
+    labels = as_list(job.row.get("labels", ids), "labels")
+    mask = as_list(job.row.get("attention_mask", [1] * len(ids)), "attention_mask")
+    types = set(map(type, ids + labels + mask))
+    if not len(ids) == len(labels) == len(mask) or not types <= {int, bool}:
         raise BadRow("input_ids, labels and attention_mask should be lists of whole numbers, all of one length")
-    kept = [(index, label) for index, label, seen in zip(ids, labels, mask) if seen]
-    if outside := [index for index, _ in kept if not 0 <= index < job.tok.size]:
-        raise BadRow(f"id {outside[0]} is outside the vocabulary of {job.tok.size:,}; is it from another tokenizer?")
-    if any(label not in (index, -100) for index, label in kept):
+
+    ids = [token for token, is_real in zip(ids, mask) if is_real]
+    labels = [label for label, is_real in zip(labels, mask) if is_real]
+    for token in ids:
+        if not 0 <= token < job.tok.size:
+            raise BadRow(f"id {token} is outside the vocabulary of {job.tok.size:,}; is it from another tokenizer?")
+    if any(label not in (token, NO_LABEL) for token, label in zip(ids, labels)):
         raise BadRow("each label should be its own input id or -100; labels must not be shifted")
-    return [Draft([Part([index for index, _ in kept], [label != -100 for _, label in kept])], False)]
+
+    weights = [0.0 if label == NO_LABEL else 1.0 for label in labels]
+    return [Draft([Part(ids, weights)], bos=False)]
 
 
-MESSAGES, PROMPT, REPLY = "messages|conversations|conversation", "prompt|context", "completion|response|target"
+class Rule(NamedTuple):
+    """Keys are separated by spaces. In "a|b", a row may spell the key either way, and the function finds it as a."""
+
+    needs: str
+    may_have: str
+    function: Callable[[Job], list[Draft]]
+
+
+MESSAGES = "messages|conversations|conversation"
+PROMPT = "prompt|context"
+REPLY = "completion|response|target"
 PAIR = "chosen|preferred_output rejected|non_preferred_output"
-# The first that fits wins. name: (keys it needs, keys it may have, its function); "a|b" reads b as a.
-SHAPES: dict[str, tuple[str, str, Callable[[Job], list[Draft]]]] = {
-    "tokenized": ("input_ids", "labels attention_mask", tokenized),
-    "Alpaca preference": (f"instruction {PAIR}", "input|context system", preference),
-    "preference": (PAIR, f"prompt|{MESSAGES} question|input system tools", preference),
-    "labelled": (f"{PROMPT} {REPLY} label", "system tools", supervised),
-    "labelled chat": (f"{MESSAGES} label", "system tools", supervised),
-    "segments": ("segments", "", segments),
-    "chat": (MESSAGES, "system tools", supervised),
-    "Alpaca": ("instruction output|response", "input|context system", supervised),
-    "prompt and reply": (f"{PROMPT} {REPLY}", "system tools", supervised),
-    "input and output": ("input|question output|answer", "system", supervised),
-    "plain text": ("text", "", plain_text),
-    "your own template": ("", "", plain_text),
+
+# The first that fits wins.
+SHAPES = {
+    "tokenized": Rule("input_ids", "labels attention_mask", tokenized),
+    "Alpaca preference": Rule(f"instruction {PAIR}", "input|context system", preference),
+    "preference": Rule(PAIR, f"prompt|{MESSAGES} question|input system tools", preference),
+    "labelled": Rule(f"{PROMPT} {REPLY} label", "system tools", supervised),
+    "labelled chat": Rule(f"{MESSAGES} label", "system tools", supervised),
+    "segments": Rule("segments", "", segments),
+    "chat": Rule(MESSAGES, "system tools", supervised),
+    "Alpaca": Rule("instruction output|response", "input|context system", supervised),
+    "prompt and reply": Rule(f"{PROMPT} {REPLY}", "system tools", supervised),
+    "input and output": Rule("input|question output|answer", "system", supervised),
+    "plain text": Rule("text", "", plain_text),
+    "your own template": Rule("", "", plain_text),
 }
-
-
-def renames(options: Options) -> dict[str, str]:
-    pairs = [[name.strip() for name in pair.lower().partition("=")] for pair in options.columns]
-    keys = {key for needs, extras, _ in SHAPES.values() for key in re.findall(r"\w+", f"{needs} {extras}")}
-    if not all(yours and (known in keys or options.data_formatter_template) for known, _, yours in pairs):
-        raise UserError(f"--columns takes pairs like prompt=Q completion=A. On the left: {', '.join(sorted(keys))}.")
-    text = options.dataset_text_field.strip().lower()
-    return ({} if text == "text" else {"text": text}) | {known: yours for known, _, yours in pairs}
-
-
-def read_keys(value: Any, names: dict[str, str]) -> dict[str, Any]:
-    row: dict[str, Any] = {"messages": value} if isinstance(value, list) else chat.lower_keys(value)
-    row |= {known: row[yours] for known, yours in names.items() if yours in row}
-    opening = row.get("prompt") or row.get("messages") or row.get("conversations") or row.get("chosen")
-    if isinstance(opening, str) and WRITTEN_MESSAGES.match(opening):
-        written = [key for key, cell in row.items() if isinstance(cell, str) and WRITTEN_MESSAGES.match(cell)]
-        row |= {key: chat.parse_json(row[key], key) for key in written}
-    return row
-
-
-def spellings_in(keys: str, row: Container[str]) -> dict[str, str | None]:
-    """For each key of a shape, the spelling that the row has."""
-    choices = [key.split("|") for key in keys.split()]
-    return {names[0]: next((name for name in names if name in row), None) for names in choices}
-
-
-def best_fit(value: Any, row: dict[str, Any], wanted: set[str]) -> tuple[str, set[str]]:
-    """The shape that uses most of the `wanted` keys, else the first that fits; and the keys that it uses."""
-    fits = {}
-    for candidate in ([key for key in row if row[key] is not None], row):  # `encode` names a needed key that is null
-        for name, (needs, extras, _) in SHAPES.items():
-            is_flag = "label" not in needs.split() or has_label(row)
-            if needs and is_flag and all(spellings_in(needs, candidate).values()):
-                fits[name] = {key for key in spellings_in(f"{needs} {extras}", row).values() if key}
-    if not fits:
-        keys = [*map(str, value), "KEY", "KEY"]
-        line = shlex.join(["--columns", f"prompt={keys[0]}", f"completion={keys[1]}"])
-        hint = f"Name the ones to use, as in: {line} (or text=, messages=, chosen= and rejected=)"
-        raise BadRow(f"no known row shape has the keys {', '.join(keys[:-2])}. {hint}")
-    return max(fits.items(), key=lambda fit: len(fit[1] & wanted))
-
-
-def detect(value: Any, options: Options) -> Shape:
-    names, keys = renames(options), list(value) if isinstance(value, dict) else []
-    all_keys = read_keys(dict.fromkeys(keys, ""), names)  # those that are null in this row too
-    row = dict.fromkeys(all_keys) | read_keys(value, names)
-    mapped = {known: yours for known, yours in names.items() if yours in row}
-    name, used = "your own template", {key.lower() for key in FIELD.findall(options.data_formatter_template)}
-    if options.data_formatter_template and not used:
-        raise UserError("--data_formatter_template names no key. Write them as {{key}}.")
-    if not used or (list(row) == ["text"] and "text" not in used):
-        name, used = best_fit(value, row, {*mapped, "text"} if options.response_template else {*mapped})
-    function = SHAPES[name][2]
-    has_messages = any(isinstance(row.get(key), list | dict) or key in MESSAGES.split("|") for key in used - {"tools"})
-    is_chat = function not in (plain_text, tokenized, segments) and (has_messages or options.prompt_style == "chat")
-    if function is not plain_text and not is_chat and not name.startswith("Alpaca"):
-        used -= {"system", "tools"}
-    used = {mapped.get(key, key) for key in used} | ({"label"} if function is supervised and has_label(row) else set())
-    ignored = tuple(str(key) for key in keys if str(key).strip().lower() not in used)
-    kind = "text" if function is plain_text and not options.response_template else "sft"
-    kind = "pairs" if function is preference and options.objective != "sft" else kind
-    return Shape(name, kind, ignored, is_chat, tuple(mapped.values()))
-
-
-def advice(shape: Shape, tok: Tokenizer, options: Options) -> list[str]:
-    lines, is_wrapped = [], uses_template(shape, tok, options)
-    if tok.template and not is_wrapped and shape.name.split()[0] in ("prompt", "input", "preference", "labelled"):
-        lines.append("The model has a chat template, and these prompts go in raw. --prompt_style chat applies it.")
-    if is_wrapped and (unknown := chat.template(tok).unknown):
-        lines.append(f"The template's markers are not tokens. Add them: --add_special_tokens {shlex.join(unknown)}")
-    if shape.kind == "sft" and "label" in [key.strip().lower() for key in shape.ignored]:
-        lines.append("'label' is not true or false, so it is ignored and every row is trained on.")
-    return lines
-
-
-def encode(rows: Iterable[Any], shape: Shape, tok: Tokenizer, options: Options) -> list[Encoded | BadRow]:
-    """One result for each row. Safe to call from several threads."""
-    names, (needs, extras, draft) = renames(options), SHAPES[shape.name]
-    spellings: dict[tuple[str, ...], dict[str, str | None]] = {}
-    listed = {*names.values(), *(key.strip().lower() for key in shape.ignored)}
-    unread = {"system", "tools"} if not shape.chat and not shape.name.startswith("Alpaca") else set()
-
-    def drafted(source: Any) -> Job:
-        row = read_keys(source.value, names)
-        if (keys := tuple(row)) not in spellings:
-            if missing := [key for key, name in spellings_in(needs, row).items() if not name]:
-                raise BadRow(f"'{missing[0]}' is missing or null, and this source's rows are '{shape.name}'")
-            spellings[keys] = spellings_in(f"{needs} {extras}", row)
-        taken = spellings[keys] | ({"label": "label"} if draft is supervised and has_label(row) else {})
-        known = {key: row[name] for key, name in taken.items() if name} if needs else row
-        job = Job(known, shape, tok, options, source.first, source.last)
-        others = row.keys() - listed - ({*taken.values()} - unread) if needs else ()  # the first row lacks these
-        job.notes += [f"ignored the key '{key:.30}'" for key in sorted(others)[:3]]
-        job.drafts = draft(job)
-        return job
-
-    results = [attempt(drafted, source) for source in rows]
-    jobs = [result for result in results if isinstance(result, Job)]
-    ids = tokenize((part for job in jobs for draft in job.drafts for part in draft.parts), tok)
-    return [attempt(within_limits, result, ids) if isinstance(result, Job) else result for result in results]
-
-
-def attempt(step: Callable[..., Any], *arguments: Any) -> Any:
-    """A step's result, or else what its row comes to."""
-    try:
-        return step(*arguments)
-    except Dropped as reason:
-        return Encoded([], (str(reason),))
-    except BadRow as error:
-        return error
-
-
-def tokenize(parts: Iterable[Part], tok: Tokenizer) -> dict[tuple[str, bool], list[int]]:
-    """The ids of each distinct (text, joined), but for texts that are not valid Unicode."""
-    groups: dict[Any, list[tuple[str, bool]]] = {}
-    for text, is_joined in {(part.text, part.joined) for part in parts if isinstance(part.text, str)}:
-        if is_unicode(text):
-            groups.setdefault((is_joined, ESCAPE in text), []).append((text, is_joined))
-    ids = {}
-    for (is_joined, is_escaped), keys in groups.items():
-        ids.update(zip(keys, tok.encode_parts([text for text, _ in keys], is_joined, is_escaped)))
-    return ids
-
-
-def to_sequence(job: Job, draft: Draft, known: dict[tuple[str, bool], list[int]]) -> Sequence:
-    ids: list[int] = []
-    spans = []
-    for text, weight, is_joined, skip in draft.parts:
-        if (more := known.get((text, is_joined)) if isinstance(text, str) else text) is None:
-            raise BadRow(NOT_UNICODE)
-        ids += more[skip:]
-        if weight:
-            spans.append((len(ids) - len(more), len(ids), weight))
-    whole = job.tok.opened(ids) if draft.bos else ids
-    weights, shift = np.zeros(len(whole), np.float32), len(whole) - len(ids)
-    for start, stop, weight in spans:
-        weights[shift + start : shift + stop] = weight
-    if job.options.train_on_inputs and job.shape.kind != "pairs":
-        weights[:] = 1
-    weights[: int(job.first)] = 0
-    return Sequence(np.array(whole, np.uint32), weights, draft.side)
-
-
-def add_turn(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -> None:
-    """Let a turn extend the last sequence if that is how its prompt starts; else it starts another."""
-    if sequences and (old := sequences[-1]).side == new.side:
-        size = min(len(old.ids), len(new.ids))
-        common = int(np.append(old.ids[:size] == new.ids[:size], False).argmin())
-        if common == len(old.ids) and (train_on_inputs or not new.weights[:common].any()):
-            new.weights[:common] = sequences.pop().weights
-        elif train_on_inputs:
-            new.weights[:common] = 0  # the last sequence trains them already
-    sequences.append(new)
-
-
-def within_limits(job: Job, known: dict[tuple[str, bool], list[int]]) -> Encoded:
-    """A row's sequences, within the limits on length."""
-    options, is_pair = job.options, job.shape.kind == "pairs"
-    limit = options.max_seq_length if job.shape.kind != "text" else None
-    sequences: list[Sequence] = []
-    is_cut = False
-    for draft in job.drafts:
-        new = to_sequence(job, draft, known)
-        if limit and len(new.ids) > limit:
-            if options.overlong == "error":
-                raise BadRow(f"it has {len(new.ids):,} tokens or more, over --max_seq_length {limit:,}; see --overlong")
-            if sequences and not is_pair:
-                job.notes.append("truncated to the turns that fit")
-                break
-            if options.overlong != "truncate":
-                raise Dropped("too long")
-            job.notes.append("truncated")
-            new, is_cut = Sequence(new.ids[:limit], new.weights[:limit], new.side), True
-        if np.count_nonzero(new.weights) or job.shape.kind == "text":
-            add_turn(sequences, new, options.train_on_inputs and not is_pair)
-    if len({sequence.side for sequence in sequences}) < 1 + is_pair:
-        raise Dropped("too long: no target within the limit" if is_cut else "no target")
-    if is_pair and np.array_equal(sequences[0].ids, sequences[-1].ids):
-        raise Dropped("too long: the replies differ only past the limit" if is_cut else IDENTICAL)
-    if job.first and job.last and max(len(sequence.ids) for sequence in sequences) < options.min_length:
-        raise Dropped("too short")
-    return Encoded(sequences, tuple(dict.fromkeys(job.notes)))

@@ -4,15 +4,16 @@ import errno
 import json
 import subprocess
 import sys
-from dataclasses import replace
+import threading
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
 
-from support import UserError, cache, formats, sources, tokenizer
-from support.options import Options
+from support import UserError, cache, encoding, sources, text_files, tokenizer
+from support.options import ENCODING, EncodingOptions, Options
 
 END, ROOT = "<|endoftext|>", Path(__file__).resolve().parent.parent
 TEXT = "The quick brown fox, aged 12, jumps  over\nthe lazy dog's café.\n\n"
@@ -47,7 +48,7 @@ class Bench:
 def prepare(folder, name="a.jsonl", **options):
     options = replace(Options(cache_dir=str(folder / "cache"), max_seq_length=64), **options)
     tok, files = tokenizer.load(folder, {}, options), sources.locate(str(folder / name), folder)
-    return cache.prepare(files, cache.shape_of(files, options, tok.eos_token), tok, options)
+    return cache.prepare(files, cache.source_shape(files, options, tok.eos_token), tok, options)
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def ids_of(data):
 
 
 def test_the_arrays_hold_every_row_in_order(bench, monkeypatch):
-    monkeypatch.setattr(cache, "BATCH_ROWS", 3)
+    monkeypatch.setattr(encoding, "BATCH_ROWS", 3)
     bench.write(PAIRS[:5], "part1.jsonl")
     bench.write(PAIRS[5:], "part2.jsonl")
     data, reply = bench.prepare(name="part*"), [*bench.ids(" jumps over"), 0]
@@ -88,15 +89,15 @@ def test_a_hash_follows_ids_and_weights_and_not_the_source(bench):
 def test_a_document_cut_in_pieces_has_the_ids_of_the_whole(bench, monkeypatch, name):
     documents = [TEXT * 200, "short", "狐狸，跳过。" * 300, TEXT * 200]
     content = END.join(documents) if name == "a.txt" else [{"Text": text} for text in documents]
-    for module, constant, value in ((sources, "BLOCK", 3000), (sources, "PIECE", 300), (cache, "PIECE", 300)):
-        monkeypatch.setattr(module, constant, value)
-    encode, longest = formats.encode, []
+    monkeypatch.setattr(text_files, "BLOCK", 3000)
+    monkeypatch.setattr(text_files, "PIECE", 300)
+    encode, longest = encoding.encode, []
 
     def watched(rows, *rest):
         longest.extend(len(text) for row in rows for text in row.value.values())
         return encode(rows, *rest)
 
-    monkeypatch.setattr(formats, "encode", watched)
+    monkeypatch.setattr(encoding, "encode", watched)
     data = bench.prepare(content, name)
     assert ids_of(data) == [[[*bench.ids(text), 0]] for text in documents] and max(longest) <= 600
     assert data.weights is None and data.read == 4 and data.examples["hash"][0] == data.examples["hash"][3]
@@ -104,7 +105,7 @@ def test_a_document_cut_in_pieces_has_the_ids_of_the_whole(bench, monkeypatch, n
 
 
 def test_a_document_that_turns_out_bad_leaves_no_tokens(bench, monkeypatch):
-    monkeypatch.setattr(sources, "BLOCK", 70_000)
+    monkeypatch.setattr(text_files, "BLOCK", 70_000)
     content = f"one{END}{TEXT * 3000}".encode() + b"\xff" + f"{TEXT * 3000}{END}two".encode()
     data = bench.prepare(content, "a.txt", skip_bad_rows=True)
     assert data.tokens.tolist() == [*bench.ids("one"), 0, *bench.ids("two"), 0] and data.dropped == {"bad row": 1}
@@ -161,8 +162,39 @@ def test_one_changed_byte_rebuilds_and_nothing_else_does(bench):
     assert len(bench.caches()) == 5
 
 
+def test_encoding_sees_only_the_options_that_are_in_the_key(bench, monkeypatch):
+    assert {option.name for option in fields(EncodingOptions)} == ENCODING
+    encode, seen = encoding.encode, set()
+
+    def watched(rows, shape, tok, options):
+        seen.add(options)
+        return encode(rows, shape, tok, options)
+
+    monkeypatch.setattr(encoding, "encode", watched)
+    bench.prepare(PAIRS, seed=1, min_length=2)
+    bench.prepare(TEXT, "a.txt")
+    bench.prepare(name="a.txt", max_seq_length=32)
+    assert seen == {EncodingOptions(max_seq_length=64, min_length=2), EncodingOptions(max_seq_length=None)}
+    assert len(bench.caches()) == 2
+
+
+def test_the_key_holds_every_module_that_the_cache_imports():
+    script = "import sys, support.cache; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout.split()
+    ours = {name.removeprefix("support.") for name in loaded if name.startswith("support.")}
+    assert ours - {"options"} == set(cache.ENCODING_MODULES)
+
+
+def test_a_bad_row_leaves_no_thread_behind(bench):
+    before = set(threading.enumerate())
+    with pytest.raises(UserError, match="line 2") as caught:  # which keeps the traceback, as a notebook does
+        bench.prepare([PAIRS[0], {"prompt": "a"}, *PAIRS * 200])
+    started = set(threading.enumerate()) - before
+    assert caught.tb and not [thread for thread in started if "ThreadPool" in thread.name]
+
+
 def test_a_huge_source_is_known_by_its_time(bench, monkeypatch):
-    monkeypatch.setattr(cache, "HASH_WHOLE", 10)
+    monkeypatch.setattr(sources, "HASH_WHOLE", 10)
     bench.prepare(TEXT * 2000 + "a", "a.txt")
     assert bench.prepare(TEXT * 2000 + "b", "a.txt").tokens[-2] == bench.ids("b")[0]
 
@@ -187,11 +219,11 @@ def test_a_full_disk_leaves_no_cache(bench, monkeypatch):
 # A process that says when it builds, and pauses at one call until its standard input closes.
 CHILD = """
 import errno, fcntl, os, pathlib, sys
-from support import cache, formats, sources, tokenizer
+from support import arrays, cache, encoding, sources, tokenizer
 from support.options import Options
 
 folder, pause, locks = pathlib.Path(sys.argv[1]), sys.argv[2], sys.argv[3]
-owner = {"write": cache, "encode": formats, "fsync": os, "rename": pathlib.Path}[pause]
+owner = {"write": arrays, "encode": encoding, "fsync": os, "rename": pathlib.Path}[pause]
 real, paused = getattr(owner, pause), []
 
 def pausing(*arguments):
@@ -207,7 +239,7 @@ setattr(owner, pause, pausing)
 fcntl.flock = no_locks if locks else fcntl.flock
 options = Options(cache_dir=str(folder / "cache"), max_seq_length=64)
 tok, files = tokenizer.load(folder, {}, options), sources.locate(str(folder / "a.jsonl"), folder)
-print(cache.prepare(files, cache.shape_of(files, options, tok.eos_token), tok, options).tokens.tolist())
+print(cache.prepare(files, cache.source_shape(files, options, tok.eos_token), tok, options).tokens.tolist())
 """
 
 

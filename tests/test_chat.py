@@ -12,7 +12,7 @@ from test_tokenizer import STYLES, exported, hub_folder, load, write_tokenizer
 from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
-from support import BadRow, UserError, chat, formats
+from support import BadRow, UserError, chat, detection
 from support.options import Options
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -203,7 +203,7 @@ def test_a_reply_that_spells_its_end_is_not_counted_or_doubled(tmp_path):
 def test_a_template_with_no_end_token_gets_one_and_advice(tmp_path):
     tok = load(write_tokenizer(tmp_path, chat_template=SIMPLE.replace("<e>", "<|stop|>\n")))
     assert marked(tok, encode(tok, [TALK[:2]])[0]) == ["u:Hello there<|stop|>\na:«The sun.<|stop|></s>»"]
-    advice = formats.advice(formats.detect(TALK, Options()), tok, Options())
+    advice = detection.advice(detection.find_shape(TALK, Options()), tok, Options())
     assert "--add_special_tokens '<|stop|>'" in advice[0]
 
 

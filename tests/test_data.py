@@ -14,7 +14,7 @@ import data
 import tiny
 from support import UserError, hub
 from support.command_line import parse
-from support.formats import Sequence
+from support.encoding import Sequence
 from support.options import Options
 
 

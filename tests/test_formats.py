@@ -11,7 +11,7 @@ import pytest
 from test_tokenizer import STYLES, hub_folder, load, write_tokenizer
 from transformers import AutoTokenizer
 
-from support import BadRow, UserError, formats
+from support import BadRow, UserError, detection, encoding
 from support.options import Options
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -31,13 +31,13 @@ def bot(text, **more):
     return {"role": "assistant", "content": text, **more}
 
 
-def encode(tok, values, **options):
+def encode(tok, values, takes_pairs=None, **options):
     options = Options(**{"max_seq_length": 100_000} | options)
-    shape = formats.detect(values[0], options)
+    shape = detection.find_shape(values[0], options, takes_pairs)
     if shape.chat and not tok.template:
         tok.use_chatml()
     rows = [SimpleNamespace(value=value, first=True, last=True) for value in values]
-    return formats.encode(rows, shape, tok, options)
+    return encoding.encode(rows, shape, tok, options)
 
 
 def marked(tok, result):
@@ -46,7 +46,7 @@ def marked(tok, result):
     texts = []
     for ids, weights, _ in result.sequences:
         assert (ids.dtype, weights.dtype, len(ids)) == (np.uint32, np.float32, len(weights))
-        runs = groupby(zip(ids, weights), lambda pair: pair[1] > 0)
+        runs = groupby(zip(ids, weights), lambda pair: pair[1] != 0)
         texts.append("".join(("«{}»" if on else "{}").format(tok.decode(i for i, _ in run)) for on, run in runs))
     return texts
 
@@ -82,7 +82,7 @@ RAW = [
     ({"segments": [{"label": False, "text": "a"}, {"label": True, "text": "b</s>"}]}, {}, ["<s>a«b</s>»"]),
     ({"prompt": "a", "completion": "b", "label": "TRUE"}, {}, ["<s>a«b</s>»"]),
     ({"prompt": "a", "chosen": "b", "rejected": "c"}, {"train_on_inputs": True}, ["<s>a«b</s>»", "<s>a«c</s>»"]),
-    ({"question": "a", "chosen": "b", "rejected": "c"}, {"objective": "sft"}, ["<s>a« b</s>»"]),
+    ({"question": "a", "chosen": "b", "rejected": "c"}, {"takes_pairs": False}, ["<s>a« b</s>»"]),
     ({"chosen": "A: sunset", "rejected": "A: sunny"}, {}, ["<s>A:« sunset</s>»", "<s>A:« sunny</s>»"]),
     ({"chosen": "A: so x", "rejected": "A: so\ny"}, {}, ["<s>A: so« x</s>»", "<s>A: so«\ny</s>»"]),
     ({"chosen": "问：好吗？好", "rejected": "问：好吗？不"}, {}, ["<s>问：好吗？«好</s>»", "<s>问：好吗？«不</s>»"]),
@@ -143,7 +143,7 @@ def test_a_text_in_pieces_is_the_whole_text(tmp_path, style):
     tok, options = load(write_tokenizer(tmp_path, style, wrap="<s> $A")), Options(max_seq_length=2, min_length=3)
     pieces = ["the sunset", " is", "\nred", ""]
     rows = [SimpleNamespace(value={"text": text}, first=n == 0, last=n == 3) for n, text in enumerate(pieces)]
-    results = formats.encode(rows, formats.detect(rows[0].value, options), tok, options)
+    results = encoding.encode(rows, detection.find_shape(rows[0].value, options), tok, options)
     ids = np.concatenate([result.sequences[0].ids for result in results]).tolist()
     assert ids == [*AutoTokenizer.from_pretrained(tmp_path).encode("".join(pieces)), tok.eos_id]
 
@@ -230,6 +230,7 @@ GOOD = {"prompt": "a", "completion": "b"}
         (TWO, TWO * 251, "1,004 messages"),
         (TWO, [user("q"), {"role": "assistant", "content": None}], "needs a role and content"),
         (TWO, [user("q"), bot("r", weight="high")], "weight"),
+        (TWO, [user("q"), bot("r", weight=-1)], "0 or more"),
         (TWO, [user([{"type": "image_url", "image_url": {}}]), bot("r")], "image_url"),
         (TWO, [user("\udc00"), bot("r")], "surrogate"),
         (TWO, ["q", "r"], "should be an object"),
@@ -243,18 +244,18 @@ def test_a_bad_row_leaves_its_neighbours_alone(instruct, good, bad, message):
 
 
 def test_detection_and_advice(base, instruct):
-    shape = formats.detect(GOOD | {"ID": 1, "system": "s"}, Options())
+    shape = detection.find_shape(GOOD | {"ID": 1, "system": "s"}, Options())
     assert shape[:3] == ("prompt and reply", "sft", ("ID", "system"))
-    assert "--prompt_style chat" in formats.advice(shape, instruct, Options())[0]
-    assert formats.advice(shape, base, Options()) == []
-    assert formats.detect(GOOD | {"completion": None}, Options()).name == "prompt and reply"
-    assert formats.detect({"text": "a"}, Options()).kind == "text"
-    assert formats.detect({"text": "a"}, Options(response_template="a")).kind == "sft"
-    assert formats.detect({"chosen": "a", "rejected": "b"}, Options()).kind == "pairs"
+    assert "--prompt_style chat" in detection.advice(shape, instruct, Options())[0]
+    assert detection.advice(shape, base, Options()) == []
+    assert detection.find_shape(GOOD | {"completion": None}, Options()).name == "prompt and reply"
+    assert detection.find_shape({"text": "a"}, Options()).kind == "text"
+    assert detection.find_shape({"text": "a"}, Options(response_template="a")).kind == "sft"
+    assert detection.find_shape({"chosen": "a", "rejected": "b"}, Options()).kind == "pairs"
     with pytest.raises(BadRow, match="keys Q, the A.*--columns prompt=Q 'completion=the A'"):
-        formats.detect({"Q": "a", "the A": "b"}, Options())
+        detection.find_shape({"Q": "a", "the A": "b"}, Options())
     with pytest.raises(UserError, match="--columns takes"):
-        formats.detect(GOOD, Options(columns=("promt=Q",)))
+        detection.find_shape(GOOD, Options(columns=("promt=Q",)))
 
 
 def test_gpt2_documents():

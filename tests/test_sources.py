@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import BadRow, UserError, sources
+from support import BadRow, UserError, readers, sources, text_files
 from support.options import Options
 
 END = "<|endoftext|>"
@@ -36,7 +36,7 @@ def stream(folder, name, content=None, notes=None, **options):
     path = folder / name
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return sources.rows(sources.locate(str(path), folder), Options(**options), END, notes)
+    return readers.rows(sources.locate(str(path), folder), Options(**options), END, notes)
 
 
 def values(*args, **options):
@@ -107,12 +107,12 @@ def test_a_bare_chat_is_one_row(tmp_path):
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_rows_and_characters_may_straddle_blocks(tmp_path, monkeypatch, name):
     for block in range(40, 60):
-        monkeypatch.setattr(sources, "BLOCK", block)
+        monkeypatch.setattr(text_files, "BLOCK", block)
         assert values(tmp_path, name, SAVES["crlf"](CONTAINERS[name])) == ROWS
 
 
 def test_the_first_accent_may_come_late(tmp_path):
-    rows, notes = [{"text": "a" * 2 * sources.BLOCK}, {"text": "déjà vu"}], Counter()
+    rows, notes = [{"text": "a" * 2 * text_files.BLOCK}, {"text": "déjà vu"}], Counter()
     assert values(tmp_path, "a.jsonl", jsonl(rows).encode("cp1252"), notes) == rows
     assert "cp1252" in str(notes)
 
@@ -188,6 +188,12 @@ def test_cells_are_text_as_typed(tmp_path):
     assert values(tmp_path, "a.csv", table(rows)) == rows
 
 
+def test_the_csv_modules_own_limit_is_left_as_it_was(tmp_path):
+    limit, rows = csv.field_size_limit(), [{"text": "a" * 200_000}] * 2
+    for row in stream(tmp_path, "a.csv", table(rows)):
+        assert row.value == rows[0] and csv.field_size_limit() == limit < 200_000
+
+
 @pytest.mark.parametrize("title", ["My data\n", "My data;\n;\n", "sep=;\n", "Data, March; draft\nBy me\n\n", "Text\n"])
 def test_a_title_is_skipped_and_the_guesses_are_noted(tmp_path, title):
     notes = Counter()
@@ -248,8 +254,8 @@ def test_a_save_to_disk_folder(tmp_path):
 def test_pieces_add_up_to_the_documents(tmp_path_factory, parts, split, block):
     text, documents = "".join(parts), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "BLOCK", block)
-        patch.setattr(sources, "PIECE", 300)
+        patch.setattr(text_files, "BLOCK", block)
+        patch.setattr(text_files, "PIECE", 300)
         rows = list(stream(tmp_path_factory.getbasetemp(), "pieces.txt", text, text_split=split))
     for row in rows:
         documents += [""] * row.first
