@@ -13,28 +13,45 @@ import heapq
 import math
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import masks
-from support import UserError, corpus, hub, log, ranks, tokenizer
+from losses import OBJECTIVES
+from support import UserError, corpus, data_report, hub, log, ranks, tokenizer
 from support.corpus import Source
-from support.formats import Sequence
-from support.options import Options
+from support.encoding import Sequence
+from support.options import EncodingOptions, LayoutOptions, Options, PlanOptions
+
+# What a shared token costs, beside 1 for any other. It is computed once, but each branch still attends to it.
+_COST_OF_A_SHARED_TOKEN = 1 / 8
+# Examples that each rank takes at a time, in a pass that trains nothing.
+_GROUP = 128
 
 
 @dataclass(frozen=True)
 class Example:
-    number: int  # in its Dataset; -1 for a filler
+    number: int  # in its Dataset
     sequences: list[Sequence]
-    reference: np.ndarray  # the starting policy's log-probabilities of a pair's two replies
+    reference: np.ndarray | None  # (2,) the starting policy's log-probability of each reply, where that was computed
+    row: Callable[[], dict[str, Any]] = dict  # reads the row that it came from, with all its columns
+
+
+# A rank with nothing to do runs this, since under FSDP all ranks must run the same passes. It has no weight.
+FILLER = Example(
+    number=-1,
+    sequences=[Sequence(np.zeros(2, np.uint32), np.zeros(2, np.float32))],
+    reference=np.zeros(2, np.float32),
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +59,7 @@ class Totals:
     """Of a whole step, over all ranks: what its sums are divided by."""
 
     examples: int
-    weight: float  # of the targets; in pairs, of the chosen replies'
+    weight: float  # the sum of the targets' absolute weights; in pairs, of the chosen replies' only
     tokens: int
 
 
@@ -55,141 +72,254 @@ class Batch:
     attend: masks.Attend
     predictors: Tensor  # (N,) where the token before each target is in the row
     targets: Tensor  # (N,)
-    weights: Tensor  # (N,)
-    replies: Tensor  # (N,) 2 x the target's example, plus 1 in a rejected reply
-    real: Tensor  # (E,) 0 for a filler
-    reference: Tensor  # (E, 2)
-    numbers: list[int]
+    weights: Tensor  # (N,) of either sign
+    replies: Tensor  # (N,) each target's cell in a table of (E, 2) replies, chosen and rejected
+    real: Tensor  # (E,) false for a filler
+    reference: Tensor | None  # (E, 2), where it was computed
+    numbers: list[int]  # of the examples
     keys_seen: int  # by all queries together, for counting FLOPs
+    examples: list[Example] = field(default_factory=list)
+    example_of: Tensor | None = None  # (N,) each target's example, counted within the batch
+    sequence_of: Tensor | None = None  # (N,) and its sequence
 
 
-Bin = tuple[int, list[Example]]  # a cost in tokens, and the examples that make it up
-FILLER = Example(-1, [Sequence(np.zeros(2, np.uint32), np.zeros(2, np.float32))], np.zeros(2, np.float32))
+class Step(NamedTuple):
+    batches: list[Batch]  # this rank's
+    totals: Totals
+
+
+# Examples
 
 
 def pack(
-    document: Callable[[int], np.ndarray], edges: np.ndarray, block: int, size: int, apart: bool
+    document: Callable[[int], np.ndarray],
+    edges: np.ndarray,
+    block: int,
+    size: int,
+    apart: bool,
 ) -> list[Sequence]:
-    """One block of the stream of documents, each of which ends with its end token and starts at one of `edges`.
+    """One block of the stream of documents, each of which ends with its end token and starts at one of `edges`."""
+    # A block takes one token more than its size. That token is only a target, so none is lost between blocks.
+    start = block * size
+    stop = min(start + size + 1, edges[-1])
+    first = bisect_right(edges, start) - 1
+    last = bisect_right(edges, stop - 1) - 1
 
-    A block takes one token more than its size. That token is only a target, so none is lost between blocks.
-    """
-    start, stop = block * size, min((block + 1) * size + 1, edges[-1])
-    first, last = np.searchsorted(edges, [start, stop - 1], side="right") - 1
-    pieces = [document(i)[max(start - edges[i], 0) : stop - edges[i]] for i in range(first, last + 1)]
-    pieces = [piece for piece in pieces if len(piece) > 1] if apart else [np.concatenate(pieces)]
-    return [Sequence(np.array(ids, np.uint32), np.float32(np.arange(len(ids)) > 0)) for ids in pieces]  # type: ignore[arg-type]
+    pieces = []
+    for index in range(first, last + 1):
+        edge = edges[index]
+        pieces.append(document(index)[max(start - edge, 0) : stop - edge])
+    if apart:  # each document is a sequence, and a lone token has nothing to predict it
+        pieces = [piece for piece in pieces if len(piece) > 1]
+    else:
+        pieces = [np.concatenate(pieces)]
+
+    sequences = []
+    for ids in pieces:
+        weights = np.ones(len(ids), np.float32)
+        weights[0] = 0
+        sequences.append(Sequence(np.array(ids, np.uint32), weights))
+    return sequences
+
+
+class _Found(NamedTuple):
+    source_number: int
+    source: Source
+    nth: int  # which of its kept rows, or of its blocks
 
 
 class Dataset:
     """The examples of some sources, numbered from 0: rows, or blocks of plain text."""
 
-    def __init__(self, sources: list[Source], options: Options) -> None:
-        self.sources, self.size, self.apart = sources, options.max_seq_length or 0, not options.cross_document_attention
-        self.edges, lengths, digest = {}, [np.zeros(0, np.int64)], hashlib.sha256()
+    def __init__(self, sources: list[Source], options: EncodingOptions) -> None:
+        self.sources = sources
+        self.size = options.max_seq_length or 0
+        self.apart = not options.cross_document_attention
+        self.reference: np.ndarray | None = None  # (examples, 2), after the reference pass
+        self.edges: dict[int, np.ndarray] = {}  # for each source of plain text, where its documents start
+        self.firsts = [0]  # the number of each source's first example, and then the count of all
+
+        lengths = [np.zeros(0, np.int64)]
         for index, source in enumerate(sources):
             tokens = source.column("tokens")
+            if source.shape.kind == "text":
+                self.edges[index] = np.append(0, np.cumsum(tokens))
+                tokens = self._block_lengths(source, int(tokens.sum()))
+            lengths.append(tokens)
+            self.firsts.append(self.firsts[-1] + len(tokens))
+        self.tokens = np.concatenate(lengths)  # of each example
+        self.fingerprint = self._fingerprint()
+
+    def _block_lengths(self, source: Source, total: int) -> np.ndarray:
+        starts = np.arange(0, total - 1, self.size)  # a lone last token is only a target, and no block
+        lengths = np.diff(np.append(starts, total))
+        first, stop = source.blocks
+        return lengths[first:stop]
+
+    def _fingerprint(self) -> str:
+        """What a resumed run compares. It is stored, so what goes into it must not change."""
+        digest = hashlib.sha256()
+        for source in self.sources:
             digest.update(np.ascontiguousarray(source.column("hash")).data)
             digest.update(repr((source.repeat, source.blocks)).encode())
             if source.shape.kind == "text":
-                self.edges[index] = edges = np.append(0, np.cumsum(tokens))
-                starts = np.arange(0, edges[-1] - 1, self.size)  # a lone last token is only a target, and no block
-                tokens = np.diff(np.append(starts, edges[-1]))[slice(*source.blocks)]
                 digest.update(repr((self.size, self.apart)).encode())
-            lengths.append(tokens)
-        self.tokens, self.fingerprint = np.concatenate(lengths), digest.hexdigest()
-        self.firsts = np.cumsum([len(part) for part in lengths]).tolist()  # of each source's examples, then the end
-        self.reference = np.broadcast_to(FILLER.reference, (len(self.tokens), 2))
+        return digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def find(self, number: int) -> tuple[int, Source, int]:
+    def find(self, number: int) -> _Found:
         index = bisect_right(self.firsts, number) - 1
-        return index, self.sources[index], number - self.firsts[index] + self.sources[index].blocks[0]
+        source = self.sources[index]
+        skipped, _ = source.blocks
+        return _Found(index, source, skipped + number - self.firsts[index])
 
     def take(self, numbers: Iterable[int]) -> list[Example]:
-        return [Example(int(number), self.sequences(number), self.reference[number]) for number in numbers]
+        examples = []
+        for number in map(int, numbers):
+            reference = None if self.reference is None else self.reference[number]
+            row = partial(self._row, number)
+            examples.append(Example(number, self.sequences(number), reference, row))
+        return examples
 
     def sequences(self, number: int) -> list[Sequence]:
         index, source, nth = self.find(number)
         if source.shape.kind != "text":
-            return [sequence for sequence in source.prepared.example(source.kept[nth]) if len(sequence.ids) > 1]
-        return pack(lambda i: source.document(source.kept[i]), self.edges[index], nth, self.size, self.apart)
+            sequences = source.prepared.example(source.kept[nth])
+            return [sequence for sequence in sequences if len(sequence.ids) > 1]
+
+        def document(index: int) -> np.ndarray:
+            return source.document(source.kept[index])
+
+        return pack(document, self.edges[index], nth, self.size, self.apart)
+
+    def _row(self, number: int) -> dict[str, Any]:
+        _, source, nth = self.find(number)
+        if source.shape.kind == "text":  # a block is made of many rows
+            return {}
+        return source.row(source.kept[nth])
 
     def place(self, number: int) -> str:
+        """Where a user finds the example."""
         _, source, nth = self.find(number)
-        return f"{source.name}, block {nth}" if source.shape.kind == "text" else source.place(source.kept[nth])
+        if source.shape.kind == "text":
+            return f"{source.name}, block {nth}"
+        return source.place(source.kept[nth])
 
     def totals(self, examples: Iterable[Example]) -> Totals:
-        counts = [(sum(float(s.weights.sum()) for s in e.sequences if not s.side), e.number) for e in examples]
-        weights, numbers = zip(*counts)
-        return Totals(len(numbers), sum(weights), int(self.tokens[list(numbers)].sum()))
+        numbers = []
+        weight = 0.0
+        for example in examples:
+            numbers.append(example.number)
+            chosen = [one.weights for one in example.sequences if one.side == 0]
+            weight += sum(float(np.abs(weights).sum()) for weights in chosen)
+        tokens = int(self.tokens[numbers].sum())
+        return Totals(len(numbers), weight, tokens)
 
     def groups(self) -> list[np.ndarray]:
         """All the examples, as steps of a pass that trains nothing."""
-        return np.array_split(np.arange(len(self)), -(-len(self) // (128 * ranks.size())))
+        count = math.ceil(len(self) / (_GROUP * ranks.size()))
+        return np.array_split(np.arange(len(self)), count)
 
     @cached_property
     def all_totals(self) -> Totals:
         return self.totals(example for numbers in self.groups() for example in self.take(numbers))
 
-    def longest(self, options: Options) -> int:
+    def longest(self, options: LayoutOptions) -> int:
         """About the most tokens that one example puts in a row."""
-        least = np.sort(self.tokens)[-16:][:1]  # much faster than argpartition where many lengths are equal
-        candidates = [*np.flatnonzero(self.tokens > least), *np.flatnonzero(self.tokens == least)[:16]]
-        return max((row_length([example], options) for example in self.take(candidates)), default=0)
+        if not len(self):
+            return 0
+        # Sharing shortens some examples more than others, so the longest few are all laid out.
+        # A sort finds them much faster than argpartition does, where many lengths are equal.
+        few = 16
+        least = np.sort(self.tokens)[-few:][0]
+        longer = np.flatnonzero(self.tokens > least)
+        as_long = np.flatnonzero(self.tokens == least)[:few]
+        candidates = self.take([*longer, *as_long])
+        return max(row_length([example], options) for example in candidates)
+
+
+# Steps
+
+
+class _Epoch(NamedTuple):
+    order: np.ndarray
+    cuts: list[int]  # under --batch_tokens, where in the order its steps start and end
 
 
 class Plan:
     """Which examples each step takes: a function of the data, the seed and the batch size, and of nothing else."""
 
-    def __init__(self, dataset: Dataset, options: Options) -> None:
-        self.tokens, self.options = dataset.tokens, options
-        self.order = lru_cache(maxsize=2)(self.shuffled)
-        pool = [np.zeros(0, np.int64)]
-        for source, first, stop in zip(dataset.sources, dataset.firsts, dataset.firsts[1:]):
-            count = stop - first
-            times, part = divmod(max(round(source.repeat * count), 1), count) if count else (0, 0)
-            extra = np.random.default_rng([options.seed, 2]).choice(count, part, replace=False)
-            pool += [np.tile(np.arange(first, stop), times), first + np.sort(extra)]
-        self.pool = np.concatenate(pool)
+    def __init__(self, dataset: Dataset, options: PlanOptions) -> None:
+        self.tokens = dataset.tokens
+        self.options = options
+        self.order = lru_cache(maxsize=2)(self.shuffled)  # reading ahead may be in the next epoch
+        self.pool = _one_epoch(dataset, options.seed)
         if options.max_steps and not len(self.pool):
             raise UserError("No example is left to train on. Lower --val_size, or leave out --dedup.")
-        self.firsts, epochs = [0], options.num_train_epochs  # the first step of each epoch
-        while self.firsts[-1] < options.max_steps or (options.max_steps < 0 and len(self.firsts) <= math.ceil(epochs)):
-            self.firsts.append(self.firsts[-1] + len(self.cuts(len(self.firsts) - 1)) - 1)
-        by_epochs = math.ceil(round(np.interp(epochs, range(len(self.firsts)), self.firsts), 6))
-        self.steps = options.max_steps if options.max_steps >= 0 else by_epochs
 
-    def shuffled(self, epoch: int) -> tuple[np.ndarray, list[int]]:
-        """An epoch's order, and under --batch_tokens where its steps start and end."""
-        generator = np.random.default_rng([self.options.seed, 3, epoch])
-        order, cuts = generator.permutation(self.pool) if self.options.shuffle else self.pool, [0]
-        if budget := self.options.batch_tokens:
-            before = np.append(0, np.cumsum(self.tokens[order]))
+        # Under --batch_tokens, epochs differ in their count of steps.
+        self.firsts = [0]  # the first step of each epoch
+        if options.max_steps >= 0:
+            while self.firsts[-1] < options.max_steps:
+                self._add_epoch()
+            self.steps = options.max_steps
+        else:
+            for _ in range(math.ceil(options.num_train_epochs)):
+                self._add_epoch()
+            epochs = range(len(self.firsts))
+            steps = np.interp(options.num_train_epochs, epochs, self.firsts)
+            self.steps = math.ceil(round(steps, 6))  # 0.3 of 10 steps is 3, though in floats it is just over
+
+    def _add_epoch(self) -> None:
+        epoch = len(self.firsts) - 1
+        steps = len(self.cuts(epoch)) - 1
+        self.firsts.append(self.firsts[-1] + steps)
+
+    def shuffled(self, epoch: int) -> _Epoch:
+        order = self.pool
+        if self.options.shuffle:
+            # Each use of the seed adds a number of its own, so that their draws are unrelated.
+            generator = np.random.default_rng([self.options.seed, 3, epoch])
+            order = generator.permutation(order)
+
+        cuts = [0]
+        budget = self.options.batch_tokens
+        if budget:
+            tokens_before = np.append(0, np.cumsum(self.tokens[order]))
             while cuts[-1] < len(order):
-                cuts.append(max(int(before.searchsorted(before[cuts[-1]] + budget, "right")) - 1, cuts[-1] + 1))
-        return order, cuts
+                start = cuts[-1]
+                stop = bisect_right(tokens_before, tokens_before[start] + budget) - 1
+                cuts.append(max(stop, start + 1))  # an example over the budget is a step by itself
+        return _Epoch(order, cuts)
 
     def cuts(self, epoch: int) -> range | list[int]:
         size = self.options.batch_size
-        return range(0, len(self.pool) + size, size) if size else self.order(epoch)[1]
+        if size:
+            return range(0, len(self.pool) + size, size)
+        return self.order(epoch).cuts
 
     def numbers(self, step: int) -> np.ndarray:
         """Of the examples that follow `step` finished steps."""
         epoch = bisect_right(self.firsts, step) - 1
-        cuts, nth = self.cuts(epoch), step - self.firsts[epoch]
-        return self.order(epoch)[0][cuts[nth] : cuts[nth + 1]]
+        nth = step - self.firsts[epoch]
+        start, stop = self.cuts(epoch)[nth : nth + 2]
+        return self.order(epoch).order[start:stop]
 
     def epoch(self, step: int) -> float:
+        """How many epochs `step` finished steps come to."""
         whole = bisect_right(self.firsts, step) - 1
-        first, *later = self.firsts[whole : whole + 2]
-        return whole + ((step - first) / (later[0] - first) if later else 0.0)
+        if whole == len(self.firsts) - 1:
+            return float(whole)
+        first, following = self.firsts[whole : whole + 2]
+        return whole + (step - first) / (following - first)
 
     def interval(self, steps: float) -> int:
         """Of an option such as --eval_steps, which below 1 is a share of the run."""
-        return max(int(steps) if steps >= 1 else math.ceil(steps * self.steps), 1)
+        if steps >= 1:
+            return int(steps)
+        return max(math.ceil(steps * self.steps), 1)
 
     def is_due(self, strategy: str, steps: float, step: int) -> bool:
         if strategy == "epoch":
@@ -197,127 +327,284 @@ class Plan:
         return strategy == "steps" and step % self.interval(steps) == 0
 
 
+def _one_epoch(dataset: Dataset, seed: int) -> np.ndarray:
+    """Its examples' numbers. A source given as FILE::2.5 is there twice, and a random half of it a third time."""
+    parts = [np.zeros(0, np.int64)]
+    for index, source in enumerate(dataset.sources):
+        first, stop = dataset.firsts[index : index + 2]
+        count = stop - first
+        if count:
+            wanted = max(round(source.repeat * count), 1)
+            times, extra = divmod(wanted, count)
+            generator = np.random.default_rng([seed, 2])
+            lucky = generator.choice(count, extra, replace=False)
+            parts.append(np.tile(np.arange(first, stop), times))
+            parts.append(first + np.sort(lucky))
+    return np.concatenate(parts)
+
+
+# Micro-batches
+
+
 def input_ids(sequence: Sequence) -> np.ndarray:
     """The tokens before the last target. Later ones predict nothing."""
-    return sequence.ids[: len(sequence.ids) - 1 - np.argmax(sequence.weights[::-1] > 0)]
+    is_target = sequence.weights != 0
+    after_the_last = np.argmax(is_target[::-1])
+    return sequence.ids[: len(sequence.ids) - 1 - after_the_last]
 
 
-def forest_of(examples: list[Example], options: Options, pad_id: int = 0) -> masks.Forest:
+def forest_of(examples: list[Example], options: LayoutOptions, pad_id: int = 0) -> masks.Forest:
     sequences = [input_ids(sequence) for example in examples for sequence in example.sequences]
-    row = 0 if options.packing else max(map(len, sequences))
-    multiple = masks.BLOCK if options.attention == "flex" else 1
-    return masks.lay_out(sequences, options.share_prefixes, pad_id, row, multiple)
+    padded_to = 0 if options.packing else max(map(len, sequences))
+    multiple = masks.row_multiple(options.attention)
+    return masks.lay_out(sequences, options.share_prefixes, pad_id, padded_to, multiple)
 
 
-def row_length(examples: list[Example], options: Options) -> int:
-    return len(forest_of(examples, replace(options, attention="portable")).tokens)
+def row_length(examples: list[Example], options: LayoutOptions) -> int:
+    """Without the pads that a back end adds at the end."""
+    forest = forest_of(examples, replace(options, attention="portable"))
+    return len(forest.tokens)
 
 
-def deal(examples: list[Example], rank_count: int, options: Options) -> list[list[Example]]:
+class Bin(NamedTuple):
+    cost: int  # in tokens
+    examples: list[Example]
+
+
+def deal(examples: list[Example], rank_count: int, options: LayoutOptions) -> list[list[Example]]:
     """Micro-batches of about equal cost, the same number for each rank. Examples that start alike stay together."""
-    limit, share = options.micro_batch_tokens or sys.maxsize, options.share_prefixes and options.packing
+    limit = options.micro_batch_tokens or sys.maxsize
     examples = sorted(examples, key=lambda example: example.sequences[0].ids.tobytes())
-    starts = [input_ids(example.sequences[0]) for example in examples]
-    sizes = [row_length([example], options) for example in examples]
-    if not options.packing:
-        widest = max(len(sequence.ids) for example in examples for sequence in example.sequences)
-        sizes = [widest * len(example.sequences) for example in examples]
-    # A shared token is computed once, but each branch still attends to it.
-    savings = [0] + [masks.shared_length(a, b) * 7 // 8 * share for a, b in zip(starts, starts[1:])]
-    costs = np.subtract(sizes, savings)  # of each example, where it follows its neighbour
-    middles = (np.cumsum(costs) - costs / 2) / costs.sum()  # of each example, as a share of the step's cost
-    rounds = -(-int(costs.clip(max=limit).sum()) // (limit * rank_count))
-    while True:  # add rounds until every micro-batch fits
-        count, clumps = rounds * rank_count, list[Bin]()
-        cuts = np.diff((middles * count).astype(int), prepend=0)  # into `count` even parts
-        for example, size, saving, cut in zip(examples, sizes, savings, cuts):
-            cost, held = clumps.pop() if 2 * saving >= size and not cut else (saving, [])
-            clumps.append((cost + size - saving, [*held, example]))
-        bins = spread(clumps, count)
+    sizes = _sizes(examples, options)
+    savings = _savings(examples, options)
+
+    # A round is one micro-batch on each rank. Start with the fewest that could do, and add more until all fit.
+    total = np.minimum(sizes - savings, limit).sum()
+    rounds = math.ceil(total / (limit * rank_count))
+    while True:
+        count = rounds * rank_count
+        bins = spread(_clumps(examples, sizes, savings, count), count)
         if all(cost <= limit or len(held) == 1 for cost, held in bins):
-            used = sum(bool(held) for _, held in bins)
-            return [held or [FILLER] for _, held in bins[: used + -used % rank_count]]
-        rounds += 1 + rounds // 16
+            break
+        rounds += 1 + rounds // 16  # a huge step gets there in few tries
+
+    groups = [held for _, held in bins if held]
+    while len(groups) % rank_count:
+        groups.append([FILLER])
+    return groups
+
+
+def _sizes(examples: list[Example], options: LayoutOptions) -> np.ndarray:
+    """The tokens that each example takes by itself."""
+    if options.packing:
+        return np.array([row_length([example], options) for example in examples])
+    widest = max(len(sequence.ids) for example in examples for sequence in example.sequences)
+    return np.array([widest * len(example.sequences) for example in examples])
+
+
+def _savings(examples: list[Example], options: LayoutOptions) -> np.ndarray:
+    """How much less each example costs in a micro-batch that has the one before it."""
+    savings = np.zeros(len(examples), np.int64)
+    if options.share_prefixes and options.packing:
+        starts = [input_ids(example.sequences[0]) for example in examples]
+        for index in range(1, len(examples)):
+            shared = masks.shared_length(starts[index - 1], starts[index])
+            savings[index] = int(shared * (1 - _COST_OF_A_SHARED_TOKEN))
+    return savings
+
+
+def _clumps(examples: list[Example], sizes: np.ndarray, savings: np.ndarray, count: int) -> list[Bin]:
+    """Join each example to the one before it where that halves its cost, but into no more than 1/count of the step."""
+    costs = sizes - savings
+    middles = (np.cumsum(costs) - costs / 2) / costs.sum()  # of each example, as a share of the step
+    parts = (middles * count).astype(int)
+
+    clumps: list[Bin] = []
+    for index, example in enumerate(examples):
+        shares_half = 2 * savings[index] >= sizes[index]
+        if shares_half and parts[index] == parts[index - 1]:
+            cost, held = clumps.pop()
+            clumps.append(Bin(cost + costs[index], [*held, example]))
+        else:
+            clumps.append(Bin(sizes[index], [example]))
+    return clumps
 
 
 def spread(clumps: list[Bin], count: int) -> list[Bin]:
     """The largest clump goes to the emptiest bin. Ranks wait for each other, so bins come out in order of cost."""
-    bins: list[tuple[int, int, list[Example]]] = [(0, index, []) for index in range(count)]
-    for cost, clump in sorted(clumps, key=lambda pair: -pair[0]):
-        load, index, held = bins[0]
-        heapq.heapreplace(bins, (load + cost, index, held + clump))
-    return [(load, held) for load, _, held in sorted(bins, reverse=True)]
+    # A bin's number breaks ties in the heap, the same way on every rank.
+    heap = [(0, number, list[Example]()) for number in range(count)]
+    for cost, clump in sorted(clumps, key=lambda clump: -clump[0]):
+        load, number, held = heap[0]
+        heapq.heapreplace(heap, (load + cost, number, held + clump))
+    return [Bin(load, held) for load, _, held in sorted(heap, reverse=True)]
 
 
-def collate(examples: list[Example], options: Options, pad_id: int, device: torch.device) -> Batch:
-    """Targets are listed by position, so no pad is ever one, whatever its id."""
+def collate(examples: list[Example], options: LayoutOptions, pad_id: int, device: torch.device) -> Batch:
+    """Lay the examples out as one row, and list their targets beside it. A pad is never listed, whatever its id."""
     forest = forest_of(examples, options, pad_id)
     sequences = [(index, sequence) for index, example in enumerate(examples) for sequence in example.sequences]
-    columns = []
-    for (index, (ids, weights, side)), path in zip(sequences, forest.paths):
-        at = np.flatnonzero(weights > 0) if weights.any() else np.array([1])  # a filler must reach the head too
-        columns.append((path[at - 1], ids[at].astype(np.int64), weights[at], np.full(len(at), 2 * index + side)))
+
+    predictors, targets, weights = [], [], []
+    for (_, sequence), path in zip(sequences, forest.paths):
+        trained = np.flatnonzero(sequence.weights != 0)
+        if len(trained) == 0:
+            # A filler keeps one target of weight 0, so that its rank runs the head as the others do.
+            trained = np.array([1])
+        predictors.append(path[trained - 1])  # token i is predicted from the state at token i - 1
+        targets.append(sequence.ids[trained].astype(np.int64))
+        weights.append(sequence.weights[trained])
+
+    counts = [len(listed) for listed in targets]
+    sequence_of = np.repeat(np.arange(len(sequences)), counts)
+    example_of = np.repeat([index for index, _ in sequences], counts)
+    side_of = np.repeat([sequence.side for _, sequence in sequences], counts)
+
+    to_device = partial(masks.to_device, device=device)
     numbers = [example.number for example in examples]
-    arrays = dict(zip(("predictors", "targets", "weights", "replies"), map(np.concatenate, zip(*columns))))
-    arrays |= {"tokens": forest.tokens, "position": forest.position, "real": np.array(numbers) >= 0}
-    arrays["reference"] = np.stack([example.reference for example in examples])
+    references = [example.reference for example in examples if example.reference is not None]
+    has_reference = len(references) == len(examples)
+    back_end = masks.BACK_ENDS.get(options.attention, masks.portable)
     return Batch(
-        **{name: masks.to_device(array, device) for name, array in arrays.items()},
-        attend=(masks.flex if options.attention == "flex" else masks.portable)(forest, device),
+        tokens=to_device(forest.tokens),
+        position=to_device(forest.position),
+        attend=back_end(forest, device),
+        predictors=to_device(np.concatenate(predictors)),
+        targets=to_device(np.concatenate(targets)),
+        weights=to_device(np.concatenate(weights)),
+        replies=to_device(2 * example_of + side_of),
+        real=to_device(np.array(numbers) != FILLER.number),
+        reference=to_device(np.stack(references)) if has_reference else None,
         numbers=numbers,
-        keys_seen=int(forest.position.sum()) + len(forest.position),
+        keys_seen=int((forest.position + 1).sum()),  # a token at position p sees p + 1 keys
+        examples=examples,
+        example_of=to_device(example_of),
+        sequence_of=to_device(sequence_of),
     )
 
 
 def feed(
-    dataset: Dataset, steps: Iterable[Iterable[int]], options: Options, pad_id: int, device: torch.device
-) -> Iterator[tuple[list[Batch], Totals]]:
-    """This rank's micro-batches for each step's examples. The next step is built while this one runs."""
+    dataset: Dataset,
+    steps: Iterable[Iterable[int]],
+    options: LayoutOptions,
+    pad_id: int,
+    device: torch.device,
+) -> Generator[Step, None, None]:
+    """This rank's micro-batches for each step's examples. A thread builds the next step while this one runs."""
 
-    def build(numbers: Iterable[int]) -> tuple[list[Batch], Totals]:
+    def build(numbers: Iterable[int]) -> Step:
+        # Every rank deals the whole step in the same way, so none has to tell another.
         examples = dataset.take(numbers)
-        mine = deal(examples, ranks.size(), options)[ranks.rank() :: ranks.size()]
-        with torch.cuda.device(device if device.type == "cuda" else -1):  # a new thread starts on GPU 0
-            return [collate(group, options, pad_id, device) for group in mine], dataset.totals(examples)
+        groups = deal(examples, ranks.size(), options)
+        mine = groups[ranks.rank() :: ranks.size()]
+
+        # A new thread starts on GPU 0. Any other kind of device is left alone by -1.
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            batches = [collate(group, options, pad_id, device) for group in mine]
+        return Step(batches, dataset.totals(examples))
 
     with ThreadPoolExecutor(1) as thread:
-        pending = []
+        pending: deque[Future[Step]] = deque()
         for numbers in steps:
             pending.append(thread.submit(build, numbers))
             if len(pending) > 1:
-                yield pending.pop(0).result()
-        yield from (future.result() for future in pending)
+                yield pending.popleft().result()
+        if pending:
+            yield pending.popleft().result()
 
 
-def prepare(options: Options, origin: hub.Origin) -> tuple[Options, tokenizer.Tokenizer, Dataset, list[Dataset], Plan]:
-    """Read the data and report on it. The options come back with those that follow from the data filled in."""
-    if not options.data and not (options.eval_data and options.max_steps == 0):
+# Preparing a run's data
+
+
+class Work(NamedTuple):
+    """What some steps come to, if each were one row."""
+
+    examples: int
+    tokens: int
+    unshared_tokens: int  # with no prefix shared
+    targets: int
+    keys_seen: int
+
+
+def first_work(dataset: Dataset, plan: Plan, options: LayoutOptions) -> Work:
+    """Of the start of the first few steps, which stands for the whole run in estimates."""
+    shared = replace(options, attention="portable")
+    unshared = replace(shared, share_prefixes=False)
+    total = np.zeros(len(Work._fields), np.int64)
+    for step in range(min(plan.steps, 4)):
+        examples = dataset.take(plan.numbers(step)[:256])
+        batch = collate(examples, shared, 0, torch.device("cpu"))
+        total += Work(
+            examples=len(examples),
+            tokens=len(batch.tokens),
+            unshared_tokens=row_length(examples, unshared),
+            targets=len(batch.targets),
+            keys_seen=batch.keys_seen,
+        )
+    return Work(*total.tolist())
+
+
+class PreparedData(NamedTuple):
+    options: Options  # with those that follow from the data filled in
+    tok: tokenizer.Tokenizer
+    dataset: Dataset
+    held_out: list[Dataset]  # one for each source
+    plan: Plan
+
+
+def prepare(options: Options, origin: hub.Origin) -> PreparedData:
+    """Read the data, plan the steps, and report on both."""
+    only_evaluates = options.eval_data and options.max_steps == 0
+    if not options.data and not only_evaluates:
         raise UserError("Give --data: a file, a folder, a glob or a URL. Leave out --model too, to run the demo.")
+    if options.objective not in (None, *OBJECTIVES):
+        raise UserError(f"--objective takes one of {', '.join(OBJECTIVES)}, not '{options.objective}'.")
+
     tok = tokenizer.load(origin.tokenizer, origin.config, options)
-    training, evaluation = corpus.select(options, tok)
-    pairs = (training + evaluation)[0].shape.kind == "pairs"
-    rate = ((2e-5, 2e-4), (1e-6, 1e-5))[pairs][options.lora_rank > 0]
-    parts = options.per_device_train_batch_size, options.gradient_accumulation_steps
-    size = (parts[0] or 8) * (parts[1] or 1) * ranks.size() if any(parts) else 32  # 8 is Trainer's default
-    options = replace(
-        options,
-        objective=options.objective or ("dpo" if pairs else "sft"),
-        learning_rate=rate if options.learning_rate is None else options.learning_rate,
-        batch_size=None if options.batch_tokens else options.batch_size or size,
-    )
+    takes_pairs = OBJECTIVES[options.objective].takes_pairs if options.objective else None
+    selection = corpus.choose_sources(options, tok, options.objective, takes_pairs)
+    training, evaluation = selection
+    first_source = (training + evaluation)[0]
+    options = _with_defaults(options, has_pairs=first_source.shape.kind == "pairs")
+
     dataset = Dataset(training, options)
     if len(set(ranks.gather(dataset.fingerprint))) > 1:
         raise UserError("The ranks found different data at the same paths. Give every node the same files.")
+    held_out = [Dataset([source], options) for source in evaluation]
     plan = Plan(dataset, options)
-    log.say(corpus.report(training, evaluation, tok, options))
-    if steps := [dataset.take(plan.numbers(step)[:256]) for step in range(min(plan.steps, 4))]:
-        shared = sum(row_length(step, options) for step in steps)
-        alone = sum(row_length(step, replace(options, share_prefixes=False)) for step in steps)
+
+    log.say(data_report.summary(selection, tok, options, options.show))
+    if plan.steps:
+        work = first_work(dataset, plan, options)
+        saved = 1 - work.tokens / work.unshared_tokens
         log.say(f"Plan: {len(plan.pool):,} examples an epoch, {plan.steps:,} steps")
-        log.say(f"Prefix sharing saves {1 - shared / alone:.0%} of the first steps' tokens")
+        log.say(f"Prefix sharing saves {saved:.0%} of the first steps' tokens")
     if options.dump:
-        ranks.on_first(lambda: corpus.dump(training, evaluation, Path(options.dump), dataset.size))
-    return options, tok, dataset, [Dataset([source], options) for source in evaluation], plan
+        path = Path(options.dump)
+        ranks.on_first(lambda: data_report.dump(training, evaluation, path, dataset.size))
+    return PreparedData(options, tok, dataset, held_out, plan)
+
+
+def _with_defaults(options: Options, has_pairs: bool) -> Options:
+    name = options.objective or ("dpo" if has_pairs else "sft")
+    objective = OBJECTIVES[name]
+    rate = options.learning_rate
+    if rate is None:
+        rate = objective.lora_learning_rate if options.lora_rank else objective.learning_rate
+    return replace(options, objective=name, learning_rate=rate, batch_size=_examples_per_step(options))
+
+
+def _examples_per_step(options: PlanOptions) -> int | None:
+    """Over all ranks. None where --batch_tokens sizes the steps instead."""
+    if options.batch_tokens:
+        return None
+    if options.batch_size:
+        return options.batch_size
+    if options.per_device_train_batch_size or options.gradient_accumulation_steps:
+        per_device = options.per_device_train_batch_size or 8  # Trainer's default
+        accumulation = options.gradient_accumulation_steps or 1
+        return per_device * accumulation * ranks.size()
+    return 32
 
 
 def main() -> None:

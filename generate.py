@@ -10,8 +10,8 @@ if __name__ == "__main__":
 
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,134 +21,228 @@ from torch import Tensor
 import masks
 import model_utils
 from model import Decoder
-from support import BadRow, UserError, chat, hub, log, model_files, ranks, sources, tokenizer
+from support import (
+    BadRow,
+    UserError,
+    chat,
+    hardware,
+    hub,
+    log,
+    model_files,
+    process,
+    ranks,
+    readers,
+    sources,
+    tokenizer,
+)
 from support.families import Layer
-from support.options import Options, cache_folder
+from support.options import Options, PromptOptions, SamplingOptions, cache_folder
 from support.tokenizer import Tokenizer
 
 BATCH = 16  # prompts sampled at once
+
+
+# Tokens. Shapes: B sequences, L their longest length, K key/value heads, S head size, V vocabulary.
 
 
 class Cache:
     """Keys and values of a batch of sequences, each at its own length, and the attention that reads them."""
 
     def __init__(self, count: int, length: int) -> None:
-        self.count, self.length, self.layers = count, length, dict[int, Tensor]()
+        self.count = count
+        self.length = length
+        self.layers: dict[int, Tensor] = {}  # keys and values, (2, B, L, K, S)
 
     def attend(self, owners: Tensor, position: Tensor, prompts: masks.Attend | None) -> masks.Attend:
-        """The first pass takes the prompts as one packed row. Each later one takes a token of each sequence."""
-        seen = int(position.max()) + 1
-        distance = position[:, None, None, None] - torch.arange(0 if prompts else seen, device=position.device)
+        """For a pass over tokens of the sequences `owners`.
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-            if prompts:
+        The first pass takes the prompts as one packed row, and brings its own attention. Each later one takes a token
+        of each sequence.
+        """
+
+        def remember(k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+            if layer.index not in self.layers:
                 self.layers[layer.index] = v.new_zeros(2, self.count, self.length, *k.shape[1:])
-            self.layers[layer.index][:, owners, position] = torch.stack([k, v])
-            if prompts:
+            kept = self.layers[layer.index]
+            kept[:, owners, position] = torch.stack([k, v])
+            return kept
+
+        if prompts:
+
+            def first_pass(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+                remember(k, v, layer)
                 return prompts(q, k, v, layer)
-            keys, values = self.layers[layer.index][:, :, :seen].transpose(2, 3)  # (batch, K, seen, S)
-            mask = torch.where((distance >= 0) & (distance < (layer.window or seen)), 0.0, -torch.inf)
-            return masks.attention(q[:, :, None], keys, values, mask.to(q.dtype), layer)[:, :, 0]
 
-        return attend
+            return first_pass
+
+        seen = int(position.max()) + 1
+        places = torch.arange(seen, device=position.device)
+        distance = position[:, None, None, None] - places  # (B, 1, 1, seen)
+
+        def later_pass(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+            kept = remember(k, v, layer)
+            keys, values = kept[:, :, :seen].transpose(2, 3)  # (B, K, seen, S)
+            reach = layer.window or seen
+            visible = (distance >= 0) & (distance < reach)
+            mask = torch.where(visible, 0.0, -torch.inf).to(q.dtype)
+            mixed = masks.attention(q.unsqueeze(2), keys, values, mask, layer)
+            return mixed.squeeze(2)
+
+        return later_pass
 
 
-def next_tokens(logits: Tensor, seen: Tensor, draws: Tensor, options: Options) -> Tensor:
-    """A token for each row of logits. `draws` are uniform in [0, 1)."""
+def next_tokens(logits: Tensor, seen: Tensor, draws: Tensor, options: SamplingOptions) -> Tensor:
+    """A token for each row of logits (B, V). `seen` marks the tokens so far, and `draws` are uniform in [0, 1)."""
     penalty = options.repetition_penalty
-    logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+    penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
+    logits = torch.where(seen, penalised, logits)
     if not options.temperature:
         return logits.argmax(1)
-    logits, ids = logits.topk(min(options.top_k or logits.shape[1], logits.shape[1]))  # likeliest first
+
+    vocab = logits.shape[1]
+    logits, ids = logits.topk(min(options.top_k or vocab, vocab))  # the likeliest first
     chances = (logits / options.temperature).softmax(1)
-    chances *= chances.cumsum(1) - chances < options.top_p
-    bounds = chances.cumsum(1)
-    return ids.gather(1, (bounds < draws[:, None] * bounds[:, -1:]).sum(1, keepdim=True))[:, 0]
+    likelier = chances.cumsum(1) - chances
+    chances = chances.masked_fill(likelier >= options.top_p, 0)
+
+    # Lay the chances end to end, and see in whose stretch each draw falls.
+    ends = chances.cumsum(1)
+    points = draws[:, None] * ends[:, -1:]
+    chosen = (ends < points).sum(1, keepdim=True)
+    return ids.gather(1, chosen).squeeze(1)
 
 
 def generate(
-    model: Decoder, prompts: list[list[int]], seeds: list[int], stops: list[int], vocab: int, options: Options
+    model: Decoder,
+    prompts: list[list[int]],
+    seeds: list[int],
+    stops: list[int],
+    vocab: int,  # the tokenizer's: spare rows of the head are no tokens
+    options: SamplingOptions,
 ) -> Iterator[list[list[int]]]:
     """The replies so far, after each token. A reply depends on its prompt and its seed, not on its batch."""
-    device, config = next(model.parameters()).device, model.config
-    room = config.positions if "positions" in config.names else sys.maxsize
-    forest = masks.lay_out([np.array(prompt) for prompt in prompts], share=False)
-    owners, rows = np.zeros(len(forest.tokens), np.int64), torch.arange(len(prompts), device=device)
-    for index, path in enumerate(forest.paths):
-        owners[path] = index
-    arrays = forest.tokens, forest.position, owners, np.array([path[-1] for path in forest.paths])
-    tokens, position, owner, last = (masks.to_device(array, device) for array in arrays)
-    cache = Cache(len(prompts), max(map(len, prompts)) + options.prompt_tokens)
-    attend = cache.attend(owner, position, masks.portable(forest, device))
+    device = next(model.parameters()).device
+    to_device = partial(masks.to_device, device=device)
+    count = len(prompts)
     generators = [np.random.default_rng([options.seed, seed, *prompt]) for seed, prompt in zip(seeds, prompts)]
-    seen = torch.zeros(len(prompts), vocab, dtype=torch.bool, device=device)  # spare embedding rows are no tokens
-    replies, going = [list[int]() for _ in prompts], set(range(len(prompts)))
-    eager = torch.compiler.set_stance("force_eager") if options.compile else nullcontext()
-    with eager, model_utils.evaluating(model, device, many_passes=True):
-        while going:
-            seen[owner, tokens] = True
+
+    # A model with a table of positions cannot run past its end.
+    room = model.config.positions if "positions" in model.config.names else sys.maxsize
+    limits = [min(options.prompt_tokens, room + 1 - len(prompt)) for prompt in prompts]
+
+    # The first pass is over the prompts, packed in one row.
+    forest = masks.lay_out([np.array(prompt) for prompt in prompts], share=False)
+    owner_of_token = np.zeros(len(forest.tokens), np.int64)
+    for index, path in enumerate(forest.paths):
+        owner_of_token[path] = index
+    tokens = to_device(forest.tokens)
+    position = to_device(forest.position)
+    owners = to_device(owner_of_token)
+    last = to_device(np.array([path[-1] for path in forest.paths]))
+    cache = Cache(count, max(map(len, prompts)) + options.prompt_tokens)
+    attend = cache.attend(owners, position, masks.portable(forest, device))
+
+    seen = torch.zeros(count, vocab, dtype=torch.bool, device=device)
+    replies: list[list[int]] = [[] for _ in prompts]
+    unfinished = set(range(count))
+    with hardware.uncompiled(bool(options.compile)), model_utils.evaluating(model, device, many_passes=True):
+        while unfinished:
+            seen[owners, tokens] = True
             logits = model(tokens, position, last, attend, lambda head, hidden: head(hidden))
-            draws = torch.tensor([generator.random() for generator in generators], device=device)
+            draws = to_device(np.array([generator.random() for generator in generators], np.float32))
             mine = next_tokens(logits[:, :vocab].float(), seen, draws, options)
-            chosen = ranks.gather(mine.tolist())[0]  # the ranks must agree
-            for index in list(going):
+            chosen = ranks.gather(mine.tolist())[0]  # ranks that disagreed would run different numbers of passes
+
+            for index in list(unfinished):
                 replies[index].append(chosen[index])
-                longest = min(options.prompt_tokens, room + 1 - len(prompts[index]))
-                if chosen[index] in stops or len(replies[index]) >= longest:
-                    going.remove(index)
+                if chosen[index] in stops or len(replies[index]) >= limits[index]:
+                    unfinished.remove(index)
             yield replies
-            tokens, position = torch.tensor(chosen, device=device), (position[last] + 1).clamp(max=room - 1)
-            attend, owner, last = cache.attend(rows, position, None), rows, rows
+
+            # Each later pass is over one token of each sequence, finished or not.
+            tokens = torch.tensor(chosen, device=device)
+            position = (position[last] + 1).clamp(max=room - 1)
+            owners = last = torch.arange(count, device=device)
+            attend = cache.attend(owners, position, None)
 
 
-def encode(prompt: Any, tok: Tokenizer, options: Options, origin: hub.Origin) -> list[int]:
+# Text
+
+
+def encode(prompt: Any, tok: Tokenizer, options: PromptOptions, origin: hub.Origin) -> list[int]:
     """Of text, or of a chat in any shape that training takes."""
-    if isinstance(prompt, str) and not options.chat:
+    if isinstance(prompt, str) and options.chat:
+        prompt = [{"role": "user", "content": prompt}]
+
+    if isinstance(prompt, str):
         ids = tok.encode(prompt) or [tok.eos_id]  # an empty prompt starts a document
     else:
-        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        row = {"system": options.system} | (prompt if isinstance(prompt, dict) else {"messages": prompt})
-        ids, markers = chat.prompt_ids(tok, row)
+        row = prompt if isinstance(prompt, dict) else {"messages": prompt}
+        ids, markers = chat.prompt_ids(tok, {"system": options.system} | row)
         if markers:
             log.warn(f"{markers} turn markers or end tokens inside a message are taken as plain text.")
+
     if len(ids) > origin.position_limit:
         raise UserError(f"The prompt has {len(ids):,} tokens, and this model has {origin.position_limit:,} positions.")
     return ids
 
 
 def read_prompts(tok: Tokenizer, options: Options, origin: hub.Origin) -> list[list[int]]:
+    """Those of --prompt, and then those of --prompt_file."""
     prompts = [encode(prompt, tok, options, origin) for prompt in options.prompt]
-    files = sources.locate(options.prompt_file, cache_folder(options)) if options.prompt_file else []
-    for row in sources.rows(files, replace(options, text_split="line"), "\0"):
+    if not options.prompt_file:
+        return prompts
+
+    files = sources.locate(options.prompt_file, cache_folder(options))
+    by_line = replace(options, text_split="line")
+    for row in readers.rows(files, by_line, end_token="\0"):  # a prompt may spell the real end token
         try:
-            if isinstance(value := row.value, BadRow):
-                raise value
-            text = value.get("text", value.get("prompt", value)) if isinstance(value, dict) else value
-            if not isinstance(text, str) or text.strip():
-                prompts.append(encode(text, tok, options, origin))
+            prompt = _prompt_in(row.value)
+            is_blank = isinstance(prompt, str) and not prompt.strip()
+            if not is_blank:
+                prompts.append(encode(prompt, tok, options, origin))
         except UserError as error:
             raise UserError(f"{row.file}, line {row.line}: {error}") from None
-    if files and not prompts:
+    if not prompts:
         raise UserError(f"{options.prompt_file} has no prompts.")
     return prompts
 
 
+def _prompt_in(row: Any) -> Any:
+    if isinstance(row, BadRow):
+        raise row
+    if isinstance(row, dict):
+        return row.get("text", row.get("prompt", row))
+    return row
+
+
+def _text_of(reply: list[int], prompt: list[int], stops: list[int], tok: Tokenizer) -> str:
+    return tok.decode([token for token in reply if token not in stops], after=prompt)
+
+
 def sample(
-    model: Decoder, prompts: list[list[int]], stops: list[int], tok: Tokenizer, options: Options
+    model: Decoder, prompts: list[list[int]], stops: list[int], tok: Tokenizer, options: SamplingOptions
 ) -> Iterator[dict[str, Any]]:
-    jobs = [(prompt, seed) for prompt in prompts for seed in range(options.prompt_samples)]
-    for start in range(0, len(jobs), BATCH):
-        batch, seeds = map(list, zip(*jobs[start : start + BATCH]))
-        *_, replies = generate(model, batch, seeds, stops, tok.size, options)
-        for prompt, reply in zip(batch, replies):
-            text = tok.decode([i for i in reply if i not in stops], after=prompt)
-            yield {"prompt": tok.decode(prompt), "sample": text, "stopped": reply[-1] in stops}
+    """--prompt_samples replies to each prompt, as lines of samples.jsonl."""
+    repeated = [prompt for prompt in prompts for _ in range(options.prompt_samples)]
+    seeds = list(range(options.prompt_samples)) * len(prompts)
+    for start in range(0, len(repeated), BATCH):
+        part = slice(start, start + BATCH)
+        *_, replies = generate(model, repeated[part], seeds[part], stops, tok.size, options)
+        for prompt, reply in zip(repeated[part], replies):
+            yield {
+                "prompt": tok.decode(prompt),
+                "sample": _text_of(reply, prompt, stops, tok),
+                "stopped": reply[-1] in stops,
+            }
 
 
-def stream(model: Decoder, prompt: list[int], stops: list[int], tok: Tokenizer, options: Options) -> str:
-    shown = text = ""
+def stream(model: Decoder, prompt: list[int], stops: list[int], tok: Tokenizer, options: SamplingOptions) -> str:
+    """Print one reply as it comes, and return it."""
+    shown = ""
+    text = ""
     for [reply] in generate(model, [prompt], [0], stops, tok.size, options):
-        text = tok.decode([i for i in reply if i not in stops], after=prompt)
+        text = _text_of(reply, prompt, stops, tok)
         if not text.endswith("\ufffd"):  # else a character's other bytes are still to come
             print(text[len(shown) :], end="", flush=True)
             shown = text
@@ -156,29 +250,43 @@ def stream(model: Decoder, prompt: list[int], stops: list[int], tok: Tokenizer, 
     return text
 
 
+def _converse(model: Decoder, stops: list[int], tok: Tokenizer, options: Options, origin: hub.Origin) -> None:
+    """Each line of the standard input is a prompt, or with --chat the user's next turn."""
+    sign = "> " if sys.stdin.isatty() else ""
+    history = []
+    print(sign, end="", flush=True)
+    for line in sys.stdin:
+        text = line.rstrip("\r\n")
+        history.append({"role": "user", "content": text})
+        ids = encode(history if options.chat else text, tok, options, origin)
+        reply = stream(model, ids, stops, tok, options)
+        history.append({"role": "assistant", "content": reply})
+        print(sign, end="", flush=True)
+
+
 def main() -> None:
-    device, options = model_utils.choose_hardware(replace(parse(sys.argv[1:], demo=False), compile=False))
+    options = parse(sys.argv[1:], demo=False)
+    device, options = hardware.settle(replace(options, compile=False))
     origin = hub.locate(options, weights=True)
     tok = tokenizer.load(origin.tokenizer, origin.config, options)
+    stops = model_files.stop_ids(origin, tok)
     prompts = read_prompts(tok, options, origin)
     if options.chat:
-        encode("Hello", tok, options, origin)  # fail before the weights are loaded
-    longest = max(map(len, prompts), default=0) + options.prompt_tokens  # chooses LongRoPE's frequencies
-    options = replace(options, max_seq_length=options.max_seq_length or longest)
-    model, stops = model_utils.load_frozen(origin, tok, options, device), model_files.stop_ids(origin, tok)
-    if len(prompts) * options.prompt_samples == 1:
-        stream(model, prompts[0], stops, tok, options)
-    elif prompts:
-        for result in sample(model, prompts, stops, tok, options):
-            print(f"--- {result['prompt']!r} ---\n{result['sample']}", flush=True)
-    else:
-        history, sign = [], "> " * sys.stdin.isatty()
-        print(sign, end="", flush=True)
-        for line in sys.stdin:
-            history.append({"role": "user", "content": line.rstrip("\r\n")})
-            ids = encode(history if options.chat else history[-1]["content"], tok, options, origin)
-            history.append({"role": "assistant", "content": stream(model, ids, stops, tok, options)})
-            print(sign, end="", flush=True)
+        encode("Hello", tok, options, origin)  # a missing template is found before the weights are loaded
+
+    if not options.max_seq_length:  # the length chooses LongRoPE's frequencies
+        longest = max(map(len, prompts), default=0) + options.prompt_tokens
+        options = replace(options, max_seq_length=longest)
+
+    with process.keeping_freed_memory(device):
+        model = model_utils.load_frozen(origin, tok, options, device)
+        if not prompts:
+            _converse(model, stops, tok, options, origin)
+        elif len(prompts) == 1 and options.prompt_samples == 1:
+            stream(model, prompts[0], stops, tok, options)
+        else:
+            for result in sample(model, prompts, stops, tok, options):
+                print(f"--- {result['prompt']!r} ---\n{result['sample']}", flush=True)
 
 
 if __name__ == "__main__":

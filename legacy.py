@@ -4,11 +4,25 @@ Nothing here is needed to train, and a copy of plaintune can do without this fil
 a module for a name that the module no longer has: `__getattr__` then looks in NAMES.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
+
+import evaluation
+import export
+import losses
+import masks
+import model_utils
+import train
+from data import Batch, Totals
+from model import Decoder, Table
 from support import (
+    UserError,
+    adapter_writer,
     arrays,
     cache,
     command_line,
@@ -16,16 +30,26 @@ from support import (
     data_report,
     detection,
     encoding,
+    families,
     formats,
+    hardware,
     json_files,
+    lora_choices,
     messages,
+    model_writer,
+    output_folder,
+    process,
+    ranks,
     readers,
+    rotary,
     rows,
     sources,
+    summary,
     table_files,
     text_files,
     token_files,
 )
+from support.model_files import Blueprint
 from support.options import Options
 from support.tokenizer import Tokenizer
 
@@ -133,3 +157,106 @@ def _data_report(
     options: Options,
 ) -> str:
     return data_report.summary(corpus.Selection(training, evaluation), tokenizer, options, options.show)
+
+
+# The model and its files
+
+_moved("support.families", model_writer, "with_old_rope_keys")
+_moved("support.model_files", families, "peft_name MATRICES TOP BUFFERS PEFT_LEAVES")
+_moved("support.model_files", lora_choices, "matching never_trained")
+_moved("support.model_files", model_writer, "export_dtype write_model write_settings")
+_moved("support.model_files", adapter_writer, "write_adapter")
+
+
+@_was("support.families.layer")
+def _layer(c: dict[str, Any], family: families.Family, index: int, size: int, length: int) -> families.Layer:
+    return families.describe_layer(c, family, index, size, length)
+
+
+@_was("support.families.rope_settings")
+def _rope_settings(c: dict[str, Any], layer_type: str = "full_attention") -> dict[str, Any]:
+    return rotary.keys_of(c, layer_type)
+
+
+@_was("support.families.rope")
+def _rope(r: dict[str, Any], c: dict[str, Any], size: int, length: int) -> rotary.Rope:
+    return rotary.make_rope(r, c, size, length)
+
+
+# The output folder
+
+_moved("support.checkpoint", output_folder, "claim locked_folder read_run earlier_run known_version checkpoints")
+_moved("support.checkpoint", output_folder, "begin finish write_run draft_in move remove EXPORT OURS HARMLESS")
+
+
+# The training
+
+_moved("support.ranks", process, "catch_signals")
+_moved("support.budget", process, "keep_freed_memory")
+_moved("model_utils", hardware, "autocast compiled")
+_moved("model_utils", export, "save export warn_of_rounding")
+_moved("train", evaluation, "without_gradients evaluate sample attach_reference score_pairs")
+_moved("train", losses, "sum_over_batches")
+_moved("train", ranks, "sum_over_ranks")
+
+
+@_was("masks.check_flex")
+def _check_flex(config: families.Config, dtype: torch.dtype, device: torch.device) -> None:
+    masks.check_back_end("flex", config, dtype, device)
+
+
+@_was("model_utils.choose_hardware")
+def _choose_hardware(options: Options) -> tuple[torch.device, Options]:
+    """As released, it settled the kernels too, before anything was known of the model."""
+    device, options = hardware.settle(options)
+    is_cuda = device.type == "cuda"
+    if options.attention == "flex" and not is_cuda:
+        raise UserError("--attention flex needs CUDA: elsewhere it has no backward pass. Use --attention portable.")
+    if options.attention == "auto":
+        options = replace(options, attention="flex" if is_cuda else "portable")
+    if options.compile is None:
+        options = replace(options, compile=is_cuda)
+    return device, options
+
+
+@_was("model_utils.with_working_kernels")
+def _with_working_kernels(options: Options, model: Decoder, device: torch.device) -> Options:
+    if options.compile and not hardware.compiler_works(device):
+        return replace(options, compile=False, attention="portable")
+    return replace(options, attention=masks.choose_back_end(options.attention, model.config, model.dtype, device))
+
+
+@_was("model_utils.summary")
+def _summary(model: Decoder, blueprint: Blueprint, options: Options) -> Iterator[str]:
+    return summary.lines(model, blueprint, options)
+
+
+@_was("model_utils.initial_rows")
+def _initial_rows(blueprint: Blueprint, name: str, shape: Iterable[int], seed: int, start: int, stop: int) -> Tensor:
+    return model_utils.StartingWeights(blueprint, seed).rows(name, shape, start, stop)
+
+
+@_was("train.make_optimizer")
+def _make_optimizer(parameters: list[Tensor], options: Options) -> torch.optim.Optimizer:
+    return train.build_optimizer({str(number): parameter for number, parameter in enumerate(parameters)}, options)
+
+
+@_was("losses.preference")
+def _preference(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> losses.Figures:
+    return losses.objective(batch, totals, options, head, hidden)
+
+
+class _Preferences(dict[str, Callable[..., Any]]):
+    """A pair's loss that is put in this table becomes an objective, and has a reference."""
+
+    def __setitem__(self, name: str, pair_loss: Callable[..., Any]) -> None:
+        super().__setitem__(name, pair_loss)
+        losses.OBJECTIVES[name] = losses.on_pairs(pair_loss, needs_reference=True, adds_sft=name == "orpo")
+
+    def update(self, *more: Any, **named: Any) -> None:
+        for name, pair_loss in dict(*more, **named).items():
+            self[name] = pair_loss
+
+
+NAMES["losses.PREFERENCES"] = _Preferences(dpo=losses.dpo, ipo=losses.ipo, simpo=losses.simpo, orpo=losses.orpo)
+NAMES["losses.NEEDS_REFERENCE"] = tuple(name for name, one in losses.OBJECTIVES.items() if one.needs_reference)

@@ -1,144 +1,264 @@
 """The objectives, as small functions of the targets' log-probabilities, which come from one chunk of logits at a time.
 
-An objective returns its `loss` and other figures, already divided by the totals of the whole step. So they simply
-add up over micro-batches and ranks, and the result does not depend on how a step was split.
+An objective is one record in OBJECTIVES. Its function returns `loss` and any other figures to log, already divided by
+the totals of the whole step. So they simply add up over micro-batches and ranks, and the result does not depend on
+how a step was split.
+
+Shapes: N targets, E examples, D width, V vocabulary.
 """
 
+import math
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import Batch, Totals
 from model import Table
-from model_utils import autocast, compiled
-from support import budget, hardware
-from support.options import Options
+from support import _released_names, budget, hardware
+from support.options import LossOptions
 
+if TYPE_CHECKING:
+    from data import Batch, Totals
+else:
+    __getattr__ = _released_names(__name__)
+
+Figures = dict[str, Tensor]
 Score = Callable[[Tensor, slice], Tensor]  # a chunk's logits (n, V), and which targets they are -> a number for each
-NEEDS_REFERENCE = ("dpo", "ipo")
 
 
-def objective(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> dict[str, Tensor]:
-    if options.objective == "sft":
-        return sft(batch, totals, options, head, hidden)
-    return preference(batch, totals, options, head, hidden)
+def objective(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hidden: Tensor) -> Figures:
+    """The run's loss on one micro-batch. `hidden` (N, D) has the state that predicts each target."""
+    chosen = OBJECTIVES[str(options.objective)]
+    return chosen.loss(batch, totals, options, head, hidden)
 
 
-def sft(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> dict[str, Tensor]:
+def sum_over_batches(results: list[Figures]) -> dict[str, Any]:
+    return {name: sum(figures[name] for figures in results) for name in results[0]}
+
+
+def target_log_probs(batch: "Batch", options: LossOptions, head: Table, hidden: Tensor) -> Tensor:
+    """Each target's log-probability, (N,), in fp32. Any loss can be built on it."""
+    parameters = trainable(head).values()
+    return -Scores.apply(head, surprise(batch, options), hidden, *parameters)
+
+
+# Supervised tuning
+
+
+def sft(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hidden: Tensor) -> Figures:
+    """The loss is -(target_log_probs * batch.weights).sum() / totals.weight, by a faster road."""
+    score = surprise(batch, options)
     if torch.is_grad_enabled():
-        return {"loss": weighted_sum(head, hidden, surprise(batch, options), batch.weights) / totals.weight}
+        total = weighted_sum(head, hidden, score, batch.weights)
+        return {"loss": total / totals.weight}
 
-    def both(logits: Tensor, part: slice) -> Tensor:
-        return torch.stack([surprise(batch, options)(logits, part), logits.argmax(1) == batch.targets[part]], dim=1)
+    # An evaluation also counts the targets that the model would have chosen.
+    def loss_and_hit(logits: Tensor, part: slice) -> Tensor:
+        weights = batch.weights[part]
+        hits = logits.argmax(1) == batch.targets[part]
+        losses = score(logits, part) * weights
+        return torch.stack([losses, hits * weights.abs()], dim=1)
 
-    loss, accuracy = (in_chunks(head, hidden, both)[0] * batch.weights[:, None]).sum(0) / totals.weight
+    both = in_chunks(head, hidden, loss_and_hit).scores
+    loss, accuracy = both.sum(0) / totals.weight
     return {"loss": loss, "accuracy": accuracy}
 
 
-def preference(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> dict[str, Tensor]:
-    """Tensors here are (pairs, 2): chosen, then rejected."""
-    logps, lengths = reply_log_probs(batch, options, head, hidden), per_reply(batch, batch.weights).clamp(min=1e-6)
-    losses, rewards = PREFERENCES[str(options.objective)](logps, batch.reference, lengths, options)
-    figures = {
-        "loss": losses, "reward_accuracy": margin(rewards) > 0, "reward_margin": margin(rewards),
-        "chosen_reward": rewards[:, 0], "rejected_reward": rewards[:, 1],
-        "chosen_logp": logps[:, 0], "rejected_logp": logps[:, 1],
-    }  # fmt: skip
-    sums = {name: (values * batch.real).sum() / totals.examples for name, values in figures.items()}
-    if options.objective == "orpo":  # its SFT term is a mean over the chosen replies' targets, not over pairs
-        sums["loss"] = sums["loss"] - logps[:, 0].sum() / totals.weight
-    return sums
+# Preferences. A pair's loss is a function of three tensors of shape (E, 2), the chosen reply first:
+#     logps      each reply's log-probability
+#     reference  the same under the starting policy; None unless the objective's record says that it needs one
+#     lengths    each reply's count of targets
+
+
+class PairLoss(NamedTuple):
+    losses: Tensor  # (E,)
+    rewards: Tensor  # (E, 2), only to be logged
 
 
 def margin(pairs: Tensor) -> Tensor:
     return pairs[:, 0] - pairs[:, 1]
 
 
-def dpo(logps: Tensor, reference: Tensor, lengths: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def dpo(logps: Tensor, reference: Tensor, lengths: Tensor, options: LossOptions) -> PairLoss:
     rewards = options.beta * (logps - reference)
-    return -F.logsigmoid(margin(rewards)), rewards
+    losses = -F.logsigmoid(margin(rewards))
+    return PairLoss(losses, rewards)
 
 
-def ipo(logps: Tensor, reference: Tensor, lengths: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    return (margin((logps - reference) / lengths) - 0.5 / options.beta) ** 2, options.beta * (logps - reference)
+def ipo(logps: Tensor, reference: Tensor, lengths: Tensor, options: LossOptions) -> PairLoss:
+    gap = margin((logps - reference) / lengths)
+    losses = (gap - 0.5 / options.beta) ** 2
+    rewards = options.beta * (logps - reference)
+    return PairLoss(losses, rewards)
 
 
-def simpo(logps: Tensor, reference: Tensor, lengths: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def simpo(logps: Tensor, reference: None, lengths: Tensor, options: LossOptions) -> PairLoss:
     rewards = options.beta * logps / lengths
-    return -F.logsigmoid(margin(rewards) - options.simpo_gamma), rewards
+    losses = -F.logsigmoid(margin(rewards) - options.simpo_gamma)
+    return PairLoss(losses, rewards)
 
 
-def orpo(logps: Tensor, reference: Tensor, lengths: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def orpo(logps: Tensor, reference: None, lengths: Tensor, options: LossOptions) -> PairLoss:
     mean = (logps / lengths).clamp(max=-1e-7)  # a certain reply has infinite odds
     log_odds = mean - torch.log(-torch.expm1(mean))
-    return -options.beta * F.logsigmoid(margin(log_odds)), options.beta * mean
+    losses = -options.beta * F.logsigmoid(margin(log_odds))
+    return PairLoss(losses, options.beta * mean)
 
 
-PREFERENCES = {"dpo": dpo, "ipo": ipo, "simpo": simpo, "orpo": orpo}
+def _mean_over_pairs(
+    pair_loss: Callable[..., PairLoss],
+    adds_sft: bool,
+    batch: "Batch",
+    totals: "Totals",
+    options: LossOptions,
+    head: Table,
+    hidden: Tensor,
+) -> Figures:
+    logps = reply_log_probs(batch, options, head, hidden)
+    lengths = per_reply(batch, batch.weights.abs())
+    lengths = lengths.clamp(min=1e-6)  # a filler has no targets
+    losses, rewards = pair_loss(logps, batch.reference, lengths, options)
+
+    of_each_pair = {
+        "loss": losses,
+        "reward_accuracy": margin(rewards) > 0,
+        "reward_margin": margin(rewards),
+        "chosen_reward": rewards[:, 0],
+        "rejected_reward": rewards[:, 1],
+        "chosen_logp": logps[:, 0],
+        "rejected_logp": logps[:, 1],
+    }
+    figures = {}
+    for name, values in of_each_pair.items():
+        figures[name] = (values * batch.real).sum() / totals.examples
+
+    if adds_sft:  # that term is a mean over the chosen replies' targets, not over pairs
+        chosen = logps[:, 0].sum()
+        figures["loss"] = figures["loss"] - chosen / totals.weight
+    return figures
 
 
-def per_reply(batch: Batch, values: Tensor) -> Tensor:
-    return values.new_zeros(2 * len(batch.real)).index_add(0, batch.replies, values).view(-1, 2)
+def reply_log_probs(batch: "Batch", options: LossOptions, head: Table, hidden: Tensor) -> Tensor:
+    logps = target_log_probs(batch, options, head, hidden)
+    return per_reply(batch, logps * batch.weights)
 
 
-def reply_log_probs(batch: Batch, options: Options, head: Table, hidden: Tensor) -> Tensor:
-    surprises = Scores.apply(head, surprise(batch, options), hidden, *trainable(head).values())
-    return per_reply(batch, -surprises * batch.weights)
+def per_reply(batch: "Batch", values: Tensor) -> Tensor:
+    """Sum a value of each target (N,) over each pair's two replies (E, 2)."""
+    sums = values.new_zeros(2 * len(batch.real))
+    return sums.index_add(0, batch.replies, values).view(-1, 2)
+
+
+# The table
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Callable[["Batch", "Totals", LossOptions, Table, Tensor], Figures]
+    takes_pairs: bool = False  # its examples have a chosen and a rejected reply
+    needs_reference: bool = False  # the starting policy scores each reply before the first step
+    learning_rate: float = 2e-5  # the defaults
+    lora_learning_rate: float = 2e-4
+
+
+def on_pairs(pair_loss: Callable[..., PairLoss], needs_reference: bool, adds_sft: bool = False) -> Objective:
+    return Objective(
+        loss=partial(_mean_over_pairs, pair_loss, adds_sft),
+        takes_pairs=True,
+        needs_reference=needs_reference,
+        learning_rate=1e-6,
+        lora_learning_rate=1e-5,
+    )
+
+
+OBJECTIVES = {
+    "sft": Objective(sft),
+    "dpo": on_pairs(dpo, needs_reference=True),
+    "ipo": on_pairs(ipo, needs_reference=True),
+    "orpo": on_pairs(orpo, needs_reference=False, adds_sft=True),
+    "simpo": on_pairs(simpo, needs_reference=False),
+}
+
+
+# The head, in chunks. All the logits at once, (N, V) in fp32, would be the largest tensor of the run by far.
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, reduction="none")  # the only cast of logits to fp32: one chunk
+    # This is the only cast of logits to fp32, and it is of one chunk.
+    return F.cross_entropy(logits.float(), targets, reduction="none")
 
 
 @cache
-def compiled_cross_entropy() -> Any:
-    return compiled(cross_entropy)
+def compiled_cross_entropy() -> Callable[[Tensor, Tensor], Tensor]:
+    return hardware.compiled(cross_entropy)
 
 
-def surprise(batch: Batch, options: Options) -> Score:
+def surprise(batch: "Batch", options: LossOptions) -> Score:
+    """The score that is minus a target's log-probability."""
     function = compiled_cross_entropy() if options.compile else cross_entropy
     return lambda logits, part: function(logits, batch.targets[part])
 
 
 def weighted_sum(head: Table, hidden: Tensor, score: Score, weights: Tensor) -> Tensor:
+    parameters = trainable(head).values()
     if hidden.dtype == torch.float16:  # its gradients must wait for the loss scale, or they leave fp16's range
-        return (Scores.apply(head, score, hidden, *trainable(head).values()) * weights).sum()
-    return WeightedSum.apply(head, score, weights, hidden, *trainable(head).values())
+        scores = Scores.apply(head, score, hidden, *parameters)
+        return (scores * weights).sum()
+    return WeightedSum.apply(head, score, weights, hidden, *parameters)
 
 
 def trainable(head: Table) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in head.named_parameters() if parameter.requires_grad}
 
 
-def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
-    """Each target's score. With `weights`, also the gradients of their weighted sum: for `hidden`, then the head."""
-    count = -(-len(hidden) // budget.chunk_size(head.config.vocab, hidden.device))
-    size = -(-len(hidden) // count)
-    scores, for_hidden = [], []
+class Chunked(NamedTuple):
+    scores: Tensor  # (N,)
+    gradients: list[Tensor]  # for `hidden`, and then for each of the head's trainable parameters
+
+
+def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None = None) -> Chunked:
+    """Each target's score. With `weights`, also the gradients of the scores' weighted sum."""
+    most = budget.chunk_size(head.config.vocab, hidden.device)
+    count = math.ceil(len(hidden) / most)
+    size = math.ceil(len(hidden) / count)  # even chunks, so that the last is not tiny
+
+    # Autocast would cast the matrix anew for every chunk.
     matrix = head.weight.detach().to(hidden.dtype)
-    small = {name: parameter for name, parameter in trainable(head).items() if name != "weight"}
-    sums = {name: torch.zeros_like(p, dtype=torch.float32) for name, p in trainable(head).items() if weights is not None}
-    for start in range(0, len(hidden), size):
-        part = slice(start, start + size)
-        with torch.set_grad_enabled(weights is not None), autocast(hidden.dtype, hidden.device):
-            chunk = hidden.detach().requires_grad_()[part]
-            projected = head.project(chunk, matrix)
+    hidden = hidden.detach().requires_grad_()
+
+    # Autograd would make a whole gradient of the matrix for each chunk. It is asked only for the small ones.
+    wants_gradients = weights is not None
+    parameters = trainable(head) if wants_gradients else {}
+    sums = {name: torch.zeros_like(one, dtype=torch.float32) for name, one in parameters.items()}
+    small = {name: one for name, one in parameters.items() if name != "weight"}
+    for_hidden = []
+
+    def one_chunk(part: slice) -> Tensor:
+        """A function of its own, so that a chunk's logits are freed before the next are made."""
+        with torch.set_grad_enabled(wants_gradients), hardware.autocast(hidden.dtype, hidden.device):
+            states = hidden[part]
+            projected = head.project(states, matrix)  # (n, V)
             values = score(head.logits(projected), part)
-        scores.append(values.detach())
-        if weights is not None:
-            first, for_projected, *rest = torch.autograd.grad(values, [chunk, projected, *small.values()], weights[part])
-            for_hidden.append(first)
-            for name, gradient in zip(small, rest):
-                sums[name] += gradient
-            if "weight" in sums:
-                hardware.add_product(sums["weight"], for_projected.T, chunk.detach())
-            del for_projected
-        del projected, values
-    return torch.cat(scores), [torch.cat(for_hidden), *sums.values()] if for_hidden else []
+        if weights is None:
+            return values
+
+        inputs = [states, projected, *small.values()]
+        for_states, for_projected, *for_small = torch.autograd.grad(values, inputs, weights[part])
+        for_hidden.append(for_states)
+        for name, gradient in zip(small, for_small):
+            sums[name] += gradient
+        if "weight" in sums:
+            hardware.add_product(sums["weight"], for_projected.T, states.detach())
+        return values.detach()
+
+    starts = range(0, len(hidden), size)
+    scores = [one_chunk(slice(start, start + size)) for start in starts]
+    gradients = [torch.cat(for_hidden), *sums.values()] if wants_gradients else []
+    return Chunked(torch.cat(scores), gradients)
 
 
 class Scores(torch.autograd.Function):
@@ -146,13 +266,17 @@ class Scores(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, head: Table, score: Score, hidden: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.head, ctx.score = head, score
+        # The head's parameters are inputs only so that autograd sends their gradients on.
+        ctx.head = head
+        ctx.score = score
         ctx.save_for_backward(hidden)
-        return in_chunks(head, hidden, score)[0]
+        return in_chunks(head, hidden, score).scores
 
     @staticmethod
     def backward(ctx: Any, *weights: Tensor) -> Any:
-        return None, None, *in_chunks(ctx.head, ctx.saved_tensors[0], ctx.score, weights[0])[1]
+        [hidden] = ctx.saved_tensors
+        result = in_chunks(ctx.head, hidden, ctx.score, weights[0])
+        return None, None, *result.gradients
 
 
 class WeightedSum(torch.autograd.Function):
@@ -165,5 +289,9 @@ class WeightedSum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *scale: Tensor) -> Any:
-        gradients, ctx.gradients = ctx.gradients, None
-        return None, None, None, *(gradient.mul_(scale[0]) for gradient in gradients)
+        # With no other holder, autograd can take each of these as a parameter's .grad without copying it.
+        gradients = ctx.gradients
+        ctx.gradients = None
+        for gradient in gradients:
+            gradient.mul_(scale[0])
+        return None, None, None, *gradients

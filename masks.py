@@ -1,4 +1,4 @@
-"""Who attends to whom: the forest layout, and the two attention back ends that obey it.
+"""Who attends to whom: the forest layout, and the three attention back ends that obey it.
 
 A micro-batch is one flat row. Sequences that start alike share those tokens, so the row holds trees. Each token has
 its `position` in its own sequence, and `stop`, the index just past its last descendant:
@@ -11,13 +11,16 @@ its `position` in its own sequence, and `stop`, the index just past its last des
 
 That is causality, document isolation and padding at once. A pad is known by its place, never by its id, and it sees
 itself, so no softmax row is empty.
+
+Shapes: T tokens in the row, H heads, K key/value heads, S head size.
 """
 
+import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from itertools import product
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +28,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from support import UserError, _released_names, hardware, log
 from support.families import Config, Layer
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+else:
+    __getattr__ = _released_names(__name__)
 
 Attend = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]  # q (T, H, S), k and v (T, K, S) -> (T, H, S)
 MIN_SHARED = 8  # a shorter common start, such as BOS alone, costs more in attention than it saves
@@ -33,119 +42,336 @@ TILE = 1024  # queries under one explicit mask, in the portable back end
 BLOCK = 128  # flex attention's tile
 
 
+# The layout
+
+
+class Branch(NamedTuple):
+    """What one sequence adds to the row: `D` above, whose path is `A B D`. Or else a stretch of pads."""
+
+    path: np.ndarray  # where the sequence's tokens are in the row
+    new: int  # how many of the last of them are its own; for pads, minus their count
+
+    @property
+    def is_padding(self) -> bool:
+        return self.new < 0
+
+
 @dataclass(frozen=True)
 class Forest:
-    tokens: np.ndarray
-    position: np.ndarray
-    stop: np.ndarray
+    tokens: np.ndarray  # (T,)
+    position: np.ndarray  # (T,)
+    stop: np.ndarray  # (T,)
     paths: list[np.ndarray]  # for each sequence, in the order given: where its tokens are in the row
-    branches: list[tuple[np.ndarray, int]]  # in row order: a path, and how many of its last tokens are new; pads: -n
+    branches: list[Branch]  # in the order of the row
 
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(a[:length] != b[:length])
-    common = int(differences[0]) if len(differences) else length
+    """How many tokens two sequences share: their common start, if it is long enough to pay."""
+    common = min(len(a), len(b))
+    differences = np.flatnonzero(a[:common] != b[:common])
+    if len(differences):
+        common = int(differences[0])
     return common if common >= MIN_SHARED else 0
 
 
 def lay_out(
-    sequences: list[np.ndarray], share: bool = True, pad_id: int = 0, row: int = 0, multiple: int = 1
+    sequences: list[np.ndarray],
+    share: bool = True,
+    pad_id: int = 0,
+    row: int = 0,
+    multiple: int = 1,
 ) -> Forest:
     """Pads fill each sequence to `row` tokens (classic padding), and then the whole to a `multiple`."""
+    # The row starts out as all pads, and longer than it can need to be.
     room = sum(max(len(ids), row) for ids in sequences) + multiple
-    tokens, position, stop = np.full(room, pad_id), np.zeros(room, np.int64), np.arange(1, room + 1)
-    paths, branches, end = {}, [], 0
+    tokens = np.full(room, pad_id)
+    position = np.zeros(room, np.int64)
+    stop = np.arange(1, room + 1)
+
+    # Once sorted, a sequence has its longest common start with the one just before it.
+    keys = [ids.tobytes() for ids in sequences]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+
+    paths = {}
+    branches = []
+    end = 0
     path = np.zeros(0, np.int64)
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes())  # common starts become neighbours
-    for i in order:
-        ids = sequences[i]
-        shared = shared_length(tokens[path], ids) if share and not row else 0
+    for index in order:
+        ids = sequences[index]
+        shared = 0
+        if share and not row:
+            shared = shared_length(tokens[path], ids)
+
+        # Write out only what follows the common start. All of the path is an ancestor of that, so its stop moves.
         new = np.arange(end, end + len(ids) - shared)
-        path = paths[i] = np.concatenate([path[:shared], new])
         end += len(new)
-        tokens[new], position[new], stop[path] = ids[shared:], np.arange(shared, len(ids)), end
+        path = np.concatenate([path[:shared], new])
+        tokens[new] = ids[shared:]
+        position[new] = np.arange(shared, len(ids))
+        stop[path] = end
+        paths[index] = path
+        if len(new):
+            branches.append(Branch(path, len(new)))
+
         pads = max(row - len(ids), 0)
-        pads += -(end + pads) % multiple if i == order[-1] else 0  # the last sequence ends the row
-        branches += [(path, len(new)), (np.arange(end, end + pads), -pads)]
+        if index == order[-1]:
+            pads += -(end + pads) % multiple
+        if pads:
+            branches.append(Branch(np.arange(end, end + pads), -pads))
         end += pads
-    in_order = [paths[i] for i in range(len(sequences))]
-    return Forest(tokens[:end], position[:end], stop[:end], in_order, [branch for branch in branches if branch[1]])
+
+    in_order = [paths[index] for index in sorted(paths)]
+    return Forest(tokens[:end], position[:end], stop[:end], in_order, branches)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type == "cuda":  # from pinned memory, the copy does not make the host wait
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+# Tiles. A branch's own tokens are the queries, and its whole path the keys, so that it is plain causal attention.
+
+
+class _Tile(NamedTuple):
+    """Neighbouring queries, and a copy of the keys that they see. The last key is the last query's own."""
+
+    queries: int
+    keys: int
+    reach: int  # the most keys that one query sees
+
+
+class _Tiling(NamedTuple):
+    tiles: list[_Tile]
+    key_index: Tensor | None  # where the tiles' keys are in the row; None if they are simply the row
+
+    def gather(self, x: Tensor) -> Tensor:
+        if self.key_index is None:
+            return x
+        return x.index_select(0, self.key_index)
+
+
+def _tiling(forest: Forest, device: torch.device, most_masked: int, window: int) -> _Tiling:
+    """A tile for each branch. One that is more than plainly causal is cut into tiles of `most_masked` queries."""
+    tiles = []
+    keys = []
+    for branch in forest.branches:
+        length = len(branch.path)
+        if branch.is_padding:
+            first = 0
+            reach = 1
+        else:
+            first = length - branch.new
+            reach = window or length
+
+        is_plain = first == 0 and reach >= length
+        size = length if is_plain else most_masked
+        for start in range(first, length, size):
+            stop = min(start + size, length)
+            earliest = max(start - reach + 1, 0)
+            keys.append(branch.path[earliest:stop])
+            count = stop - earliest
+            tiles.append(_Tile(stop - start, count, min(reach, count)))
+
+    index = np.concatenate(keys)
+    if len(index) == len(forest.tokens):
+        return _Tiling(tiles, None)
+    return _Tiling(tiles, to_device(index, device))
+
+
+# The portable back end
 
 
 def portable(forest: Forest, device: torch.device) -> Attend:
-    """One attention call for each branch, over its ancestors and itself: cost follows the sequences, not the row."""
-
-    @cache
-    def tiles(window: int) -> tuple[Tensor | None, list[tuple[int, int, int]]]:
-        keys, shapes = [], []
-        for path, new in forest.branches:
-            reach, first = (window or len(path), len(path) - new) if new > 0 else (1, 0)
-            size = len(path) if first == 0 and reach >= len(path) else TILE
-            for start in range(first, len(path), size):
-                keys.append(path[max(start - reach + 1, 0) : start + size])
-                shapes.append((min(size, len(path) - start), len(keys[-1]), min(reach, len(keys[-1]))))
-        index = np.concatenate(keys)
-        return (to_device(index, device) if len(index) > len(forest.tokens) else None), shapes
-
-    @cache
-    def mask(queries: int, keys: int, reach: int, dtype: torch.dtype) -> Tensor | None:
-        if queries == keys == reach:
-            return None
-        seen = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
-        return torch.where(seen.triu(keys - queries - reach + 1), 0.0, -torch.inf).to(dtype)
+    """One attention call for each tile. It runs anywhere, and its cost follows the sequences, not the row."""
+    # All layers with the same window use the same tiles and masks.
+    tiling_for = cache(partial(_tiling, forest, device, TILE))
+    mask_for = cache(_tile_mask)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        index, shapes = tiles(layer.window)
-        if index is not None:
-            k, v = k.index_select(0, index), v.index_select(0, index)
-        queries, keys, _ = zip(*shapes)
+        tiling = tiling_for(layer.window)
+        query_counts = [tile.queries for tile in tiling.tiles]
+        key_counts = [tile.keys for tile in tiling.tiles]
+        keys = tiling.gather(k).split(key_counts)
+        values = tiling.gather(v).split(key_counts)
+        queries = q.split(query_counts)
+
         outputs = []
-        for shape, *tile in zip(shapes, q.split(queries), k.split(keys), v.split(keys)):
-            heads_first = [x[None].transpose(1, 2) for x in tile]
-            outputs.append(attention(*heads_first, mask(*shape, q.dtype), layer).transpose(1, 2).squeeze(0))  # type: ignore[call-arg]
-        return torch.cat(outputs)
+        for tile, *inputs in zip(tiling.tiles, queries, keys, values):
+            q, k, v = map(_heads_first, inputs)
+            mask = mask_for(tile, q.dtype, device)
+            mixed = attention(q, k, v, mask, layer)
+            outputs.append(_tokens_first(mixed))
+        # Joining copies, and the backward pass would keep both.
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     return attend
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x[None].transpose(1, 2)  # (T, H, S) -> (1, H, T, S)
+
+
+def _tokens_first(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).squeeze(0)
+
+
+def _tile_mask(tile: _Tile, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+    """What is added to a tile's scores. None where it is plainly causal, for which there is a faster kernel."""
+    if tile.queries == tile.keys == tile.reach:
+        return None
+    own_key = tile.keys - tile.queries  # of the first query
+    seen = torch.ones(tile.queries, tile.keys, dtype=torch.bool, device=device)
+    seen = seen.tril(own_key).triu(own_key - tile.reach + 1)
+    return torch.where(seen, 0.0, -torch.inf).to(dtype)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Layer) -> Tensor:
     """Over (batch, heads, tokens, S). The mask is added to the scores; None is causal."""
     if layer.softcap or not q.is_cpu:  # CUDA's masked and fp32 kernels take no grouped queries
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    if layer.softcap:
-        return checkpoint(capped_attention, q, k, v, mask, layer, use_reentrant=False)  # the scores are not kept
+        group = q.shape[1] // k.shape[1]
+        k = k.repeat_interleave(group, dim=1)
+        v = v.repeat_interleave(group, dim=1)
+    if layer.softcap:  # torch's kernel cannot cap; the scores are made again in backward, rather than kept
+        return checkpoint(capped_attention, q, k, v, mask, layer, use_reentrant=False)
+
     grouped = q.shape[1] != k.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=layer.scale, enable_gqa=grouped)
+    causal = mask is None
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=layer.scale, enable_gqa=grouped)
 
 
 def capped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Layer) -> Tensor:
-    scores = layer.softcap * torch.tanh((q @ k.mT).float() * (layer.scale / layer.softcap))
-    scores = scores + (scores.new_full(scores.shape[-2:], -torch.inf).triu(1) if mask is None else mask)
-    return scores.softmax(-1).to(v.dtype) @ v
+    scores = (q @ k.mT).float() * (layer.scale / layer.softcap)
+    scores = layer.softcap * torch.tanh(scores)
+    if mask is None:
+        mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
+    chances = (scores + mask).softmax(-1)
+    return chances.to(v.dtype) @ v
 
 
-def block_lists(forest: Forest, window: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each (query block, key block): whether the mask must be applied there, and whether all pairs are seen."""
-    stop, position = forest.stop.reshape(-1, BLOCK), forest.position.reshape(-1, BLOCK)
-    i, j = np.ogrid[: len(stop), : len(stop)]
-    some, every = (j <= i) & (BLOCK * i < stop.max(1)), (j < i) & (BLOCK * (i + 1) <= stop.min(1))
+# The varlen back end
+
+
+def varlen(forest: Forest, device: torch.device) -> Attend:
+    """All the tiles in one call of FlashAttention. It needs no compiler, and no mask, so no tile is ever cut.
+
+    Its causal rule lines up the last query with the last key, which is just what a tile needs. A pad also sees the
+    pads before it, which is harmless, as nothing reads a pad's output.
+    """
+    from torch.nn.attention.varlen import varlen_attn
+
+    # Later versions of torch refuse grouped queries without an argument that 2.11 does not have.
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        varlen_attn = partial(varlen_attn, enable_gqa=True)
+
+    @cache
+    def plan_for(window: int) -> tuple[_Tiling, _Bounds, _Bounds]:
+        tiling = _tiling(forest, device, sys.maxsize, window)
+        queries = _bounds([tile.queries for tile in tiling.tiles], device)
+        keys = _bounds([tile.keys for tile in tiling.tiles], device)
+        return tiling, queries, keys
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Any:
+        tiling, queries, keys = plan_for(layer.window)
+        keys_before = layer.window - 1 if layer.window else -1  # -1 is all of them
+        return varlen_attn(
+            q,
+            tiling.gather(k),
+            tiling.gather(v),
+            queries.edges,
+            keys.edges,
+            queries.longest,
+            keys.longest,
+            scale=layer.scale,
+            window_size=(keys_before, 0),
+        )
+
+    return attend
+
+
+class _Bounds(NamedTuple):
+    edges: Tensor  # where each tile starts, and the last one ends
+    longest: int  # known on the host, so nothing waits for the device
+
+
+def _bounds(counts: list[int], device: torch.device) -> _Bounds:
+    edges = np.cumsum([0, *counts], dtype=np.int32)
+    # `longest` need only be an upper bound. At 1, as for a filler, the kernel would take its path for decoding.
+    return _Bounds(to_device(edges, device), max(*counts, 2))
+
+
+# The flex back end
+
+
+def flex(forest: Forest, device: torch.device) -> Attend:
+    """One compiled kernel for the whole row, which skips the blocks where no query sees a key. It can soft-cap."""
+    mask_for = cache(partial(block_mask, forest, device=device))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+        softcap = layer.softcap
+
+        def capped(score: Tensor, *indices: Tensor) -> Tensor:
+            return softcap * torch.tanh(score / softcap)
+
+        mixed = flex_kernel()(
+            _heads_first(q.contiguous()),
+            _heads_first(k.contiguous()),
+            _heads_first(v.contiguous()),
+            score_mod=capped if softcap else None,
+            block_mask=mask_for(layer.window),
+            scale=layer.scale,
+            enable_gqa=True,
+            # Rows are whole blocks, which the compiler cannot tell from a varying length.
+            kernel_options={"IS_DIVISIBLE": True},
+        )
+        return _tokens_first(mixed)
+
+    return attend
+
+
+@cache
+def flex_kernel() -> Callable[..., Tensor]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    hardware.allow_many_graphs()
+    # After a graph break, flex would quietly compute the whole square.
+    return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]
+
+
+class BlockLists(NamedTuple):
+    """Booleans for each (query block, key block)."""
+
+    partly_seen: np.ndarray  # the mask must be applied here
+    wholly_seen: np.ndarray
+
+
+def block_lists(forest: Forest, window: int) -> BlockLists:
+    """Worked out from each block's extremes, as torch's own helper would build the whole square of tokens."""
+    stop = forest.stop.reshape(-1, BLOCK)
+    position = forest.position.reshape(-1, BLOCK)
+    key_block = np.arange(len(stop))
+    query_block = key_block[:, None]
+    first_query = BLOCK * query_block
+
+    some = (key_block <= query_block) & (first_query < stop.max(1))
+    every = (key_block < query_block) & (first_query + BLOCK <= stop.min(1))
     if window:
-        some &= position.min(1)[:, None] - position.max(1) < window
-        every &= position.max(1)[:, None] - position.min(1) < window
-    return some & ~every, every
+        lowest = position.min(1)
+        highest = position.max(1)
+        some &= lowest[:, None] - highest < window
+        every &= highest[:, None] - lowest < window
+    return BlockLists(some & ~every, every)
 
 
-def block_mask(forest: Forest, window: int, device: torch.device) -> Any:
+def block_mask(forest: Forest, window: int, device: torch.device) -> "BlockMask":
     from torch.nn.attention.flex_attention import BlockMask
 
-    stop = to_device(forest.stop.astype(np.int32), device)
-    position = to_device(forest.position.astype(np.int32), device)
+    def on_device(array: np.ndarray) -> Tensor:
+        return to_device(array.astype(np.int32), device)
+
+    stop = on_device(forest.stop)
+    position = on_device(forest.position)
     too_far = position - window
 
     def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -154,47 +380,94 @@ def block_mask(forest: Forest, window: int, device: torch.device) -> Any:
     def sees_nearby(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return sees(batch, head, q, k) & (position[k] > too_far[q])
 
+    # For each query block, flex wants a count of key blocks, and a list that has those first.
     lists: list[Any] = []
-    for blocks in block_lists(forest, window):
-        counts, chosen_first = blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
-        lists += [to_device(array[None, None].astype(np.int32), device) for array in (counts, chosen_first)]
-    return BlockMask.from_kv_blocks(*lists, mask_mod=sees_nearby if window else sees)  # type: ignore[misc]
+    for chosen in block_lists(forest, window):
+        chosen_first = np.argsort(~chosen, axis=1, kind="stable")
+        lists.append(on_device(chosen.sum(1)[None, None]))
+        lists.append(on_device(chosen_first[None, None]))
+    rule = sees_nearby if window else sees
+    return BlockMask.from_kv_blocks(*lists, mask_mod=rule)  # type: ignore[misc]
 
 
-@cache
-def flex_kernel() -> Any:
-    from torch.nn.attention.flex_attention import flex_attention
+# Choosing a back end
 
-    return torch.compile(flex_attention, fullgraph=True)  # a graph break would fall back to the whole square
+BACK_ENDS = {"varlen": varlen, "flex": flex, "portable": portable}  # the fastest first
 
 
-def flex(forest: Forest, device: torch.device) -> Attend:
-    """One kernel for the whole row, which skips the blocks where no query sees a key."""
-    mask = cache(lambda window: block_mask(forest, window, device))
-    whole = {"IS_DIVISIBLE": True}  # rows are whole blocks, which the compiler cannot tell from a varying length
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        softcap = layer.softcap
-        capped = (lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None
-        q, k, v = (x.contiguous()[None].transpose(1, 2) for x in (q, k, v))
-        mixed = flex_kernel()(q, k, v, capped, mask(layer.window), layer.scale, enable_gqa=True, kernel_options=whole)
-        return mixed.transpose(1, 2).squeeze(0)
-
-    return attend
+def row_multiple(back_end: str) -> int:
+    return BLOCK if back_end == "flex" else 1
 
 
-def check_flex(config: Config, dtype: torch.dtype, device: torch.device) -> None:
-    """Raise unless flex agrees with the portable back end. The second length tries the variable-length kernel."""
+def choose_back_end(wanted: str, config: Config, dtype: torch.dtype, device: torch.device) -> str:
+    """The first that suits the model and passes its check, among `wanted` and the portable one. "auto" wants all."""
+    candidates = [wanted]
+    if wanted == "auto":
+        candidates = [name for name in BACK_ENDS if not obstacle(name, config, dtype, device)]
+
+    for name in candidates:
+        if name == "portable":
+            break
+        if name == "flex":
+            log.say("Compiling flex attention, to check it. --attention portable starts sooner, and runs slower.")
+        fault = hardware.fault_in(partial(check_back_end, name, config, dtype, device))
+        if not fault:
+            return name
+        log.warn(f"{name.capitalize()} attention fails here ({fault}), so the next back end is used.")
+    return "portable"
+
+
+def obstacle(back_end: str, config: Config, dtype: torch.dtype, device: torch.device) -> str:
+    """What a back end needs and does not have here, or ""."""
+    if back_end == "flex" and device.type != "cuda":
+        return "CUDA: elsewhere it has no backward pass"
+    if back_end != "varlen":
+        return ""
+    if not hardware.has_flash_attention(device):
+        return "CUDA, on an Ampere GPU or a newer one"
+    if dtype == torch.float32:
+        return "--precision bf16 or fp16"
+    if config.head_size > 256 or config.head_size % 8:
+        return f"a head size that is a multiple of 8 and at most 256, and this model's is {config.head_size}"
+    if any(layer.softcap for layer in config.layers):
+        return "a model that does not soft-cap its attention scores"
+    return ""
+
+
+def refuse_unsuited(back_end: str, config: Config, dtype: torch.dtype, device: torch.device) -> None:
+    need = obstacle(back_end, config, dtype, device)
+    if need:
+        raise UserError(f"--attention {back_end} needs {need}. Leave it out, or use --attention portable.")
+
+
+def check_back_end(name: str, config: Config, dtype: torch.dtype, device: torch.device) -> None:
+    """Raise unless a back end agrees with the portable one, forward and backward, on each kind of layer."""
+    kinds = {(layer.window, layer.softcap): layer for layer in config.layers}
     generator = torch.Generator().manual_seed(0)
-    for layer, length in product({(one.window, one.softcap): one for one in config.layers}.values(), (150, 280)):
-        ids = np.arange(length)
-        forest = lay_out([ids, np.append(ids[:100], ids[:40]), ids[1:50]], multiple=BLOCK)
-        shapes = [(len(forest.tokens), heads, config.head_size) for heads in (config.heads, *[config.kv_heads] * 2)]
-        q, k, v = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)
-        results = []
-        for back_end in (flex, portable):
-            output = back_end(forest, device)(q, k, v, layer)
-            results.append([output, *torch.autograd.grad(output, (q, k, v), q.detach())])
-        for got, wanted in zip(*results):
-            if not (got - wanted).float().norm() <= 0.03 * wanted.float().norm():
-                raise ValueError("its results differ from the portable back end's")
+
+    def draw(forest: Forest, heads: int) -> Tensor:
+        x = torch.randn(len(forest.tokens), heads, config.head_size, generator=generator)
+        return x.to(device, dtype).requires_grad_()
+
+    for layer in kinds.values():
+        # Two sequences that share a start, and one that does not. The second length is past the layer's window,
+        # and makes a compiler build its kernel for varying lengths.
+        for length in (150, 280 + layer.window):
+            ids = np.arange(length)
+            sibling = np.append(ids[:100], ids[:40])
+            forest = lay_out([ids, sibling, ids[1:50]], multiple=row_multiple(name))
+            q = draw(forest, config.heads)
+            k = draw(forest, config.kv_heads)
+            v = draw(forest, config.kv_heads)
+
+            results = []
+            for back_end in (BACK_ENDS[name], portable):
+                with hardware.autocast(dtype, device):
+                    output = back_end(forest, device)(q, k, v, layer)
+                gradients = torch.autograd.grad(output, (q, k, v), q.detach())
+                results.append([output, *gradients])
+
+            for got, wanted in zip(*results):
+                error = (got - wanted).float().norm() / wanted.float().norm()
+                if not error <= 0.03:  # several times bf16's rounding; a NaN fails too
+                    raise ValueError("its results differ from the portable back end's")

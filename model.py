@@ -1,11 +1,14 @@
 """One plain decoder for every family. support/families.py says which modules a family has.
 
+Add a parameter, a buffer or a module as you would anywhere in torch. It starts with the values that you give it here,
+unless the model's files have it, and it is saved with the rest.
+
 Shapes: T tokens in the flat row, N targets, D width, H heads, K key/value heads, S head size, V vocabulary.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,149 +19,296 @@ from masks import Attend
 from support.families import Config, Layer, Rope
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu, "relu": F.relu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"),
-}  # fmt: skip
+    "silu": F.silu,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 Angles = tuple[Tensor, Tensor] | None  # RoPE's cosines and sines, (T, 1, turned pairs), in fp32
 
 
+def _matrix(shape: tuple[int, int], device: str | None) -> nn.Parameter:
+    """On the "meta" device it has a shape and no memory, and model_utils.py gives it its values later."""
+    values = torch.empty(shape, device=device)
+    if not values.is_meta:
+        values.normal_(std=0.02)
+    return nn.Parameter(values)
+
+
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool, transposed: bool) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        bias: bool = False,
+        transposed: bool = False,  # GPT-2 stores its matrices the other way round
+        device: str | None = None,
+    ) -> None:
         super().__init__()
-        self.inputs, self.outputs, self.transposed = inputs, outputs, transposed
-        self.weight = nn.Parameter(torch.empty((inputs, outputs) if transposed else (outputs, inputs)))
-        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.inputs = inputs
+        self.outputs = outputs
+        self.transposed = transposed
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        self.weight = _matrix(shape, device)
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.T if self.transposed else self.weight, self.bias)
+        weight = self.weight.T if self.transposed else self.weight
+        return F.linear(x, weight, self.bias)
+
+    def add_product(self, total: Tensor, x: Tensor) -> Tensor:
+        """`total` plus this layer's matmul, in one kernel. It is all that LoRA knows of how a layer is stored."""
+        weight = self.weight if self.transposed else self.weight.T
+        return torch.addmm(total, x, weight)
 
 
 class Norm(nn.Module):
     def __init__(self, config: Config, size: int) -> None:
         super().__init__()
-        self.kind, self.eps = config.norm, config.eps
-        self.weight = nn.Parameter(torch.empty(size))
-        self.bias = nn.Parameter(torch.empty(size)) if config.norm == "layer" else None
+        self.kind = config.norm
+        self.eps = config.eps
+        # Gemma stores the weight less one.
+        start = 0.0 if self.kind == "gemma" else 1.0
+        self.weight = nn.Parameter(torch.full((size,), start))
+        self.bias = None
+        if self.kind == "layer":
+            self.bias = nn.Parameter(torch.zeros(size))
 
     def forward(self, x: Tensor) -> Tensor:
         return recomputed(self.normalise, x)
 
     def normalise(self, x: Tensor) -> Tensor:
-        weight = self.weight.float() + 1 if self.kind == "gemma" else self.weight.float()
-        if self.bias is not None:
-            return F.layer_norm(x.float(), weight.shape, weight, self.bias.float(), self.eps).to(x.dtype)
-        return F.rms_norm(x.float(), weight.shape, weight, self.eps).to(x.dtype)
+        """In fp32, whatever the compute type."""
+        weight = self.weight.float()
+        if self.kind == "gemma":
+            weight = weight + 1
+
+        wide = x.float()
+        if self.bias is None:
+            normed = F.rms_norm(wide, weight.shape, weight, self.eps)
+        else:
+            normed = F.layer_norm(wide, weight.shape, weight, self.bias.float(), self.eps)
+        return normed.to(x.dtype)
 
 
 class Table(nn.Module):
     """A row for each token: an embedding, an output head, or both where they are tied."""
 
-    def __init__(self, config: Config, size: int, bias: bool = False) -> None:
+    def __init__(self, config: Config, size: int, bias: bool = False, device: str | None = None) -> None:
         super().__init__()
         self.config = config
-        self.weight = nn.Parameter(torch.empty(size, config.width))
-        self.bias = nn.Parameter(torch.empty(size)) if bias else None
+        self.weight = _matrix((size, config.width), device)
+        self.bias = nn.Parameter(torch.zeros(size)) if bias else None
 
     def lookup(self, ids: Tensor) -> Tensor:
+        """As an embedding: (T,) -> (T, D)."""
         return F.embedding(ids, self.weight)
 
-    def project(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
-        return F.linear(hidden, self.weight if weight is None else weight, self.bias)
-
     def forward(self, hidden: Tensor) -> Tensor:
-        """As a head: the logits."""
+        """As a head: (N, D) -> (N, V). The loss calls the two halves itself, so make any change in one of them."""
         return self.logits(self.project(hidden))
 
+    def project(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
+        """`weight` is a copy of the table in the compute type, which the loss casts once for all its chunks."""
+        if weight is None:
+            weight = self.weight
+        return F.linear(hidden, weight, self.bias)
+
     def logits(self, projected: Tensor) -> Tensor:
-        logits, cap = scaled(projected, self.config.logit_scale), self.config.logit_softcap
-        return cap * torch.tanh(logits / cap) if cap else logits
+        logits = scaled(projected, self.config.logit_scale)
+        cap = self.config.logit_softcap
+        if cap:
+            logits = cap * torch.tanh(logits / cap)
+        return logits
 
 
 class Block(nn.Module):
     """Attention is passed in, so that training and sampling share the block. The halves around it compile alone."""
 
-    if TYPE_CHECKING:  # the modules are made by name
-
-        def __getattr__(self, name: str) -> Any: ...
-
-    def __init__(self, config: Config, layer: Layer, dropout: float) -> None:
+    def __init__(self, config: Config, layer: Layer, dropout: float, matrices_on: str | None = None) -> None:
         super().__init__()
-        self.config, self.layer, self.dropout = config, layer, nn.Dropout(dropout)
-        d, mlp = config.width, config.mlp_width
-        q, kv = config.heads * config.head_size, config.kv_heads * config.head_size
-        matrices = {"qkv": (d, q + 2 * kv), "q": (d, q), "k": (d, kv), "v": (d, kv), "out": (q, d)}
-        matrices |= {"gate_up": (d, 2 * mlp), "gate": (d, mlp), "up": (d, mlp), "down": (mlp, d)}
-        for name, (inputs, outputs) in matrices.items():
-            if name in config.names:
-                self.add_module(name, Linear(inputs, outputs, name in config.biased, config.transposed))
-        norms = dict.fromkeys(("attn_norm", "attn_post_norm", "mlp_norm", "mlp_post_norm"), d)
-        norms["q_norm"], norms["k_norm"] = (q, kv) if config.wide_qk_norm else (config.head_size, config.head_size)
-        for name, size in norms.items():
-            self.add_module(name, Norm(config, size) if name in config.names else nn.Identity())
+        self.config = config
+        self.layer = layer
+        self.dropout = nn.Dropout(dropout)
+        width = config.width
+        mlp_width = config.mlp_width
+        q_width = config.heads * config.head_size
+        kv_width = config.kv_heads * config.head_size
 
-    def forward(self, x: Tensor, angles: Angles, attend: Attend, keep: Tensor | None) -> Tensor:
-        mixed = attend(*self.before_attention(x, angles), self.layer).flatten(1)  # (T, H * S)
+        def linear(inputs: int, outputs: int, name: str) -> Linear:
+            has_bias = name in config.biased
+            return Linear(inputs, outputs, has_bias, config.transposed, matrices_on)
+
+        def norm(size: int, name: str) -> nn.Module:
+            if name in config.names:
+                return Norm(config, size)
+            return nn.Identity()
+
+        # Each matrix is fused, or not, as the family's checkpoints store it. So an export is only a renaming.
+        if "qkv" in config.names:
+            self.qkv = linear(width, q_width + 2 * kv_width, "qkv")
+        else:
+            self.q = linear(width, q_width, "q")
+            self.k = linear(width, kv_width, "k")
+            self.v = linear(width, kv_width, "v")
+        self.out = linear(q_width, width, "out")
+
+        if "gate_up" in config.names:
+            self.gate_up = linear(width, 2 * mlp_width, "gate_up")
+        if "gate" in config.names:
+            self.gate = linear(width, mlp_width, "gate")
+        if "up" in config.names:
+            self.up = linear(width, mlp_width, "up")
+        self.down = linear(mlp_width, width, "down")
+
+        # A norm that the family lacks does nothing.
+        self.attn_norm = norm(width, "attn_norm")
+        self.attn_post_norm = norm(width, "attn_post_norm")
+        self.mlp_norm = norm(width, "mlp_norm")
+        self.mlp_post_norm = norm(width, "mlp_post_norm")
+        if config.wide_qk_norm:
+            self.q_norm = norm(q_width, "q_norm")
+            self.k_norm = norm(kv_width, "k_norm")
+        else:
+            self.q_norm = norm(config.head_size, "q_norm")
+            self.k_norm = norm(config.head_size, "k_norm")
+
+    def forward(
+        self,
+        x: Tensor,  # (T, D)
+        angles: Angles,
+        attend: Attend,
+        keep: Tensor | None,  # the only tokens whose output is needed; None is all
+        position: Tensor | None = None,  # (T,), 0 where a sequence starts: for any other mixing of tokens
+    ) -> Tensor:
+        q, k, v = self.before_attention(x, angles)
+        mixed = attend(q, k, v, self.layer).flatten(1)  # (T, H * S)
         if keep is not None:
-            x, mixed = x.index_select(0, keep), mixed.index_select(0, keep)
+            x = x.index_select(0, keep)
+            mixed = mixed.index_select(0, keep)
         return self.after_attention(x, mixed)
 
     def before_attention(self, x: Tensor, angles: Angles) -> tuple[Tensor, Tensor, Tensor]:
-        config, x, size = self.config, self.attn_norm(x), self.config.head_size
+        """q (T, H, S), k and v (T, K, S)."""
+        config = self.config
+        by_head = (-1, config.head_size)
+        x = self.attn_norm(x)
+
         if config.qkv_by_head:
-            q, k, v = self.qkv(x).unflatten(1, (-1, 3 * size)).chunk(3, dim=2)
+            fused = self.qkv(x).unflatten(1, (config.heads, -1))
+            q, k, v = fused.chunk(3, dim=2)
         elif "qkv" in config.names:
-            q, k, v = self.qkv(x).unflatten(1, (-1, size)).split([config.heads, config.kv_heads, config.kv_heads], 1)
+            fused = self.qkv(x).unflatten(1, by_head)
+            counts = [config.heads, config.kv_heads, config.kv_heads]
+            q, k, v = fused.split(counts, dim=1)
         else:
-            q, k, v = (matrix(x).unflatten(1, (-1, size)) for matrix in (self.q, self.k, self.v))
+            q = self.q(x).unflatten(1, by_head)
+            k = self.k(x).unflatten(1, by_head)
+            v = self.v(x).unflatten(1, by_head)
+
         if config.wide_qk_norm:
-            q, k = self.q_norm(q.flatten(1)).view_as(q), self.k_norm(k.flatten(1)).view_as(k)
+            q = self.q_norm(q.flatten(1)).view_as(q)
+            k = self.k_norm(k.flatten(1)).view_as(k)
         else:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return rotate(q, angles, config.interleaved), rotate(k, angles, config.interleaved), v  # (T, H or K, S)
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+
+        q = rotate(q, angles, config.interleaved)
+        k = rotate(k, angles, config.interleaved)
+        return q, k, v
 
     def after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
         config = self.config
-        attended = x + scaled(self.dropout(self.attn_post_norm(self.out(mixed))), config.residual_scale)
-        norm = self.attn_norm if config.parallel and "mlp_norm" not in config.names else self.mlp_norm  # GPT-J has one
-        update = self.mlp(norm(x if config.parallel else attended))
-        return attended + scaled(self.dropout(self.mlp_post_norm(update)), config.residual_scale)
+        update = self.attn_post_norm(self.out(mixed))
+        attended = x + scaled(self.dropout(update), config.residual_scale)
+
+        # In a parallel block the MLP reads the block's input, as attention did. GPT-J has one norm for both.
+        if not config.parallel:
+            normed = self.mlp_norm(attended)
+        elif "mlp_norm" in config.names:
+            normed = self.mlp_norm(x)
+        else:
+            normed = self.attn_norm(x)
+
+        update = self.mlp_post_norm(self.mlp(normed))
+        return attended + scaled(self.dropout(update), config.residual_scale)
 
     def mlp(self, x: Tensor) -> Tensor:
-        names, activation = self.config.names, ACTIVATIONS[self.config.activation]
-        if "gate" not in names and "gate_up" not in names:
-            return recomputed(lambda up: self.down(activation(up)), self.up(x))
-        gate, up = self.gate_up(x).chunk(2, dim=1) if "gate_up" in names else (self.gate(x), self.up(x))
-        return recomputed(lambda gate, up: self.down(activation(gate) * up), gate, up)
+        activation = ACTIVATIONS[self.config.activation]
+
+        def plain(up: Tensor) -> Tensor:
+            return self.down(activation(up))
+
+        def gated(gate: Tensor, up: Tensor) -> Tensor:
+            return self.down(activation(gate) * up)
+
+        if "gate_up" in self.config.names:
+            gate, up = self.gate_up(x).chunk(2, dim=1)
+            return recomputed(gated, gate, up)
+        if "gate" in self.config.names:
+            return recomputed(gated, self.gate(x), self.up(x))
+        return recomputed(plain, self.up(x))
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: Config, dtype: torch.dtype = torch.float32, dropout: float = 0.0) -> None:
+    def __init__(
+        self,
+        config: Config,
+        dtype: torch.dtype = torch.float32,  # to compute in
+        dropout: float = 0.0,
+        matrices_on: str | None = None,  # "meta" gives the family's own matrices no memory
+    ) -> None:
         super().__init__()
-        self.config, self.dtype, self.dropout = config, dtype, nn.Dropout(dropout)
-        self.embed = Table(config, config.vocab)
-        self.positions = Table(config, config.positions) if "positions" in config.names else None
-        self.blocks = nn.ModuleList(Block(config, layer, dropout) for layer in config.layers)
+        self.config = config
+        self.dtype = dtype
+        self.dropout = nn.Dropout(dropout)
+
+        self.embed = Table(config, config.vocab, device=matrices_on)
+        self.positions = None
+        if "positions" in config.names:
+            self.positions = Table(config, config.positions, device=matrices_on)
+
+        self.blocks = nn.ModuleList()
+        for layer in config.layers:
+            self.blocks.append(Block(config, layer, dropout, matrices_on))
+
         self.norm = Norm(config, config.width)
-        self.head = None if config.tied else Table(config, config.vocab, "head" in config.biased)
+        self.head = None
+        if not config.tied:
+            has_bias = "head" in config.biased
+            self.head = Table(config, config.vocab, has_bias, matrices_on)
 
     def forward(
-        self, tokens: Tensor, position: Tensor, predictors: Tensor, attend: Attend, read: Callable[[Table, Tensor], Any]
+        self,
+        tokens: Tensor,  # (T,)
+        position: Tensor,  # (T,)
+        predictors: Tensor,  # (N,) the places in the row whose next token is wanted
+        attend: Attend,
+        read: Callable[[Table, Tensor], Any],
     ) -> Any:
         """`read(head, hidden)` gets the states at `predictors`. It runs in here, while FSDP has the head gathered."""
         x = scaled(self.embed.lookup(tokens), self.config.embed_scale)  # (T, D)
         if self.positions is not None:
             x = x + self.positions.lookup(position)
         x = self.dropout(x.to(self.dtype))
+
         layers = self.config.layers
-        angles = {rope: rope_angles(rope, position) for rope in {layer.rope for layer in layers}}
+        ropes = {layer.rope for layer in layers}
+        angles = {rope: rope_angles(rope, position) for rope in ropes}
         for block, layer in zip(self.blocks, layers):
             # Past the last attention, a token that predicts no target has no effect.
-            x = block(x, angles[layer.rope], attend, predictors if layer is layers[-1] else None)
-        return read(self.head or self.embed, self.norm(x))  # (N, D)
+            keep = predictors if layer is layers[-1] else None
+            x = block(x, angles[layer.rope], attend, keep, position)
+
+        head = self.head or self.embed
+        return read(head, self.norm(x))  # (N, D)
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Keep only the inputs of cheap steps. Backward repeats them, but not a matmul that comes last."""
-    return checkpoint(function, *inputs, use_reentrant=False) if torch.is_grad_enabled() else function(*inputs)
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    return checkpoint(function, *inputs, use_reentrant=False)
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:
@@ -171,17 +321,34 @@ def frequencies(rope: Rope, device: torch.device) -> Tensor:
 
 
 def rope_angles(rope: Rope | None, position: Tensor) -> Angles:
+    """In fp32: bf16 cannot even tell position 256 from 257."""
     if rope is None:
         return None
-    angles = position[:, None, None].float() * frequencies(rope, position.device)
+    speeds = frequencies(rope, position.device)
+    angles = position[:, None, None].float() * speeds
     return angles.cos() * rope.scale, angles.sin() * rope.scale
 
 
 def rotate(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
-    """Turned pairs come out as two halves in either layout: q and k get the same order, so scores are unchanged."""
+    """Turn pairs of each head's features by their token's angles."""
     if angles is None:
         return x
-    (cos, sin), turned = angles, 2 * angles[0].shape[-1]
-    head, *rest = x.split([turned, x.shape[-1] - turned], dim=-1) if turned < x.shape[-1] else [x]
-    a, b = head.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else head.chunk(2, dim=-1)
-    return torch.cat([(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype), *rest], dim=-1)
+    cos, sin = angles
+
+    # Some families turn only the first features of a head.
+    turned = 2 * cos.shape[-1]
+    left_alone = x.shape[-1] - turned
+    rest = []
+    if left_alone:
+        x, *rest = x.split([turned, left_alone], dim=-1)
+
+    # A pair is two neighbours, or one feature from each half.
+    if interleaved:
+        a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    else:
+        a, b = x.chunk(2, dim=-1)
+
+    # Either way the pairs come out as two halves. q and k get the same order, so their scores are unchanged.
+    first = (a * cos - b * sin).to(x.dtype)
+    second = (b * cos + a * sin).to(x.dtype)
+    return torch.cat([first, second, *rest], dim=-1)

@@ -1,104 +1,34 @@
-"""Make a model ready to train: precision, `no_init`, LoRA, FSDP, and then its weights, with new rows for new tokens."""
+"""Make a model ready to train: `no_init`, LoRA, precision, FSDP, and then its weights, with new rows for new tokens.
 
-import os
+The order matters. `build` makes a model that has no memory, `distribute` shards it, and only then does `load` give
+each rank its own slices. So no rank ever holds the whole model.
+"""
+
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-import masks
 from model import Decoder, Linear, Table
-from support import UserError, budget, first_line, hub, log, model_files, ranks, weights
+from support import UserError, _released_names, budget, hardware, hub, model_files, ranks, weights
 from support.model_files import Blueprint
-from support.options import Options
+from support.options import BuildOptions, HardwareOptions, Options
 from support.tokenizer import Tokenizer
 
-
-def choose_hardware(options: Options) -> tuple[torch.device, Options]:
-    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and ranks.size() == 1}
-    kind = options.device if options.device != "auto" else next((name for name in found if found[name]), "cpu")
-    count = {"cuda": torch.cuda.device_count(), "mps": int(found["mps"]), "cpu": ranks.per_node()}[kind]
-    if ranks.per_node() > count:
-        advice = f"Use --nproc_per_node {count}, or --device cpu." if count else "Use --device cpu."
-        raise UserError(f"There are {ranks.per_node()} ranks on this node, but {count} usable {kind} devices. {advice}")
-    device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)) if kind == "cuda" else None)  # type: ignore[arg-type]
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cuda.matmul.allow_tf32 = options.tf32
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length, and sampling has many
-        best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    else:  # emulated bf16 is tens of times slower than fp32
-        best = "bf16" if kind == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
-        if not torch.distributed.is_initialized():  # FSDP's buffers would fragment the heap, far past the estimate
-            budget.keep_freed_memory()
-    agreed = ranks.gather(best)
-    shard_size = options.shard_size or ranks.per_node()
-    if ranks.size() % shard_size:
-        raise UserError(f"--shard_size is {shard_size}, which does not divide the {ranks.size()} ranks.")
-    if options.attention == "flex" and kind != "cuda":
-        raise UserError("--attention flex needs CUDA: elsewhere it has no backward pass. Use --attention portable.")
-    return device, replace(
-        options,
-        device=kind,
-        precision=max(agreed) if options.precision == "auto" else options.precision,  # bf16 < fp16 < fp32
-        attention=("flex" if kind == "cuda" else "portable") if options.attention == "auto" else options.attention,
-        compile=kind == "cuda" if options.compile is None else options.compile,
-        shard_size=shard_size,
-    )
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One whole graph for all lengths: the first dimension of each input is marked as varying."""
-    from torch._inductor import config
-
-    config.triton.mix_order_reduction = False  # it compiles the norms again whenever a length crosses a threshold
-    # A checkpointed block must be recomputed by the graph that ran it.
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-    graph = torch.compile(function, fullgraph=True)
-
-    def call(*inputs: Any) -> Any:
-        for tensor in filter(torch.is_tensor, tree_leaves(inputs)):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return graph(*inputs)
-
-    return call
-
-
-def with_working_kernels(options: Options, model: Decoder, device: torch.device) -> Options:
-    """Try the compiler, which needs a C compiler and on a GPU a recent one, and flex. Do without what fails."""
-
-    def fails(what: str, trial: Callable[[], Any], instead: str) -> bool:
-        fault = ""
-        try:
-            with autocast(model.dtype, device):
-                trial()
-        except Exception as error:  # compilers and drivers fail in many ways
-            fault = first_line(error)
-        if fault := max(ranks.gather(fault)):
-            log.warn(f"{what} fails here ({fault}), so {instead}.")
-        return bool(fault)
-
-    ones = torch.ones(8, device=device)
-    if options.compile and fails("torch.compile", lambda: compiled(lambda x: x * 2 + 1)(ones), "nothing is compiled"):
-        return replace(options, compile=False, attention="portable")
-    flex = partial(masks.check_flex, model.config, model.dtype, device)
-    if options.attention == "flex" and fails("Flex attention", flex, "the portable back end is used"):
-        return replace(options, attention="portable")
-    return options
-
-
-def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
-    """A cache of cast weights would hold a second copy of the model."""
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+# Building
 
 
 @contextmanager
@@ -109,159 +39,280 @@ def no_init() -> Iterator[None]:
 
 
 class LoraLinear(Linear):
+    """A frozen layer's output, plus x A^T B^T times a scale."""
+
     def __init__(self, base: Linear, rank: int, scale: float, dropout: float) -> None:
-        super().__init__(base.inputs, base.outputs, base.bias is not None, base.transposed)
-        self.requires_grad_(False)
-        self.scale, self.dropout = scale, nn.Dropout(dropout)
+        super().__init__(base.inputs, base.outputs, transposed=base.transposed, device="meta")
+        _take_over(self, base)
+        self.add_base_product = type(base).add_product
+        self.scale = scale
+        self.dropout = nn.Dropout(dropout)
         self.lora_A = nn.Parameter(torch.empty(rank, base.inputs))
         self.lora_B = nn.Parameter(torch.empty(base.outputs, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        update = F.linear(F.linear(self.dropout(x), self.lora_A) * self.scale, self.lora_B, self.bias)
-        return torch.addmm(update, x, self.weight if self.transposed else self.weight.T)  # last, so never recomputed
+        narrow = F.linear(self.dropout(x), self.lora_A) * self.scale
+        update = F.linear(narrow, self.lora_B, self.bias)
+        # The large matmul comes last, so that `recomputed` never repeats it.
+        return self.add_base_product(self, update, x)
 
 
 class TokenRows(Table):
     """A frozen table with a few rows replaced by trainable ones, so that the others get no decay and no Adam state."""
 
     def __init__(self, base: Table, ids: list[int], device: torch.device) -> None:
-        super().__init__(base.config, len(base.weight), base.bias is not None)
-        self.requires_grad_(False)
-        self.rows = nn.Parameter(torch.empty(len(ids), base.config.width))
+        size, width = base.weight.shape
+        super().__init__(base.config, size, device="meta")
+        _take_over(self, base)
+        self.rows = nn.Parameter(torch.empty(len(ids), width))
         self.ids = torch.tensor(ids, device=device)
-        self.slots = torch.full((len(base.weight),), -1, device=device)
+
+        # For each token, which of `rows` is its own; -1 for none.
+        self.slots = torch.full((size,), -1, device=device)
         self.slots[self.ids] = torch.arange(len(ids), device=device)
 
     def lookup(self, ids: Tensor) -> Tensor:
         slots = self.slots[ids]
-        return torch.where(slots[:, None] < 0, super().lookup(ids), F.embedding(slots.clamp(min=0), self.rows))
+        frozen = super().lookup(ids)
+        trained = F.embedding(slots.clamp(min=0), self.rows)
+        return torch.where(slots[:, None] < 0, frozen, trained)
 
     def project(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
-        own = F.linear(hidden, self.rows, None if self.bias is None else self.bias[self.ids])
-        return super().project(hidden, weight).index_copy(1, self.ids, own)
+        bias = None if self.bias is None else self.bias[self.ids]
+        trained = F.linear(hidden, self.rows, bias)
+        frozen = super().project(hidden, weight)
+        return frozen.index_copy(1, self.ids, trained)
 
 
-def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder:
+def _take_over(wrapper: nn.Module, base: nn.Module) -> None:
+    """Hold a module's tensors under the same names, whatever they are, and freeze its weight and bias."""
+    for name, parameter in base.named_parameters(recurse=False):
+        setattr(wrapper, name, parameter)
+        if name in ("weight", "bias"):
+            parameter.requires_grad = False
+    for name, buffer in base.named_buffers(recurse=False):
+        wrapper.register_buffer(name, buffer, persistent=name in base.state_dict())
+
+
+def build(blueprint: Blueprint, options: BuildOptions, device: torch.device) -> Decoder:
     """The model on the meta device. Trainable weights are fp32, and frozen ones are in the compute type."""
     with no_init():
-        model: Any = Decoder(blueprint.config, weights.DTYPES[options.precision], options.dropout)
-        model.requires_grad_(not options.lora_rank)
-        for name in blueprint.adapted:
-            base = model.get_submodule(name)
-            model.set_submodule(name, LoraLinear(base, options.lora_rank, blueprint.scale, options.lora_dropout))
-        for name, ids in blueprint.rows.items():
-            model.set_submodule(name, TokenRows(model.get_submodule(name), ids, device))
-    for name in blueprint.unfrozen:
-        model.get_submodule(name).requires_grad_()
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else model.dtype)
+        model = Decoder(blueprint.config, weights.DTYPES[options.precision], options.dropout)
+        if options.lora_rank:
+            _add_lora(model, blueprint, options, device)
+
+    _cast(model)
     if blueprint.stored:
-        model_files.check_weights(blueprint, dict(model.named_parameters()))
+        model_files.check_weights(blueprint, saved_tensors(model))
     return model
 
 
-def summary(model: Decoder, blueprint: Blueprint, options: Options) -> Iterator[str]:
-    trained, frozen = budget.sizes(model.parameters())
-    yield f"Model: {options.model}, {trained + frozen:,} parameters, {trained:,} of them trained"
-    yield from (f"  {note}" for note in model_files.notes(blueprint, options))
-    size = f"{options.batch_size} examples" if options.batch_size else f"up to {options.batch_tokens:,} tokens"
-    rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
-    yield f"Recipe: {options.objective}, {size} a step, {rate}"
-    layout = f"{ranks.size()} x {options.device}" + f", FSDP in groups of {options.shard_size}" * (ranks.size() > 1)
-    kernels = f"{options.attention} attention" + ", compiled" * bool(options.compile)
-    yield f"Hardware: {layout}, {options.precision}, {kernels}"
+def _add_lora(model: Any, blueprint: Blueprint, options: BuildOptions, device: torch.device) -> None:
+    # A parameter that someone has added to model.py is there to be trained.
+    for name, parameter in model.named_parameters():
+        if not model_files.is_added(model.config, name):
+            parameter.requires_grad = False
+
+    for name in blueprint.adapted:
+        base = model.get_submodule(name)
+        model.set_submodule(name, LoraLinear(base, options.lora_rank, blueprint.scale, options.lora_dropout))
+    for name, ids in blueprint.rows.items():
+        base = model.get_submodule(name)
+        model.set_submodule(name, TokenRows(base, ids, device))
+    for name in blueprint.unfrozen:
+        model.get_submodule(name).requires_grad_()
 
 
-def distribute(model: Any, options: Options, device: torch.device) -> None:
+def _cast(model: Decoder) -> None:
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            dtype = torch.float32 if parameter.requires_grad else model.dtype
+            parameter.data = parameter.data.to(dtype)
+
+
+def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters themselves, and the buffers that are persistent."""
+    return dict(model.state_dict(keep_vars=True))
+
+
+# Sharding
+
+
+def distribute(model: Any, options: HardwareOptions, device: torch.device) -> None:
     """Compile, checkpoint and shard from outside, and give each rank the memory for its own slices."""
     for block in model.blocks:
         if options.compile:  # all blocks share the two graphs
-            block.before_attention = compiled(block.before_attention)
-            block.after_attention = compiled(block.after_attention)
+            block.before_attention = hardware.compiled(block.before_attention)
+            block.after_attention = hardware.compiled(block.after_attention)
         if options.gradient_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    if options.compile or options.attention == "flex":
-        torch._dynamo.config.recompile_limit = 64  # training and evaluation, a fixed and a variable length, windows
     if torch.distributed.is_initialized():
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        shards = options.shard_size or 1
-        mesh = init_device_mesh(device.type, (ranks.size() // shards, shards), mesh_dim_names=("replicate", "shard"))
-        mesh = mesh["shard"] if shards == ranks.size() else mesh
-        policy = MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False)  # RoPE's angles stay fp32
-        for block in model.blocks:
-            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=block is not model.blocks[-1])
-        fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-        for block, following in zip(model.blocks, model.blocks[1:]) if device.type == "cuda" else ():
-            block.set_modules_to_forward_prefetch([following])
+        _shard(model, options.shard_size or 1, device)
     model.to_empty(device=device)
+
+
+def _shard(model: Any, shard_size: int, device: torch.device) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 0:
+            raise UserError(f"FSDP cannot shard {name}, which has no dimensions. Give it the shape (1,).")
+
+    # Each `shard_size` ranks hold one copy of the model between them. So 1 is DDP, and all the ranks is ZeRO-3.
+    copies = ranks.size() // shard_size
+    mesh = init_device_mesh(device.type, (copies, shard_size), mesh_dim_names=("replicate", "shard"))
+    if copies == 1:
+        mesh = mesh["shard"]
+
+    policy = MixedPrecisionPolicy(
+        param_dtype=model.dtype,
+        reduce_dtype=torch.float32,
+        cast_forward_inputs=False,  # RoPE's angles must stay fp32
+    )
+    shard = partial(fully_shard, mesh=mesh, mp_policy=policy)
+
+    # Backward starts with the head and the last block, so those stay gathered after forward.
+    *earlier, last = model.blocks
+    for block in earlier:
+        shard(block, reshard_after_forward=True)
+    shard(last, reshard_after_forward=False)
+    shard(model, reshard_after_forward=False)
+
+    if device.type == "cuda":
+        for block, following in pairwise(model.blocks):
+            block.set_modules_to_forward_prefetch([following])
 
 
 @contextmanager
 def evaluating(model: Any, device: torch.device, many_passes: bool = False) -> Iterator[None]:
-    """Not inference_mode, which would break FSDP's next training pass. `many_passes` gathers once, if there is room."""
-    sharded = [module for module in (model, *model.blocks) if hasattr(module, "reshard")]
-    size = model.dtype.itemsize * sum(budget.sizes(model.parameters()))
-    kept = sharded[1:-1] if many_passes and all(ranks.gather(2 * size < budget.free_bytes(device))) else []
-    for block in kept:
+    """For passes that train nothing. With `many_passes`, a sharded model is gathered only once, if there is room."""
+    is_sharded = hasattr(model, "reshard")
+    kept_whole = []
+    if is_sharded and many_passes:
+        size = model.dtype.itemsize * sum(budget.sizes(model.parameters()))
+        has_room = 2 * size < budget.free_bytes(device)
+        if all(ranks.gather(has_room)):
+            kept_whole = model.blocks[:-1]  # the last is kept anyway
+
+    for block in kept_whole:
         block.set_reshard_after_forward(False)
+    was_training = model.training
     model.eval()
-    with torch.no_grad(), autocast(model.dtype, device):
+    # inference_mode would break FSDP's next training pass.
+    with torch.no_grad(), hardware.autocast(model.dtype, device):
         yield
-    model.train()
-    for block in kept:
+    model.train(was_training)
+    for block in kept_whole:
         block.set_reshard_after_forward(True)
-    for module in sharded:  # with no backward pass, FSDP would leave rounded copies in place
-        module.reshard()
+
+    # With no backward pass, FSDP would leave its gathered, rounded copies in place of the parameters.
+    if is_sharded:
+        for module in (model, *model.blocks):
+            module.reshard()
+
+
+# Loading
 
 
 def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None = None) -> None:
-    """Each rank reads only its own rows of each parameter."""
+    """Each rank reads only its own rows of each tensor: from the checkpoint, if there is one that has it."""
     saved = model_files.stored_in(resumed, blueprint.config) if resumed else {}
-    for name, parameter in model.named_parameters():
-        start = partial(initial_rows, blueprint, name, parameter.shape, seed)
-        weights.fill(parameter, saved[name].read if name in saved else start)
+    start = StartingWeights(blueprint, seed)
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if name in saved:
+            weights.fill(tensor, saved[name].read)
+        else:
+            weights.fill(tensor, partial(start.rows, name, tensor.shape))
 
 
 def load_frozen(origin: hub.Origin, tok: Tokenizer, options: Options, device: torch.device) -> Decoder:
     """A whole model or adapter in the compute type, to sample from or to learn from."""
+    # Of the caller's options, only these suit any model. An adapter brings its own rank.
     plain = hub.options_for(Options(precision=options.precision), origin)
-    blueprint = model_files.make_blueprint(origin, tok, replace(plain, max_seq_length=options.max_seq_length), [])
-    model = build(blueprint, plain, device).requires_grad_(False)
-    load(model.to(model.dtype).to_empty(device=device), blueprint, options.seed)
+    plain = replace(plain, max_seq_length=options.max_seq_length)
+    blueprint = model_files.make_blueprint(origin, tok, plain, [])
+
+    model = build(blueprint, plain, device)
+    model.requires_grad_(False)
+    _cast(model)
+    model.to_empty(device=device)
+    load(model, blueprint, options.seed)
     return model.eval()
 
 
-def initial_rows(blueprint: Blueprint, name: str, shape: Iterable[int], seed: int, start: int, stop: int) -> Tensor:
-    """Some rows of a parameter as training starts. New weights are drawn whole, so the rank count changes nothing."""
-    (module, leaf), config, stored = name.rsplit(".", 1), blueprint.config, blueprint.stored.get(name)
-    generator = seeded(f"{seed} {name}")
-    if leaf == "rows":
-        table, known = f"{module}.weight", model_files.adapter_rows(blueprint, module)
-        rows = token_rows(blueprint, table, blueprint.rows[module], seed)
+class StartingWeights:
+    """Each tensor as training starts. New ones are drawn whole and then cut, so the rank count changes nothing."""
+
+    def __init__(self, blueprint: Blueprint, seed: int) -> None:
+        self.blueprint = blueprint
+        self.seed = seed
+
+    def rows(self, name: str, shape: Iterable[int], start: int = 0, stop: int | None = None) -> Tensor:
+        shape = tuple(shape)
+        module, _, leaf = name.rpartition(".")
+        stored = self.blueprint.stored.get(name)
+        is_table = module in ("embed", "head") and leaf in ("weight", "bias")
+
+        if stored and is_table:
+            return self._table_rows(name, start, shape[0] if stop is None else stop)
+        if leaf == "rows" and module in self.blueprint.rows:
+            return self._trained_rows(module)[start:stop]
         if stored:
-            rows[[blueprint.rows[module].index(i) for i in known]] = stored.read().float()
-        return rows[start:stop]
-    if stored and module in ("embed", "head"):
-        new = [i for i in model_files.new_ids(blueprint, name) if start <= i < stop]
-        if not new:
             return stored.read(start, stop)
-        rows, old = torch.empty(stop - start, *stored.shape[1:]), stored.read(start, stop)
+        whole = self._new(name, shape)
+        return whole[start:stop] if shape else whole
+
+    def _table_rows(self, name: str, start: int, stop: int) -> Tensor:
+        """Of an embedding or a head, which may have new tokens, and may have grown for them."""
+        stored = self.blueprint.stored[name]
+        old = stored.read(start, stop)
+        new = [token for token in model_files.new_ids(self.blueprint, name) if start <= token < stop]
+        if not new:
+            return old
+
+        rows = torch.empty(stop - start, *stored.shape[1:])
         rows[: len(old)] = old
-        rows[[i - start for i in new]] = token_rows(blueprint, name, new, seed)
+        rows[torch.tensor(new) - start] = token_rows(self.blueprint, name, new, self.seed)
         return rows
-    if stored:
-        return stored.read(start, stop)
-    drawn = torch.zeros(*shape)
-    if leaf == "lora_A":  # as peft draws it
-        drawn.uniform_(-(drawn.shape[1] ** -0.5), drawn.shape[1] ** -0.5, generator=generator)
-    elif leaf == "weight" and module.endswith("norm"):
-        drawn += config.norm != "gemma"
-    elif leaf == "weight":  # as in GPT-2, what adds to the residual stream shrinks with depth
-        depth = 2 * len(config.layers) if module.endswith((".out", ".down")) else 1
-        drawn.normal_(0, config.init_std / depth**0.5, generator=generator)
-    return drawn[start:stop]
+
+    def _trained_rows(self, table: str) -> Tensor:
+        """Those of a TokenRows. They start as the table's own, unless the starting adapter has trained them already."""
+        ids = self.blueprint.rows[table]
+        rows = token_rows(self.blueprint, f"{table}.weight", ids, self.seed)
+        stored = self.blueprint.stored.get(f"{table}.rows")
+        if stored:
+            slots = [ids.index(token) for token in model_files.adapter_rows(self.blueprint, table)]
+            rows[slots] = stored.read().float()
+        return rows
+
+    def _new(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A tensor that no file holds."""
+        generator = seeded(f"{self.seed} {name}")
+        if name not in self._constructed:  # it is LoRA's, and starts as in peft, with an update of zero
+            values = torch.zeros(shape)
+            if name.endswith("lora_A"):
+                bound = shape[1] ** -0.5
+                values.uniform_(-bound, bound, generator=generator)
+            return values
+
+        if not self._constructed[name].is_meta:
+            return self._constructed[name].detach()
+
+        # One of the family's matrices, from scratch. As in GPT-2, what adds to the residual stream shrinks with depth.
+        config = self.blueprint.config
+        std = config.init_std
+        if name.endswith((".out.weight", ".down.weight")):
+            std /= (2 * len(config.layers)) ** 0.5
+        return torch.empty(shape).normal_(0, std, generator=generator)
+
+    @cached_property
+    def _constructed(self) -> dict[str, Tensor]:
+        """The values that model.py's constructors give, which `no_init` threw away. They are alike on all ranks."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed)
+            twin = Decoder(self.blueprint.config, matrices_on="meta")
+        return dict([*twin.named_parameters(), *twin.named_buffers()])
 
 
 def seeded(key: str) -> torch.Generator:
@@ -270,60 +321,27 @@ def seeded(key: str) -> torch.Generator:
 
 def token_rows(blueprint: Blueprint, name: str, ids: list[int], seed: int) -> Tensor:
     """Rows of an embedding or head. A new one starts near the mean row, so that it is no likelier than other tokens."""
-    stored, new = blueprint.stored[name], set(model_files.new_ids(blueprint, name))
-    sums = torch.zeros(2, *stored.shape[1:])
-    for start in range(0, stored.shape[0], model_files.ROWS) if new.intersection(ids) else ():
-        part = stored.read(start, start + model_files.ROWS).float()
-        sums += torch.stack([part.sum(0), part.square().sum(0)])
-    mean, square = sums / stored.shape[0]
-    spread = 0.1 * (square - mean**2).clamp(min=0).sqrt()  # enough to tell new tokens apart
+    stored = blueprint.stored[name]
+    new = set(model_files.new_ids(blueprint, name)).intersection(ids)
 
-    def row(i: int) -> Tensor:
-        noise = torch.randn(mean.shape, generator=seeded(f"{seed} {name} {i}"))
-        return mean + spread * noise if i in new else stored.read(i, i + 1)[0].float()
+    # A piece at a time, since the table may be large.
+    total = torch.zeros(stored.shape[1:])
+    squares = torch.zeros(stored.shape[1:])
+    if new:
+        for start in range(0, stored.shape[0], model_files.ROWS):
+            piece = stored.read(start, start + model_files.ROWS).float()
+            total += piece.sum(0)
+            squares += piece.square().sum(0)
+    mean = total / stored.shape[0]
+    variance = squares / stored.shape[0] - mean**2
+    spread = 0.1 * variance.clamp(min=0).sqrt()  # enough to tell new tokens apart
 
-    return torch.stack([row(i) for i in ids])
-
-
-def save(model: Decoder, blueprint: Blueprint, options: Options, folder: Path) -> None:
-    """What a checkpoint holds of the model: exact, and loadable as it is."""
-    if options.lora_rank:
-        model_files.write_adapter(folder, blueprint, dict(model.named_parameters()), options)
-    else:
-        model_files.write_model(folder, blueprint, dict(model.named_parameters()), torch.float32)
-
-
-def export(model: Decoder, blueprint: Blueprint, options: Options, folder: Path) -> None:
-    parameters: dict[str, Tensor] = dict(model.named_parameters())
-    dtype, probe = model_files.export_dtype(blueprint, options), [*blueprint.adapted, "blocks.0.down"][0] + ".weight"
-
-    def start(name: str) -> Tensor:
-        return initial_rows(blueprint, name, parameters[name].shape, options.seed, 0, len(parameters[name])).float()
-
-    if not options.lora_rank:
-        warn_of_rounding(start(probe), weights.whole(parameters[probe]).cpu(), dtype)
-        return model_files.write_model(folder, blueprint, parameters, dtype)
-    ranks.on_first((folder / "adapter").mkdir)
-    save(model, blueprint, options, folder / "adapter")
-    trained = {name: weights.whole(tensor).cpu() for name, tensor in parameters.items() if tensor.requires_grad}
-
-    def merged(name: str) -> Tensor:
-        """From the source's own weights, not from their copy in the compute type: summed in fp32, rounded once."""
-        (module, leaf), weight = name.rsplit(".", 1), trained[name] if name in trained else start(name)
-        if leaf == "weight" and module in blueprint.adapted:
-            update = blueprint.scale * trained[f"{module}.lora_B"] @ trained[f"{module}.lora_A"]
-            return weight + (update.T if blueprint.config.transposed else update)
-        if leaf == "weight" and module in blueprint.rows:
-            return weight.index_copy(0, torch.tensor(blueprint.rows[module]), trained[f"{module}.rows"])
-        return weight
-
-    if options.merge:
-        warn_of_rounding(start(probe), merged(probe), dtype)
-        model_files.write_model(folder, blueprint, parameters, dtype, merged)
-
-
-def warn_of_rounding(before: Tensor, after: Tensor, dtype: torch.dtype) -> None:
-    """A short or gentle run may move weights by less than a half-precision type can show."""
-    if (lost := (after.to(dtype) - after).norm() / (after - before).norm()) > 0.5:
-        advice = "--save_dtype fp32 keeps it whole, as checkpoints and adapters do"
-        log.warn(f"Rounding to {dtype} moves a matrix {lost:.0%} as far as training did. {advice}.")
+    rows = []
+    for token in ids:
+        if token in new:
+            noise = torch.randn(mean.shape, generator=seeded(f"{seed} {name} {token}"))
+            rows.append(mean + spread * noise)
+        else:
+            [row] = stored.read(token, token + 1)
+            rows.append(row.float())
+    return torch.stack(rows)

@@ -9,29 +9,59 @@ from support.command_line import before_torch, parse
 if __name__ == "__main__":
     before_torch(__doc__)
 
-import gc
 import math
+import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 import data
+import evaluation
+import export
 import generate
 import losses
+import masks
 import model_utils
 import report
-from support import UserError, budget, checkpoint, corpus, hub, log, model_files, ranks, weights
+from model import Decoder
+from support import (
+    UserError,
+    _released_names,
+    budget,
+    checkpoint,
+    corpus,
+    hardware,
+    hub,
+    log,
+    model_files,
+    model_writer,
+    output_folder,
+    process,
+    python_api,
+    ranks,
+    summary,
+    tokenizer,
+    weights,
+)
 from support.model_files import Blueprint
-from support.options import Options
+from support.options import OptimizerOptions, Options, SaveOptions
+
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
+
+Steps = Generator[data.Step, None, None]
 
 
 @dataclass(frozen=True)
@@ -45,265 +75,483 @@ class Run:
     plan: data.Plan
     prompts: list[list[int]]
 
-    def feed(self, dataset: data.Dataset, steps: Iterable[Any]) -> Iterator[tuple[list[data.Batch], data.Totals]]:
-        return data.feed(dataset, steps, self.options, self.blueprint.tokenizer.pad_id, self.device)
+    @property
+    def objective(self) -> losses.Objective:
+        return losses.OBJECTIVES[str(self.options.objective)]
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.options.output_dir)
+
+    def feed(self, dataset: data.Dataset, steps: Iterable[Any]) -> Steps:
+        pad_id = self.blueprint.tokenizer.pad_id
+        return data.feed(dataset, steps, self.options, pad_id, self.device)
 
     def forward(self, batch: data.Batch, read: Callable[..., Any], *more: Any) -> Any:
         """Returns `read(batch, *more, head, hidden)`, where `hidden` has the state that predicts each target."""
-        return self.model(batch.tokens, batch.position, batch.predictors, batch.attend, partial(read, batch, *more))
+        read = partial(read, batch, *more)
+        return self.model(batch.tokens, batch.position, batch.predictors, batch.attend, read)
 
 
-def main() -> int | None:
-    device, options = model_utils.choose_hardware(parse(sys.argv[1:]))
-    log.check_trackers(options.report_to)
-    with checkpoint.claim(options) as options:
-        # Everything that can be wrong with the data is found before the weights are fetched.
-        origin = hub.locate(options, weights=False)
-        options, tok, dataset, held_out, plan = data.prepare(hub.options_for(options, origin), origin)
-        prompts = generate.read_prompts(tok, options, origin)
-        origin = hub.locate(options, weights=not options.from_scratch)
-        blueprint = model_files.make_blueprint(origin, tok, options, corpus.markers(dataset.sources, tok, options))
-        model = model_utils.build(blueprint, options, device)
-        identity = ranks.on_first(lambda: model_files.fingerprint(blueprint))
-        record = checkpoint.record_of(options, dataset.fingerprint, identity, origin.config)
-        record, resumed = checkpoint.find_resume_point(record, options)
-        if record["finished"]:
-            log.say(f"The run in {options.output_dir} has finished already. --overwrite_output_dir starts again.")
-            return 0
-
-        run = fit_hardware(Run(options, device, blueprint, model, dataset, held_out, plan, prompts))
-        model_utils.distribute(model, run.options, device)
-        model_utils.load(model, blueprint, options.seed, resumed)
-        record["options"] = asdict(run.options)
-        folder = Path(options.output_dir)
-        ranks.on_first(lambda: checkpoint.begin(folder, record, fresh=options.overwrite_output_dir))
-        return train(run, record, resumed)
+# The loop asks such a function for each step's micro-batches, from the step numbered by its second argument on.
+StepSource = Callable[[Run, int], Steps]
 
 
-def fit_hardware(run: Run) -> Run:
-    """Settle the back end and the memory options, and say what is about to run."""
-    options, model, plan = model_utils.with_working_kernels(run.options, run.model, run.device), run.model, run.plan
-    log.say("\n".join(model_utils.summary(model, run.blueprint, options)))
-    options = budget.fit(model, options, run.device, max(d.longest(options) for d in (run.dataset, *run.held_out)))
-    if plan.steps:
-        planned = {"steps": plan.steps // plan.interval(options.save_steps), "epoch": len(plan.firsts) - 1, "no": 0}
-        saves = planned[options.save_strategy]
-        budget.check_disk(model, options, saves, model_files.export_dtype(run.blueprint, options).itemsize)
-    return replace(run, options=options)
+def planned_steps(run: Run, first: int) -> Steps:
+    numbers = map(run.plan.numbers, range(first, run.plan.steps))
+    return run.feed(run.dataset, numbers)
 
 
-def train(run: Run, record: dict[str, Any], resumed: Path | None) -> int | None:
-    options, model, plan, folder = run.options, run.model, run.plan, Path(run.options.output_dir)
-    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    optimizer = make_optimizer(list(parameters.values()), options)
-    scaler = torch.amp.GradScaler(run.device.type, enabled=options.precision == "fp16")
-    gc.freeze()  # what exists by now lives for the whole run, so collections during steps stay short
+# The loop
+
+
+def train(run: Run, record: dict[str, Any], resumed: Path | None, source: StepSource = planned_steps) -> int:
+    """Take the run from its start, or from a checkpoint, to its export. Returns the exit status."""
+    options = run.options
+    plan = run.plan
+    optimizer = build_optimizer(trained_parameters(run.model), options)
+    scaler = GradScaler(run.device.type, enabled=options.precision == "fp16")
+
     if run.device.type == "cuda" and plan.steps:
         try_longest_example(run, scaler)
-    reference_seconds = attach_reference(run, record, resumed) if options.objective in losses.NEEDS_REFERENCE else 0
-    progress = checkpoint.restore(resumed, optimizer, parameters, scaler) if resumed else log.Progress()
-    if resumed:
-        log.say(f"Resuming from {resumed}, after step {progress.step}")
-    steps = run.feed(run.dataset, map(plan.numbers, range(progress.step, plan.steps)))
-    signals, saved_at, run_began = ranks.catch_signals(), time.monotonic(), 0.0
+    reference_seconds = 0.0
+    if run.objective.needs_reference:
+        reference_seconds = evaluation.attach_reference(run, record, resumed)
 
-    with log.Log(record, progress.step, plan.steps) as journal:
+    progress = log.Progress()
+    if resumed:
+        progress = checkpoint.restore(resumed, optimizer, trained_parameters(run.model), scaler)
+        log.say(f"Resuming from {resumed}, after step {progress.step}")
+
+    with (
+        closing(source(run, progress.step)) as steps,
+        process.short_collections(),
+        process.noting_signals() as signals,
+        log.Log(record, progress.step, plan.steps) as journal,
+    ):
         if reference_seconds and not progress.step:
             journal.write(0, {"reference_seconds": reference_seconds})
+        save_by = _next_timed_save(options)
+        began = None
+
         while True:
-            step, at_an_end = progress.step, progress.step in (0, plan.steps)
-            evaluates = at_an_end or plan.is_due(options.eval_strategy, options.eval_steps, step)
-            if run.held_out and evaluates and (options.eval_strategy != "no" or step == plan.steps):
-                journal.write(step, evaluate(run))
-            if run.prompts and (at_an_end or (options.prompt_every and step % options.prompt_every == 0)):
-                sample(run, journal, step)
-            if step == plan.steps:
+            if _evaluation_is_due(run, progress.step):
+                journal.write(progress.step, evaluation.evaluate(run))
+            if _samples_are_due(run, progress.step):
+                evaluation.sample(run, journal, progress.step)
+            if progress.step == plan.steps:
                 break
 
             step_began = time.monotonic()
-            run_began = run_began or step_began - progress.elapsed  # the first evaluation does not count
+            if began is None:  # the first evaluation does not count, and the time before a resume does
+                began = step_began - progress.elapsed
             batches, totals = next(steps)
-            figures = accumulate(run, batches, totals, scaler, step)
-            scaler.unscale_(optimizer)
-            norm = torch.nn.utils.clip_grad_norm_(parameters.values(), options.max_grad_norm or math.inf)
-            overdue = options.save_strategy != "no" and 0 < 60 * options.save_minutes < time.monotonic() - saved_at
-            # The step's one wait for the device. The ranks also agree here on whether to save and to stop.
-            sums = sum_over_ranks(figures | {"signals": len(signals), "overdue": overdue}, run.device)
-            grad_norm = weights.whole(norm).item()
-            must_stop, must_save = sums.pop("signals") > 0, sums.pop("overdue") > 0
-            may_skip = scaler.is_enabled() and not math.isfinite(grad_norm) and scaler.get_scale() > 1
-            if not math.isfinite(sums["loss"]) or not (math.isfinite(grad_norm) or may_skip):
-                raise divergence_error(run, step, sums["loss"], grad_norm)
-            for group in optimizer.param_groups:
-                group["lr"] = rate = learning_rate(step, plan.steps, options)
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
+            result = train_step(run, optimizer, scaler, batches, totals, progress.step, signals, save_by)
 
-            now = time.monotonic()
-            progress.add(sums, totals.examples, totals.tokens, now - step_began, now - run_began)
-            progress.skipped += may_skip
-            journal.advance(sums["loss"], totals.tokens / (now - step_began))
-            last = progress.step == plan.steps and options.logging_strategy != "no"
-            if last or plan.is_due(options.logging_strategy, options.logging_steps, progress.step):
-                line = {"learning_rate": rate, "epoch": plan.epoch(progress.step), "grad_norm": grad_norm}
-                memory = {"peak_memory_mib": max(ranks.gather(budget.peak_mib(run.device)))}
-                journal.write(progress.step, progress.line(line, budget.peak_flops(run.device)) | memory)
-            if must_stop or must_save or plan.is_due(options.save_strategy, options.save_steps, progress.step):
-                state = {"progress": asdict(progress), "scaler": scaler.state_dict(), "run": record}
-                moments = checkpoint.optimizer_tensors(optimizer, parameters)
-                write = partial(model_utils.save, model, run.blueprint, options)
-                checkpoint.save(folder, state, moments, write, options.save_total_limit)
-                saved_at = time.monotonic()
-            if must_stop:
-                again = f"--output_dir {folder}" + " and no --overwrite_output_dir" * options.overwrite_output_dir
-                journal.say(f"Stopped and saved after step {progress.step}. To resume, run again with {again}")
-                return 128 + max(ranks.gather(signals))[0]
+            seconds = time.monotonic() - step_began
+            elapsed = step_began + seconds - began
+            progress.add(result.sums, totals.examples, totals.tokens, seconds, elapsed)
+            if result.skipped:
+                progress.skipped += 1
+            journal.advance(result.sums["loss"], totals.tokens / seconds)
+            if _log_is_due(run, progress.step):
+                journal.write(progress.step, _training_line(run, progress, result))
+
+            is_due = plan.is_due(options.save_strategy, options.save_steps, progress.step)
+            if is_due or result.must_save or result.must_stop:
+                _save_checkpoint(run, optimizer, scaler, progress, record)
+                save_by = _next_timed_save(options)
+            if result.must_stop:
+                return _stop(run, journal, progress.step, signals)
 
         if not plan.steps:
             log.say("There are no steps to take, so no model was written.")
             return 0
         journal.write(progress.step, progress.summary())
-    checkpoint.finish(folder, record, partial(model_utils.export, model, run.blueprint, options))
-    if ranks.rank() == 0 and find_spec("matplotlib"):
-        report.draw([folder], folder / "curves.png")
-    log.say(f"The model is in {folder}" + "/adapter" * bool(options.lora_rank and not options.merge))
+        journal.close()  # the export may take minutes, and a signal during it is still only noted
+        _finish(run, record)
     return 0
 
 
-def accumulate(run: Run, batches: list[data.Batch], totals: data.Totals, scaler: Any, step: int) -> dict[str, Any]:
+@dataclass(frozen=True)
+class StepResult:
+    sums: dict[str, float]  # the loss and the objective's other figures, over all ranks
+    grad_norm: float  # before clipping
+    learning_rate: float
+    skipped: bool  # an fp16 overflow, so the weights did not move
+    must_stop: bool
+    must_save: bool
+
+
+def train_step(
+    run: Run,
+    optimizer: Optimizer,
+    scaler: GradScaler,
+    batches: list[data.Batch],
+    totals: data.Totals,
+    step: int,
+    signals: list[int],  # it grows when this rank is asked to stop
+    save_by: float,  # a time, after which this rank asks for a checkpoint
+) -> StepResult:
+    """One update: forward, backward, clip, step. Every rank must call it."""
+    options = run.options
+    figures = accumulate(run, batches, totals, scaler, step)
+
+    scaler.unscale_(optimizer)
+    most = options.max_grad_norm or math.inf
+    norm = torch.nn.utils.clip_grad_norm_(run.model.parameters(), most)
+
+    # The host waits for the device here and nowhere else. The two requests ride along with the loss, so that all
+    # ranks stop or save after the same step.
+    requests = {"wants_stop": bool(signals), "wants_save": time.monotonic() > save_by}
+    sums = ranks.sum_over_ranks(figures | requests, run.device)
+    must_stop = sums.pop("wants_stop") > 0
+    must_save = sums.pop("wants_save") > 0
+    grad_norm = weights.whole(norm).item()
+
+    # In fp16 an overflow is routine: the scaler skips the step and halves its scale. Once the scale is down to 1, or
+    # in any other precision, the run has diverged.
+    overflowed = not math.isfinite(grad_norm)
+    skipped = overflowed and scaler.is_enabled() and scaler.get_scale() > 1
+    if not math.isfinite(sums["loss"]) or (overflowed and not skipped):
+        raise divergence_error(run, step, sums["loss"], grad_norm)
+
+    # A group keeps the rate that it was made with as its peak, so all groups follow the schedule in proportion.
+    for group in optimizer.param_groups:
+        peak = group.setdefault("peak_lr", group.get("lr", options.learning_rate))
+        group["lr"] = learning_rate(step, run.plan.steps, options, peak)
+    scaler.step(optimizer)
+    scaler.update()
+    run.model.zero_grad()
+
+    rate = learning_rate(step, run.plan.steps, options)
+    return StepResult(sums, grad_norm, rate, skipped, must_stop, must_save)
+
+
+def accumulate(
+    run: Run, batches: list[data.Batch], totals: data.Totals, scaler: GradScaler, step: int
+) -> dict[str, Any]:
     """Forward and backward over this rank's micro-batches. Nothing in here waits for the device."""
-    if run.options.dropout or run.options.lora_dropout:  # a resumed run draws the same masks
-        torch.manual_seed(np.random.SeedSequence([run.options.seed, step, ranks.rank()]).generate_state(1)[0])
+    options = run.options
+    if options.dropout or options.lora_dropout:  # seeded by the step, a resumed run draws the same masks
+        seeds = np.random.SeedSequence([options.seed, step, ranks.rank()])
+        torch.manual_seed(seeds.generate_state(1)[0])
+
     results = []
     for batch in batches:
-        if torch.distributed.is_initialized():  # replicas exchange their gradients once a step
+        if torch.distributed.is_initialized():  # copies of the model exchange their gradients only once a step
             run.model.set_requires_all_reduce(batch is batches[-1])
-        with model_utils.autocast(run.model.dtype, run.device):
-            figures = run.forward(batch, losses.objective, totals, run.options)
-        scaler.scale(figures["loss"] * ranks.size()).backward()  # FSDP averages over ranks, and a sum is wanted
+        with hardware.autocast(run.model.dtype, run.device):
+            figures = run.forward(batch, losses.objective, totals, options)
+
+        # The loss is this micro-batch's share of the step's, so the ranks' gradients should be summed. FSDP averages.
+        loss = figures["loss"] * ranks.size()
+        scaler.scale(loss).backward()
         results.append({name: value.detach() for name, value in figures.items()})
-    work = np.sum([(len(batch.tokens), len(batch.targets), batch.keys_seen) for batch in batches], axis=0)
-    return sum_over_batches(results) | {"flops": budget.flops(run.model, *work.tolist())}
+
+    return losses.sum_over_batches(results) | {"flops": flops_of(run.model, batches)}
 
 
-def try_longest_example(run: Run, scaler: Any) -> None:
-    """Try the longest example on every rank now, rather than run out of memory hours from now."""
-    moments = [torch.empty_like(p) for p in run.model.parameters() if p.requires_grad for _ in range(2)]  # Adam's
-    longest = run.dataset.take([int(run.dataset.tokens.argmax())])
-    batch = data.collate(longest, run.options, run.blueprint.tokenizer.pad_id, run.device)
-    accumulate(run, [batch], run.dataset.totals(longest), scaler, 0)
-    run.model.zero_grad()
-    moments.clear()
+def flops_of(model: Decoder, batches: list[data.Batch]) -> float:
+    tokens = sum(len(batch.tokens) for batch in batches)
+    targets = sum(len(batch.targets) for batch in batches)
+    keys_seen = sum(batch.keys_seen for batch in batches)
+    return budget.flops(model, tokens, targets, keys_seen)
 
 
-def sum_over_batches(results: list[dict[str, Any]]) -> dict[str, Any]:
-    return {name: sum(figures[name] for figures in results) for name in results[0]}
+# The optimizer
 
 
-def sum_over_ranks(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
-    """Each figure's sum over all ranks."""
-    values = [v if isinstance(v, Tensor) else torch.full((), float(v), device=device) for v in figures.values()]
-    return dict(zip(figures, ranks.add_up(torch.stack(values)).tolist()))
+def trained_parameters(model: Decoder) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def make_optimizer(parameters: list[Tensor], options: Options) -> torch.optim.Optimizer:
-    groups: list[dict[str, Any]] = [
-        {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
-        {"params": [parameter for parameter in parameters if parameter.ndim == 1], "weight_decay": 0.0},
-    ]
-    betas, decay = (options.adam_beta1, options.adam_beta2), options.weight_decay
-    return torch.optim.AdamW(groups, betas=betas, eps=options.adam_epsilon, weight_decay=decay, fused=True)
+def build_optimizer(parameters: dict[str, Tensor], options: OptimizerOptions) -> Optimizer:
+    """A group may have an "lr" of its own. The schedule then scales it, as it does --learning_rate."""
+    groups: dict[str, dict[str, Any]] = {
+        "matrices": {"params": []},
+        "vectors": {"params": [], "weight_decay": 0.0},  # biases and norms
+    }
+    for name, parameter in parameters.items():
+        group = "matrices" if parameter.ndim > 1 else "vectors"
+        groups[group]["params"].append((name, parameter))
+
+    return torch.optim.AdamW(
+        [group | {"name": name} for name, group in groups.items() if group["params"]],
+        lr=options.learning_rate or 0.0,
+        betas=(options.adam_beta1, options.adam_beta2),
+        eps=options.adam_epsilon,
+        weight_decay=options.weight_decay,
+        fused=True,
+    )
 
 
-def learning_rate(step: int, steps: int, options: Options) -> float:
-    """Trainer's formulas. `step` counts from 0."""
-    peak, kind = options.learning_rate or 0.0, options.lr_scheduler_type
-    warmup = options.warmup_steps or options.warmup_ratio
-    warmup = int(warmup) if options.warmup_steps >= 1 else math.ceil(warmup * steps)
+def learning_rate(step: int, steps: int, options: OptimizerOptions, peak: float | None = None) -> float:
+    """Trainer's formulas. `step` counts from 0, and `peak` is --learning_rate unless it is given."""
+    if peak is None:
+        peak = options.learning_rate or 0.0
+    kind = options.lr_scheduler_type
+
+    if options.warmup_steps >= 1:
+        warmup = int(options.warmup_steps)
+    else:
+        share = options.warmup_steps or options.warmup_ratio
+        warmup = math.ceil(share * steps)
     if step < warmup and kind != "constant":
         return peak * step / warmup
+
     done = (step - warmup) / max(steps - warmup, 1)
-    decay = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}.get(kind, 1.0)
-    return peak * (options.min_lr_ratio + (1 - options.min_lr_ratio) * decay)
+    decay = 1.0
+    if kind == "linear":
+        decay = 1 - done
+    elif kind == "cosine":
+        decay = (1 + math.cos(math.pi * done)) / 2
+    floor = options.min_lr_ratio
+    return peak * (floor + (1 - floor) * decay)
+
+
+# Between steps. Here `step` counts the steps that are finished.
+
+
+def _evaluation_is_due(run: Run, step: int) -> bool:
+    strategy = run.options.eval_strategy
+    if not run.held_out:
+        return False
+    if step == run.plan.steps:
+        return True
+    if step == 0:
+        return strategy != "no"
+    return run.plan.is_due(strategy, run.options.eval_steps, step)
+
+
+def _samples_are_due(run: Run, step: int) -> bool:
+    every = run.options.prompt_every
+    if not run.prompts:
+        return False
+    if step in (0, run.plan.steps):
+        return True
+    return every > 0 and step % every == 0
+
+
+def _log_is_due(run: Run, step: int) -> bool:
+    strategy = run.options.logging_strategy
+    if step == run.plan.steps:
+        return strategy != "no"
+    return run.plan.is_due(strategy, run.options.logging_steps, step)
+
+
+def _next_timed_save(options: SaveOptions) -> float:
+    if not options.save_minutes or options.save_strategy == "no":
+        return math.inf
+    return time.monotonic() + 60 * options.save_minutes
+
+
+def _training_line(run: Run, progress: log.Progress, result: StepResult) -> dict[str, float]:
+    latest = {
+        "learning_rate": result.learning_rate,
+        "epoch": run.plan.epoch(progress.step),
+        "grad_norm": result.grad_norm,
+    }
+    line = progress.line(latest, budget.peak_flops(run.device))
+    peaks = ranks.gather(budget.peak_mib(run.device))
+    return line | {"peak_memory_mib": max(peaks)}
+
+
+def _save_checkpoint(
+    run: Run, optimizer: Optimizer, scaler: GradScaler, progress: log.Progress, record: dict[str, Any]
+) -> None:
+    state = {"progress": asdict(progress), "scaler": scaler.state_dict(), "run": record}
+    moments = checkpoint.optimizer_tensors(optimizer, trained_parameters(run.model))
+    write_model = partial(export.save, run.model, run.blueprint, run.options)
+    checkpoint.save(run.folder, state, moments, write_model, run.options.save_total_limit)
+
+
+def _stop(run: Run, journal: log.Log, step: int, signals: list[int]) -> int:
+    again = f"--output_dir {run.folder}"
+    if run.options.overwrite_output_dir:
+        again += " and no --overwrite_output_dir"
+    journal.say(f"Stopped and saved after step {step}. To resume, run again with {again}")
+
+    # The signal may have reached only one rank. All exit with the status that a shell gives for it.
+    number = max(ranks.gather(signals))[0]
+    return process.KILLED_BY + number
+
+
+def _finish(run: Run, record: dict[str, Any]) -> None:
+    write_model = partial(export.export, run.model, run.blueprint, run.options)
+    output_folder.finish(run.folder, record, write_model)
+    if ranks.rank() == 0 and find_spec("matplotlib"):
+        report.draw([run.folder], run.folder / "curves.png")
+    log.say(f"The model is in {export.model_folder(run.folder, run.options)}")
 
 
 def divergence_error(run: Run, step: int, loss: float, norm: float) -> UserError:
+    shown = 32
     numbers = run.plan.numbers(step)
-    rows = "; ".join(map(run.dataset.place, numbers[:32])) + "; ..." * (len(numbers) > 32)
-    advice = "Lower --learning_rate" + ", or use --precision bf16 or fp32" * (run.options.precision == "fp16")
+    places = [run.dataset.place(number) for number in numbers[:shown]]
+    if len(numbers) > shown:
+        places.append("...")
+
+    advice = "Lower --learning_rate"
+    if run.options.precision == "fp16":
+        advice += ", or use --precision bf16 or fp32"
     problem = f"Step {step + 1} is not finite: the loss is {loss:g} and the gradient norm is {norm:g}"
-    return UserError(f"{problem}. It was not applied or saved. {advice}. Its rows: {rows}")
+    return UserError(f"{problem}. It was not applied or saved. {advice}. Its rows: {'; '.join(places)}")
 
 
-def without_gradients(run: Run, title: str, dataset: data.Dataset, steps: list[Any], *read: Any) -> dict[Any, Any]:
-    """This rank's share of `steps`: for the example numbers of each micro-batch, what `Run.forward` returned."""
-    results = {}
-    with model_utils.evaluating(run.model, run.device), log.bar(title, sum(map(len, steps)), leave=False) as bar:
-        for batches, totals in run.feed(dataset, steps):
-            for batch in batches:
-                results[tuple(batch.numbers)] = run.forward(batch, *read)
-                bar.update(round(totals.examples / len(batches)))
-    return results
+# Before the loop
 
 
-def evaluate(run: Run) -> dict[str, float]:
-    means, pairs = [], run.options.objective != "sft"
-    for dataset in run.held_out:
-        read = losses.objective, dataset.all_totals, run.options
-        results = without_gradients(run, "Evaluating", dataset, dataset.groups(), *read)
-        means.append(sum_over_ranks(sum_over_batches(list(results.values())), run.device))
-    sizes = [len(dataset) if pairs else dataset.all_totals.weight for dataset in run.held_out]
-    line = {f"eval_{name}": float(np.average([mean[name] for mean in means], weights=sizes)) for name in means[0]}
-    line |= {} if pairs else {"perplexity": math.exp(min(line["eval_loss"], 700))}
-    names = [Path(dataset.sources[0].name).name.split(".")[0] for dataset in run.held_out]
-    names = names if len(set(names)) == len(names) else [dataset.sources[0].name for dataset in run.held_out]
-    return line | {f"eval_{name}_loss": mean["loss"] for name, mean in zip(names, means) if len(means) > 1}
+@dataclass(frozen=True)
+class Outcome:
+    options: Options  # with those that were worked out at start-up filled in
+    status: int  # to exit with
+    model: Decoder | None  # None if the run had finished already
 
 
-def sample(run: Run, journal: log.Log, step: int) -> None:
-    tok = run.blueprint.tokenizer
-    stops = model_files.stop_ids(run.blueprint.origin, tok)
-    for result in generate.sample(run.model, run.prompts, stops, tok, run.options):
-        journal.append("samples.jsonl", {"step": step} | result)
-        text = f"{result['prompt']!r} -> {result['sample']!r}"
-        journal.say(f"step {step}, sample: {text}" + ("" if result["stopped"] else " ..."))
+def tune(options: Options, source: StepSource = planned_steps) -> Outcome:
+    """One whole run, from its options to its export."""
+    device, options = hardware.settle(options)
+    log.check_trackers(options.report_to)
+    with process.keeping_freed_memory(device), output_folder.claim(options) as options:
+        run = _prepare(options, device)
+
+        fingerprint = ranks.on_first(lambda: model_files.fingerprint(run.blueprint))
+        config = run.blueprint.origin.config
+        record = checkpoint.record_of(run.options, run.dataset.fingerprint, fingerprint, config)
+        record, resumed = checkpoint.find_resume_point(record, run.options)
+        if record["finished"]:
+            log.say(f"The run in {run.folder} has finished already. --overwrite_output_dir starts again.")
+            return Outcome(run.options, 0, None)
+
+        run = fit_hardware(run, resumed)
+        model_utils.distribute(run.model, run.options, device)
+        model_utils.load(run.model, run.blueprint, options.seed, resumed)
+
+        # Only now, with nothing left to refuse, is anything in the folder changed.
+        record["options"] = asdict(run.options)
+        ranks.on_first(lambda: output_folder.begin(run.folder, record, fresh=options.overwrite_output_dir))
+        status = train(run, record, resumed, source)
+    return Outcome(run.options, status, run.model)
 
 
-def attach_reference(run: Run, record: dict[str, Any], resumed: Path | None) -> float:
-    """Give each pair the starting policy's log-probabilities, and return the seconds that the training pairs took.
+def _prepare(options: Options, device: torch.device) -> Run:
+    """The data, and a model that has no weights yet."""
+    # Everything that can be wrong with the data is found before the weights are fetched.
+    origin = hub.locate(options, weights=False)
+    options = hub.options_for(options, origin)
+    options, tok, dataset, held_out, plan = data.prepare(options, origin)
+    prompts = generate.read_prompts(tok, options, origin)
 
-    A pair is scored in the micro-batch where training first meets it, so in eager mode the first loss is exactly ln 2.
-    """
-    datasets = [run.dataset, *run.held_out]
+    origin = hub.locate(options, weights=not options.from_scratch)
+    markers = corpus.marker_ids(dataset.sources, tok, options, options.add_special_tokens)
+    blueprint = model_files.make_blueprint(origin, tok, options, markers)
+    model = model_utils.build(blueprint, options, device)
+    masks.refuse_unsuited(options.attention, model.config, model.dtype, device)
+    return Run(options, device, blueprint, model, dataset, held_out, plan, prompts)
+
+
+def fit_hardware(run: Run, resumed: Path | None = None) -> Run:
+    """Settle the kernels and the memory options, and say what is about to run."""
+    model = run.model
+    plan = run.plan
+    work = data.first_work(run.dataset, plan, run.options)
+    attention = masks.choose_back_end(run.options.attention, model.config, model.dtype, run.device)
+    compile = _wants_compiling(run, work, resumed) and hardware.compiler_works(run.device)
+    options = replace(run.options, attention=attention, compile=compile)
+    log.say("\n".join(summary.lines(model, run.blueprint, options)))
+
+    # Every back end but flex gives each branch a copy of the keys that it shares.
+    keys_per_token = 1.0
+    if work.tokens and attention != "flex":
+        keys_per_token = work.unshared_tokens / work.tokens
+    longest = max(dataset.longest(options) for dataset in (run.dataset, *run.held_out))
+    options = budget.fit(model, options, run.device, longest, keys_per_token)
+
+    if plan.steps:
+        saves = 0
+        if options.save_strategy == "steps":
+            saves = plan.steps // plan.interval(options.save_steps)
+        elif options.save_strategy == "epoch":
+            saves = len(plan.firsts) - 1
+        dtype = model_writer.export_dtype(run.blueprint, options)
+        budget.check_disk(model, options, saves, dtype.itemsize)
+    if compile:
+        log.say("The blocks and the loss are compiled at their first use, which may take a minute or two.")
+        log.say("Later steps are faster for it. --compile false starts at once.")
+    return replace(run, options=options)
+
+
+def _wants_compiling(run: Run, work: data.Work, resumed: Path | None) -> bool:
+    if run.options.compile is not None:
+        return run.options.compile
+    if resumed:  # compiled code rounds differently, and a resumed run should end where an unbroken one would
+        return checkpoint.options_in(resumed)["compile"]
     if not run.plan.steps:
-        log.warn("With no steps the model is its own reference, so rewards are 0. Compare the log-probabilities.")
+        return False
 
-    def compute() -> dict[str, Tensor]:
-        if resumed:
-            model_utils.load(run.model, run.blueprint, run.options.seed)
-        steps = map(run.plan.numbers, range(min([run.plan.steps, *run.plan.firsts[1:2]])))  # later epochs repeat them
-        started, found = time.monotonic(), {"0": score_pairs(run, run.dataset, list(steps))}
-        found["seconds"] = torch.tensor(time.monotonic() - started)
-        found |= {str(i): score_pairs(run, dataset, dataset.groups()) for i, dataset in enumerate(run.held_out, 1)}
-        if resumed:
-            model_utils.load(run.model, run.blueprint, run.options.seed, resumed)
-        return found
-
-    found = checkpoint.kept_reference(record, run.plan.steps, [dataset.fingerprint for dataset in datasets], compute)
-    for i, dataset in enumerate(datasets):
-        dataset.reference = found[str(i)].numpy()
-    return found["seconds"].item()
+    flops = budget.flops(run.model, work.tokens, work.targets, work.keys_seen)
+    examples = run.plan.epoch(run.plan.steps) * len(run.plan.pool)
+    return hardware.repays_compiling(flops / work.examples * examples, run.device)
 
 
-def score_pairs(run: Run, dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
-    sums = torch.zeros(len(dataset) + 1, 3)  # chosen, rejected, and how often the pair was met; fillers go last
-    log.say(f"Reference pass: {sum(map(len, steps)):,} pairs")
-    results = without_gradients(run, "Reference", dataset, steps, losses.reply_log_probs, run.options)
-    for numbers, logps in results.items():
-        sums[list(numbers)] = torch.nn.functional.pad(logps.cpu(), (0, 1), value=1)
-    sums = ranks.add_up(sums)[:-1]
-    return sums[:, :2] / sums[:, 2:].clamp(min=1)
+def try_longest_example(run: Run, scaler: GradScaler) -> None:
+    """Try the longest example on every rank now, rather than run out of memory hours from now."""
+    # Adam's two moments do not exist yet, so these hold their place.
+    parameters = list(trained_parameters(run.model).values())
+    moments = [torch.empty_like(parameter) for parameter in 2 * parameters]
+
+    number = int(run.dataset.tokens.argmax())
+    [longest] = run.dataset.take([number])
+    longest = replace(longest, reference=data.FILLER.reference)  # the real one comes later
+    batch = data.collate([longest], run.options, run.blueprint.tokenizer.pad_id, run.device)
+    accumulate(run, [batch], run.dataset.totals([longest]), scaler, 0)
+    run.model.zero_grad()
+    del moments
+
+
+# The two ways in
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+    model: Decoder  # in evaluation mode; under torchrun, sharded
+
+
+def fit(**options: Any) -> Result:
+    """Train from Python, with the command line's options and aliases as keywords. `data` may be a list of rows.
+
+    A mistake raises UserError. Running it again with the same `output_dir` resumes, or returns the finished run.
+    """
+    with ranks.together(), process.left_as_found(), torch.enable_grad():
+        outcome = tune(python_api.options_from(options))
+        folder = Path(outcome.options.output_dir)
+        ranks.gather(None)  # the first rank has written everything
+        metrics = python_api.read_metrics(folder)
+        model = outcome.model or _finished_model(outcome.options)
+
+    # The run was stopped and is saved. Its caller, a sweep perhaps, must hear of the signal too.
+    if outcome.status:
+        signal.raise_signal(outcome.status - process.KILLED_BY)
+    return Result(folder, metrics, model.eval())
+
+
+def _finished_model(options: Options) -> Decoder:
+    folder = export.model_folder(Path(options.output_dir), options)
+    plain = Options(model=str(folder))
+    origin = hub.locate(plain, weights=True)
+    tok = tokenizer.load(origin.tokenizer, origin.config, plain)
+    device = hardware.choose_device(options.device, options.tf32)
+    return model_utils.load_frozen(origin, tok, options, device)
+
+
+def main(arguments: list[str] | None = None, source: StepSource = planned_steps) -> int:
+    """Run a command line, by default this process's own, and return the exit status."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+    return tune(parse(arguments), source).status
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""The CUDA tests, then plaintune beside Trainer and peft on random weights. It needs no network and no data.
+"""The CUDA tests, the attention back ends, and plaintune beside its peers. It needs no network and no data.
 
-python bench/gpu.py [--only tests full lora] [--rehearse]
+python bench/gpu.py [--only tests attention short full lora] [--ranks 8] [--out F.jsonl] [--rehearse]
 
---rehearse runs the benchmark's own code on a CPU, with a tiny model.
+The weights are random. The peer is Trainer with peft; with Liger, and unsloth, where they are installed. Each figure
+is appended to --out as it comes, and a part that fails does not stop the rest. --rehearse runs this script's own code
+on a CPU, with a tiny model.
 """
 
 import argparse
@@ -11,6 +13,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,26 +26,47 @@ import torch
 from compare import ROOT, compare
 from tokenizers import Tokenizer, models
 
+import masks
 import model_utils
 from model import Decoder
-from support import budget, families, weights, write_json
+from support import budget, families, first_line, hardware, weights, write_json
 
+Keep = Callable[[dict[str, Any]], None]
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA |= {"max_position_embeddings": 8192, "rope_theta": 5e5, "dtype": "bfloat16", "eos_token_id": 0, "bos_token_id": 0}
-SHAPES: dict[str, dict[str, Any]] = {  # Llama 3.2 1B, and Llama 3.1 8B
+QWEN = {"model_type": "qwen3", "vocab_size": 151936, "num_attention_heads": 16, "head_dim": 128, "rope_theta": 1e6}
+QWEN |= {"tie_word_embeddings": True}
+SHAPES: dict[str, dict[str, Any]] = {  # Qwen3 0.6B, Llama 3.2 1B, and Llama 3.1 8B
+    "short": QWEN | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28},
     "full": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "lora": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-    "tiny": {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 1000},
 }
-OPTIONS: dict[str, dict[str, Any]] = {
-    "full": {"batch_size": 8},
-    "lora": {"batch_size": 2, "lora_rank": 8, "micro_batch_tokens": 4096, "gradient_checkpointing": True},
+TINY = {"hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 1000, "head_dim": 8}
+STEPS, WARM = 8, 3
+# For each workload: its options, with the batch of one rank; plaintune's variants; and the peers' settings.
+WORKLOADS: dict[str, dict[str, Any]] = {
+    "short": {
+        "options": {"batch_size": 64, "lora_rank": 8},
+        "variants": {"not compiled": {"compile": False}},
+        "peers": ["8 grouped", "16 grouped liger", "16 grouped unsloth"],
+    },
+    "full": {"options": {"batch_size": 8}, "variants": {}, "peers": ["2", "2 compiled", "4 liger"]},
+    "lora": {
+        "options": {"batch_size": 4, "lora_rank": 8},
+        "variants": {"checkpointed": {"micro_batch_tokens": 4096, "gradient_checkpointing": True}},
+        "peers": ["1", "1 checkpointed", "1 liger", "1 unsloth"],
+    },
 }
-PEERS = {"full": ["2", "2 compiled"], "lora": ["1 checkpointed"]}
 
 
-def write_run(folder: Path, shape: dict[str, Any], rows: int, length: int, device: torch.device) -> None:
-    """A Llama of random weights, and rows.jsonl, of random ids."""
+def uneven_lengths(count: int, longest: int) -> list[int]:
+    """Like instruction data: with 4,096 as `longest`, the median is 256 tokens and one row in twenty is over 800."""
+    lengths = np.random.default_rng(0).lognormal(np.log(longest / 16), 0.7, count)
+    return lengths.clip(4, longest / 2).astype(int).tolist()
+
+
+def write_run(folder: Path, shape: dict[str, Any], lengths: Sequence[int], device: torch.device) -> None:
+    """A model of random weights, and rows.jsonl, of random ids."""
     raw = LLAMA | shape
     config = families.describe(raw, 4096)
     with model_utils.no_init():
@@ -53,35 +80,124 @@ def write_run(folder: Path, shape: dict[str, Any], rows: int, length: int, devic
     vocab = {"<|endoftext|>": 0} | {f"t{index}": index for index in range(1, config.vocab)}
     Tokenizer(models.WordLevel(vocab, "<|endoftext|>")).save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
-    ids = np.random.default_rng(0).integers(1, config.vocab, (rows, length)).tolist()
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
+    generator = np.random.default_rng(0)
+    rows = [{"input_ids": generator.integers(1, config.vocab, length).tolist()} for length in lengths]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def tests() -> bool:
+    workers = ["-n", "4"] if find_spec("xdist") else []
+    return not subprocess.call([sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py", *workers], cwd=ROOT)
+
+
+def attention(device: torch.device, length: int, keep: Keep) -> bool:
+    """One layer of Qwen3 0.6B's heads, forward and backward, on each back end and three kinds of row."""
+    config = families.describe(LLAMA | SHAPES["short"], length)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    fresh = partial(np.random.default_rng(0).integers, 0, config.vocab)
+    start = fresh(length // 4)
+    rows = {
+        "4 long sequences": [fresh(length) for _ in range(4)],
+        "48 short, uneven ones": [fresh(count) for count in uneven_lengths(48, length)],
+        "48 with a shared start": [np.append(start, fresh(count)) for count in uneven_lengths(48, length)],
+    }
+
+    def milliseconds(name: str, sequences: list[np.ndarray]) -> float:
+        masks.check_back_end(name, config, dtype, device)
+        forest = masks.lay_out(sequences, multiple=masks.row_multiple(name))
+        attend = masks.BACK_ENDS[name](forest, device)
+        shapes = [(len(forest.tokens), n, config.head_size) for n in (config.heads, config.kv_heads, config.kv_heads)]
+        q, k, v = (torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes)
+        for repeats in (2, 10):  # the first few warm up
+            began = time.perf_counter()
+            for _ in range(repeats):
+                with hardware.autocast(dtype, device):
+                    output = attend(q, k, v, config.layers[0])
+                gradients = torch.autograd.grad(output, (q, k, v), q.detach())
+            gradients[0][0, 0, 0].item()  # wait for the device
+        return 1000 * (time.perf_counter() - began) / repeats
+
+    print(f"\n| attention, ms | {' | '.join(masks.BACK_ENDS)} |\n|{'---|' * (1 + len(masks.BACK_ENDS))}")
+    passed = True
+    for title, sequences in rows.items():
+        cells = []
+        for name in masks.BACK_ENDS:
+            try:
+                need = masks.obstacle(name, config, dtype, device)
+                cells.append("does not apply" if need else f"{milliseconds(name, sequences):.2f}")
+            except Exception as error:
+                cells.append(f"failed: {first_line(error)}")
+                passed = False
+            keep({"workload": "attention", "run": name, "rows": title, "milliseconds": cells[-1]})
+        print(f"| {title} | {' | '.join(cells)} |", flush=True)
+    return passed
+
+
+def is_available(setting: str, device: torch.device, ranks: int) -> bool:
+    if "unsloth" in setting:
+        return bool(find_spec("unsloth")) and device.type == "cuda" and ranks == 1
+    if "liger" in setting:
+        return bool(find_spec("liger_kernel")) and device.type == "cuda"
+    return device.type == "cuda" or "compiled" not in setting
+
+
+def workload(name: str, device: torch.device, length: int, ranks: int, keep: Keep) -> bool:
+    chosen, is_real = WORKLOADS[name], device.type == "cuda"
+    batch = chosen["options"]["batch_size"] * ranks
+    lengths = uneven_lengths(batch * STEPS, length) if name == "short" else [length] * batch * STEPS
+    peers = [setting for setting in chosen["peers"] if is_available(setting, device, ranks)]
+    for setting in chosen["peers"]:
+        if setting not in peers:
+            print(f"{name}: the peer '{setting}' is not installed, or does not run here", file=sys.stderr)
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_run(Path(folder), SHAPES[name] | ({} if is_real else TINY), lengths, device)
+        torch.cuda.empty_cache()
+        options = {"model": folder, "data": f"{folder}/rows.jsonl", "max_steps": STEPS, "learning_rate": 2e-5}
+        options |= {"device": device.type, "precision": "bf16" if is_real else "fp32", "show": 0}
+        options |= chosen["options"] | {"batch_size": batch, "compile": is_real}  # as a long run does by itself
+        job = {"options": options, "warm": WARM, "plain_trainer": True, "ranks": ranks}
+        return compare(name, job, peers, budget.peak_flops(device) * ranks, chosen["variants"], keep)
 
 
 def main() -> None:
+    names = ["tests", "attention", *WORKLOADS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", nargs="+", default=["tests", *OPTIONS], choices=["tests", *OPTIONS])
+    parser.add_argument("--only", nargs="+", default=names, choices=names)
+    parser.add_argument("--ranks", type=int, default=1, help="plaintune then shards, and the peers use DDP")
+    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "runs"), "gpu.jsonl"))
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
-    if not arguments.rehearse and not torch.cuda.is_available():
-        sys.exit("There is no CUDA device. --rehearse tries this script on a CPU.")
-    device, length = (torch.device("cpu"), 64) if arguments.rehearse else (torch.device("cuda"), 4096)
-    pytest = [sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py", *(["-n", "4"] if find_spec("xdist") else [])]
-    tests = subprocess.Popen(pytest, cwd=ROOT) if "tests" in arguments.only and device.type == "cuda" else None
-    with tempfile.TemporaryDirectory() as root:
-        folders = {name: Path(root, name) for name in OPTIONS if name in arguments.only}
-        for name, folder in folders.items():  # while the tests run
-            folder.mkdir()
-            write_run(folder, SHAPES["tiny" if arguments.rehearse else name], 64, length, device)
-        torch.cuda.empty_cache()
-        status = tests.wait() if tests else 0
-        # Trainer would spread over every GPU that it sees, and multiply its batch.
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        for name, folder in folders.items():
-            options = {"model": str(folder), "data": f"{folder}/rows.jsonl", "max_steps": 8, "learning_rate": 2e-5}
-            options |= {"device": device.type, "precision": "fp32" if arguments.rehearse else "bf16", "show": 0}
-            job = {"options": options | OPTIONS[name], "warm": 3, "plain_trainer": True}
-            compare(name, job, PEERS[name][: 1 if arguments.rehearse else None], budget.peak_flops(device))
-    sys.exit(status)
+    if arguments.ranks < 1 or (not arguments.rehearse and torch.cuda.device_count() < arguments.ranks):
+        count = torch.cuda.device_count()
+        sys.exit(f"--ranks is {arguments.ranks}, and there are {count} CUDA devices. --rehearse tries this on a CPU.")
+    device, length = (torch.device("cpu"), 128) if arguments.rehearse else (torch.device("cuda"), 4096)
+    about = {"device": "cpu" if arguments.rehearse else torch.cuda.get_device_name(), "torch": torch.__version__}
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+
+    def keep(figures: dict[str, Any]) -> None:
+        with arguments.out.open("a") as file:
+            file.write(json.dumps(about | {"ranks": arguments.ranks} | figures) + "\n")
+
+    parts = {"tests": tests, "attention": partial(attention, device, length, keep)}
+    parts |= {name: partial(workload, name, device, length, arguments.ranks, keep) for name in WORKLOADS}
+    failed = []
+    for name in arguments.only:
+        environment = os.environ.copy()
+        if name in WORKLOADS:  # Trainer would spread over every GPU that it sees, and multiply its batch
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(arguments.ranks))))
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[: arguments.ranks])
+        try:
+            passed = parts[name]()
+        except Exception:
+            traceback.print_exc()
+            passed = False
+        os.environ.clear()
+        os.environ.update(environment)
+        keep({"workload": name, "passed": passed})
+        failed += [] if passed else [name]
+    print(f"\nThe figures are in {arguments.out}")
+    sys.exit(f"These parts had a failure: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,6 @@ class Outcome(NamedTuple):
 
 def trace(journal: Path) -> None:
     """In each rank: write several files for each checkpoint. The first rank also notes what it is doing."""
-    import train
     from support import checkpoint, output_folder, weights
 
     weights.FILE_BYTES = 40_000
@@ -81,7 +80,7 @@ def trace(journal: Path) -> None:
 
     if os.environ.get("RANK", "0") == "0":
         note("start-up")
-        train.accumulate = partial(noted, train.accumulate, "step", "step")
+        tiny.WATCHERS.append(lambda run, step: note("step"))
         checkpoint.save = partial(noted, checkpoint.save, "save", "step")
         output_folder.finish = partial(noted, output_folder.finish, "export", "exit")
 

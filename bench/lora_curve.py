@@ -1,6 +1,10 @@
-"""LoRA's loss curve beside peft with Trainer, from one initial adapter, with and without their cast to float.
+"""LoRA's loss curve beside peft with Trainer, in each precision, with and without the cast of the output to float.
 
-python bench/lora_curve.py [--steps 500] [--precision fp32|bf16] [--sides ours peft peft+cast]
+python bench/lora_curve.py [--steps 60] [--precision fp32 bf16 fp16] [--sides ours peft peft+cast] [--emulate]
+
+All sides start from one adapter. `peft+cast` is what Trainer does under --bf16: accelerate wraps the model's forward
+in autocast, and casts its output to float. `peft` has the same autocast, and no cast. --emulate is for a CPU that has
+no half-precision matmul of its own, where torch's stand-in is tens of times slower than this script's.
 """
 
 import argparse
@@ -8,73 +12,128 @@ import json
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
 HERE = Path(__file__).resolve().parent
 MODEL, ROWS = "HuggingFaceTB/SmolLM2-135M", HERE / "alpaca20.jsonl"
+SIDES = ["ours", "peft", "peft+cast"]
 sys.path.insert(0, str(HERE.parent))
+
+import train  # noqa: E402
+from support import budget, process, weights  # noqa: E402
+
+
+class HalfMatmuls(TorchDispatchMode):
+    """As the hardware does them: the products are exact, their sum is in fp32, and the result is rounded once."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), settings: Any = None) -> Any:
+        is_matmul = function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+        if not is_matmul or arguments[0].dtype == torch.float32:
+            return function(*arguments, **settings or {})
+        return function(*(x.float() for x in arguments), **settings or {}).to(arguments[0].dtype)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def peer(side: str, folder: Path, recipe: dict[str, Any], precision: str) -> None:
+def write_start(folder: Path) -> None:
     import peft
-    import torch
     import transformers
-
-    from support.budget import peak_mib
 
     transformers.set_seed(0)
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    if side == "start":
-        config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-        return peft.get_peft_model(base, config).save_pretrained(folder / side)
+    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    peft.get_peft_model(base, config).save_pretrained(folder / "start")
+    data = ["--model", folder / "start", "--data", ROWS, "--dump", folder / "dump.jsonl"]
+    subprocess.run([sys.executable, HERE.parent / "data.py", *data], check=True)
+
+
+def ours(folder: Path, out: Path, recipe: dict[str, Any], precision: str) -> None:
+    process.keep_freed_memory = lambda: None  # the peers' peaks are with malloc's own settings, so ours is too
+    settings = {"batch_size": 2, "shuffle": False, "save_strategy": "no", "merge": False, "compile": False}
+    train.fit(model=folder / "start", data=ROWS, output_dir=out, precision=precision, **settings, **recipe)
+
+
+def peer(folder: Path, out: Path, recipe: dict[str, Any], precision: str, casts: bool) -> None:
+    import peft
+    import transformers
+    from accelerate.utils import convert_outputs_to_fp32
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = peft.PeftModel.from_pretrained(base, folder / "start", is_trainable=True)
-    if side == "peft+cast":
-        base.lm_head.register_forward_hook(lambda module, inputs, logits: logits.float())
     tok = transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
     rows = [{key: line[key] for key in ("input_ids", "labels")} for line in read_lines(folder / "dump.jsonl")]
-    settings = {"per_device_train_batch_size": 2, "save_strategy": "no", "report_to": [], "bf16": precision == "bf16"}
-    arguments = transformers.TrainingArguments(
-        folder / side, use_cpu=not torch.cuda.is_available(), **settings, **recipe
-    )
+    is_trainers_own = casts and precision == "bf16"
+    settings = {"per_device_train_batch_size": 2, "save_strategy": "no", "report_to": [], "bf16": is_trainers_own}
+    arguments = transformers.TrainingArguments(out, use_cpu=not torch.cuda.is_available(), **settings, **recipe)
     trainer = transformers.Trainer(model, arguments, transformers.DataCollatorForSeq2Seq(tok), rows)
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(rows)
+
+    # Trainer has no setting for autocast without the cast, nor for fp16 on a CPU. So these are accelerate's steps.
+    if precision != "fp32" and not is_trainers_own:
+        model.forward = torch.autocast(model.device.type, weights.DTYPES[precision])(model.forward)
+        if casts:
+            model.forward = convert_outputs_to_fp32(model.forward)
+    if precision == "fp16":
+        scale_the_loss(trainer, 1024.0)
+
     trainer.train()
-    lines = [line | {"peak_memory_mib": peak_mib(model.device)} for line in trainer.state.log_history]
-    (folder / side / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    lines = [line | {"peak_memory_mib": budget.peak_mib(model.device)} for line in trainer.state.log_history]
+    (out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def scale_the_loss(trainer: Any, scale: float) -> None:
+    """A fixed scale, in place of GradScaler's."""
+    backward = trainer.accelerator.backward
+    trainer.accelerator.backward = lambda loss, **settings: backward(loss * scale, **settings)
+    for parameter in trainer.model.parameters():
+        if parameter.requires_grad:
+            parameter.register_hook(lambda gradient: gradient / scale)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
-    parser.add_argument("--sides", nargs="+", default=["ours", "peft", "peft+cast"])
-    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)  # each side has a process, and so a peak, of its own
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--learning_rate", type=float, default=5e-4)
+    parser.add_argument("--precision", nargs="+", default=["fp32", "bf16", "fp16"], choices=weights.DTYPES)
+    parser.add_argument("--sides", nargs="+", default=SIDES, choices=SIDES)
+    parser.add_argument("--emulate", action="store_true")
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)  # each curve has a process, and a peak, of its own
     options = parser.parse_args()
-    recipe = {"max_steps": options.steps, "learning_rate": 1e-4, "logging_steps": max(options.steps // 10, 1)}
-    if options.peer:
-        return peer(options.peer[0], Path(options.peer[1]), recipe, options.precision)
-    curves = {}
-    with tempfile.TemporaryDirectory() as folder:
-        data = ["--model", f"{folder}/start", "--data", str(ROWS)]
-        ours = [*data, f"--output_dir={folder}/ours", "--batch_size=2", "--shuffle=false", "--save_strategy=no"]
-        ours += [f"--precision={options.precision}", "--merge=false", *(f"--{k}={v}" for k, v in recipe.items())]
-        commands = {side: [__file__, *sys.argv[1:], "--peer", side, folder] for side in ("start", "peft", "peft+cast")}
-        commands["dump"] = [str(HERE.parent / "data.py"), *data, "--dump", f"{folder}/dump.jsonl"]
-        commands["ours"] = [str(HERE.parent / "train.py"), *ours]
-        for side in ("start", "dump", *options.sides):
-            subprocess.run([sys.executable, *commands[side]], check=True, stdout=sys.stderr)
-        for side in options.sides:
-            curves[side] = [line for line in read_lines(Path(folder, side, "metrics.jsonl")) if "loss" in line]
-    print(f"| step | {' | '.join(curves)} |\n|{'---|' * (len(curves) + 1)}")
-    for lines in zip(*curves.values()):
-        print(f"| {lines[0]['step']} |", " | ".join(f"{line['loss']:.4f}" for line in lines), "|")
-    print("| peak MiB |", " | ".join(f"{lines[-1]['peak_memory_mib']:,.0f}" for lines in curves.values()), "|")
+    recipe = {"max_steps": options.steps, "learning_rate": options.learning_rate}
+    recipe["logging_steps"] = max(options.steps // 6, 1)
+
+    if options.one:
+        side, precision, folder = *options.one[:2], Path(options.one[2])
+        out = folder / f"{side}, {precision}"
+        with HalfMatmuls() if options.emulate and precision != "fp32" else nullcontext():
+            if side == "ours":
+                return ours(folder, out, recipe, precision)
+            return peer(folder, out, recipe, precision, casts=side == "peft+cast")
+
+    with tempfile.TemporaryDirectory() as name:
+        subprocess.run([sys.executable, __file__, "--start", name], check=True, stdout=sys.stderr)
+        header = ""
+        for precision in options.precision:
+            for side in options.sides:
+                if (side, precision) == ("peft+cast", "fp32"):  # there it does nothing
+                    continue
+                command = [sys.executable, __file__, *sys.argv[1:], "--one", side, precision, name]
+                subprocess.run(command, check=True, stdout=sys.stderr)
+                lines = read_lines(Path(name, f"{side}, {precision}", "metrics.jsonl"))
+                lines = [line for line in lines if "loss" in line]
+                if not header:
+                    header = " | ".join(f"step {line['step']}" for line in lines)
+                    print(f"| | {header} | peak MiB |\n|{'---|' * (len(lines) + 2)}")
+                cells = " | ".join(f"{line['loss']:.4f}" for line in lines)
+                print(f"| {precision}, {side} | {cells} | {lines[-1]['peak_memory_mib']:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    write_start(Path(sys.argv[2])) if sys.argv[1:2] == ["--start"] else main()

@@ -37,7 +37,7 @@ def one_rank() -> None:
 
 def random_run(folder: Path, shape: dict[str, int], rows: int, length: int) -> dict[str, Any]:
     """Write a model and rows of random ids, and return the options that train on them."""
-    write_run(folder, shape, rows, length, torch.device("cpu"))
+    write_run(folder, shape, [length] * rows, torch.device("cpu"))
     options = {"model": folder, "data": folder / "rows.jsonl", "max_seq_length": length, "max_steps": 3}
     return options | {"device": "cpu", "precision": "fp32", "output_dir": folder / "out", "cache_dir": folder}
 
@@ -80,7 +80,7 @@ def calculate() -> None:
     print("| model | training | checkpointing | 8 GPUs | 16 | 32 | 64 |\n|---|---|---|---|---|---|---|")
     for name, shape in (("8B", SHAPES["lora"]), ("70B", LARGE)):
         config = families.describe(LLAMA | shape, 4096)
-        matrices = [f"blocks.{x.index}.{m}" for x in config.layers for m in model_files.MATRICES if m in config.names]
+        matrices = [f"blocks.{x.index}.{m}" for x in config.layers for m in families.MATRICES if m in config.names]
         for rank, checkpointing in ((0, False), (0, True), (8, True)):
             blueprint = model_files.Blueprint(None, None, config, {}, matrices * bool(rank), [], {}, 2.0)  # type: ignore[arg-type]
             options = Options(precision="bf16", lora_rank=rank)

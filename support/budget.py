@@ -1,22 +1,32 @@
 """What a run needs, by formula: memory, disk and FLOPs. Sizes are never found by trial, which would hang ranks."""
 
-import ctypes
 import os
 import resource
 import shutil
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from support import UserError, log, ranks, weights
-from support.options import Options
+from support import UserError, _released_names, log, ranks, weights
+from support.families import Config
+from support.options import HardwareOptions, Options
+
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
 
 MIB = 2**20
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}  # dense bf16
+
+_FP32 = 4  # bytes
+_TRAINED = 4 * _FP32  # a trained parameter has its value, its gradient and Adam's two moments
+_CHECKPOINTED = 3 * _FP32  # a checkpoint leaves out the gradient
+_USABLE = 0.92  # the share of free memory that a run plans on; the rest is for what the formula misses
 
 
 class Sizes(NamedTuple):
@@ -24,127 +34,221 @@ class Sizes(NamedTuple):
     frozen: int
 
 
-def sizes(parameters: Any) -> Sizes:
-    counts = [(parameter.numel(), parameter.requires_grad) for parameter in parameters]
-    return Sizes(sum(n for n, trained in counts if trained), sum(n for n, trained in counts if not trained))
+def sizes(parameters: Iterable[Tensor]) -> Sizes:
+    trained = frozen = 0
+    for parameter in parameters:
+        if parameter.requires_grad:
+            trained += parameter.numel()
+        else:
+            frozen += parameter.numel()
+    return Sizes(trained, frozen)
+
+
+# Memory
 
 
 def chunk_size(vocab: int, device: torch.device) -> int:
     """Targets whose logits are held at once. Each chunk passes over the whole head, so very few would be slow."""
-    return max((2**28 if device.type == "cuda" else 2**24) // vocab, 128)
+    logits = 2**28 if device.type == "cuda" else 2**24
+    return max(logits // vocab, 128)
 
 
-def bytes_needed(model: Any, options: Options, device: torch.device, tokens: int, sharded: bool) -> tuple[float, float]:
-    """Bytes on one rank for a micro-batch of `tokens`: at the peak, and for the weights and the optimizer alone."""
-    config, byte, shards = model.config, model.dtype.itemsize, options.shard_size or 1
-    (trained, frozen), block = sizes(model.parameters()), sizes(model.blocks[0].parameters())
-    root = Sizes(trained - block.trained * len(model.blocks), frozen - block.frozen * len(model.blocks))
-    head, chunk = model.head or model.embed, min(chunk_size(config.vocab, device), tokens)
-    state = (16 * trained + byte * frozen) / shards  # weights, gradients and Adam's moments
-    # A chunk of logits comes with its fp32 copy, log-softmax and gradient; the head's gradient with a running sum.
-    working = chunk * config.vocab * (12 + byte) + sizes(head.parameters()).trained * (4 + byte)
-    if sharded:  # the root stays gathered; a block is gathered while the next arrives; gradients are reduced in fp32
-        working += byte * (2 * sum(root) + 3 * sum(block)) + (4 + byte) * (root.trained + block.trained)
-    elif byte < 4:  # autocast's copies are kept for the backward pass
-        working += byte * (root.trained + block.trained if options.gradient_checkpointing else trained)
-    attention = config.head_size * (config.heads + config.kv_heads)
-    gated = "gate" in config.names or "gate_up" in config.names
-    norms = sum(name in config.names for name in ("attn_norm", "attn_post_norm", "mlp_norm", "mlp_post_norm"))
-    normed = norms * config.width + attention * ("q_norm" in config.names)
-    layer = byte * (2 * config.width + normed + 3 * attention + config.mlp_width * (1 + gated))
+class Needed(NamedTuple):
+    peak: float
+    state: float  # the weights, their gradients and the optimizer
+
+
+def bytes_needed(
+    model: Any,
+    options: HardwareOptions,
+    device: torch.device,
+    tokens: int,
+    sharded: bool,
+    keys_per_token: float = 1.0,  # above 1 where branches copy the keys of a shared prefix
+) -> Needed:
+    """On one rank, for a micro-batch of `tokens`."""
+    config = model.config
+    byte = model.dtype.itemsize
+    shards = options.shard_size or 1
+    trained, frozen = sizes(model.parameters())
+    state = (_TRAINED * trained + byte * frozen) / shards
+
+    # A chunk of logits comes with its fp32 copy, log-softmax and gradient. The head's gradient is summed in fp32.
+    head = sizes((model.head or model.embed).parameters())
+    chunk = min(chunk_size(config.vocab, device), tokens)
+    working = chunk * config.vocab * (3 * _FP32 + byte) + head.trained * _FP32
+
+    block = max((sizes(block.parameters()) for block in model.blocks), key=sum)
+    root = sizes(parameter for name, parameter in model.named_parameters() if not name.startswith("blocks."))
+    if sharded:
+        # The root stays gathered, and a block is gathered while the next arrives. Gradients are reduced in fp32.
+        working += byte * (2 * sum(root) + 3 * sum(block))
+        working += (_FP32 + byte) * (root.trained + block.trained)
+    elif byte < _FP32:
+        # Autocast's copies of the weights are kept for the backward pass.
+        copied = root.trained + block.trained if options.gradient_checkpointing else trained
+        working += byte * copied
+
+    layer = byte * _kept_by_a_layer(config, keys_per_token)
     kept = byte * config.width if options.gradient_checkpointing else layer
-    # At a save there are no gradients or activations, but a file's worth of whole tensors.
-    saving = state - 4 * trained / shards + min(weights.FILE_BYTES, 4 * trained + byte * frozen) * 1.25
     per_token = len(model.blocks) * kept + 3 * layer  # the layer in hand also has temporaries and gradients
-    return max(state + working + tokens * per_token, saving), state
+    in_a_step = state + working + tokens * per_token
+
+    # At a save there are no gradients or activations, but a file's worth of whole tensors, and some to spare.
+    file = min(weights.FILE_BYTES, _FP32 * trained + byte * frozen)
+    at_a_save = state - _FP32 * trained / shards + 1.25 * file
+    return Needed(max(in_a_step, at_a_save), state)
 
 
-def keep_freed_memory() -> None:
-    """Do for a CPU what torch's allocator does for a GPU. Else each step takes its activations' page faults anew."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-1, -1)  # glibc's M_TRIM_THRESHOLD: never shrink the heap
-        mallopt(-4, 0)  # M_MMAP_MAX: large blocks come from the heap too
+def _kept_by_a_layer(config: Config, keys_per_token: float) -> float:
+    """Numbers that the backward pass needs of each token: the inputs and outputs of the matmuls and the norms."""
+    queries = config.head_size * config.heads
+    keys = config.head_size * config.kv_heads
+    kept = 2 * config.width + 3 * (queries + keys)
+    for norm in ("attn_norm", "attn_post_norm", "mlp_norm", "mlp_post_norm"):
+        if norm in config.names:
+            kept += config.width
+    if "q_norm" in config.names:
+        kept += queries + keys
+
+    is_gated = "gate" in config.names or "gate_up" in config.names
+    kept += 2 * config.mlp_width if is_gated else config.mlp_width
+    copies = keys_per_token - 1
+    return kept + copies * 2 * keys  # of keys and of values
 
 
 def free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        # To the driver, what torch's allocator holds for later is in use.
+        free, _ = torch.cuda.mem_get_info(device)
+        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return free + held
+
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError, IndexError):
-        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-        group = Path("/sys/fs/cgroup")  # a container's or a job's limit; its page cache can be reclaimed
-        used = int((group / "memory.stat").read_text().split("anon ")[1].split()[0])
-        free = min(free, int((group / "memory.max").read_text()) - used)
+    with suppress(OSError, ValueError, IndexError):  # these files are Linux's
+        free = 1024 * _number_after("MemAvailable:", "/proc/meminfo")
+        # A container or a job may have a limit of its own. Its page cache can be reclaimed, so it does not count.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - _number_after("anon ", "/sys/fs/cgroup/memory.stat"))
     return free / ranks.per_node()
+
+
+def _number_after(label: str, path: str) -> int:
+    rest = Path(path).read_text().split(label)[1]
+    return int(rest.split()[0])
 
 
 def peak_mib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / MIB
-    with suppress(OSError, IndexError):  # getrusage would count the parent's peak too
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (MIB if sys.platform == "darwin" else 1024)
+    with suppress(OSError, IndexError):  # on Linux, getrusage would count the parent's peak too
+        return _number_after("VmHWM:", "/proc/self/status") / 1024
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / MIB
 
 
-def fit(model: Any, options: Options, device: torch.device, longest: int) -> Options:
+def fit(model: Any, options: Options, device: torch.device, longest: int, keys_per_token: float = 1.0) -> Options:
     """Choose the micro-batch size and activation checkpointing. `longest` is the longest example, in tokens."""
+    free = _USABLE * min(ranks.gather(free_bytes(device)))
+    sharded = torch.distributed.is_initialized()
+
+    # A micro-batch is no longer than a rank's share of a step, and no shorter than an example.
     step = options.batch_tokens or longest * (options.batch_size or 1)
-    free, sharded = 0.92 * min(ranks.gather(free_bytes(device))), torch.distributed.is_initialized()
-    largest = 16384 if device.type == "cuda" else 2048  # past these, a longer row is no faster
-    limits = [options.micro_batch_tokens] if options.micro_batch_tokens else [largest >> i for i in range(7)]
-    modes = [False, True] if options.gradient_checkpointing is None else [options.gradient_checkpointing]
-    choices = [replace(options, gradient_checkpointing=on, micro_batch_tokens=n) for on in modes for n in limits]
-    # Recomputing costs a third more, and rows much shorter than an eighth of the largest cost more than that.
-    for choice in sorted(choices, key=lambda choice: (choice.micro_batch_tokens or 0) < largest // 8):
-        tokens = max(min(choice.micro_batch_tokens or 0, step // ranks.size() + longest), longest)
-        peak, state = bytes_needed(model, choice, device, tokens, sharded)
+    share = step // ranks.size() + longest
+    for checkpointing, limit in _memory_choices(options.gradient_checkpointing, options.micro_batch_tokens, device):
+        choice = replace(options, gradient_checkpointing=checkpointing, micro_batch_tokens=limit)
+        tokens = max(min(limit, share), longest)
+        peak, state = bytes_needed(model, choice, device, tokens, sharded, keys_per_token)
         if peak <= free:
             break
     else:
         advice = "Use more ranks, a larger --shard_size, LoRA, or a lower --max_seq_length or --micro_batch_tokens."
-        sizes = f"about {peak / MIB:,.0f} MiB on each rank, and {free / MIB:,.0f} MiB are usable"
-        raise UserError(f"This run does not fit in memory: it needs {sizes}. {advice}")
+        amounts = f"about {peak / MIB:,.0f} MiB on each rank, and {free / MIB:,.0f} MiB are usable"
+        raise UserError(f"This run does not fit in memory: it needs {amounts}. {advice}")
+
+    # On a CPU, the peak that is logged includes Python and torch themselves.
     held = 0 if device.type == "cuda" else peak_mib(device)
     log.say(
         f"Memory: about {held + peak / MIB:,.0f} MiB on each rank ({state / MIB:,.0f} for weights"
-        f" and optimizer), of {held + free / MIB:,.0f} usable; micro-batches of up to {choice.micro_batch_tokens:,}"
-        f" tokens; activation checkpointing {'on' if choice.gradient_checkpointing else 'off'}"
+        f" and optimizer), of {held + free / MIB:,.0f} usable; micro-batches of up to {limit:,}"
+        f" tokens; activation checkpointing {'on' if checkpointing else 'off'}"
     )
     return choice
 
 
+def _memory_choices(checkpointing: bool | None, limit: int | None, device: torch.device) -> list[tuple[bool, int]]:
+    """Pairs of activation checkpointing and a micro-batch's tokens, the fastest first. None is free to choose."""
+    largest = 16384 if device.type == "cuda" else 2048  # past these, a longer row is no faster
+    limits = [limit] if limit else [largest // 2**halvings for halvings in range(7)]
+    modes = [False, True] if checkpointing is None else [checkpointing]
+
+    # Recomputing costs a third more, and rows under an eighth of the largest cost more than that.
+    long = [(mode, tokens) for mode in modes for tokens in limits if tokens >= largest // 8]
+    short = [(mode, tokens) for mode in modes for tokens in limits if tokens < largest // 8]
+    return long + short
+
+
+# Disk
+
+
 def check_disk(model: Any, options: Options, saves: int, export_bytes: int) -> None:
-    """`saves` is how many checkpoints are planned. One more than the limit exists while the newest is written."""
-    (trained, frozen), folder = sizes(model.parameters()), Path(options.output_dir)
+    """`saves` is how many checkpoints are planned, and `export_bytes` the size of one exported number."""
+    folder = Path(options.output_dir)
+    trained, frozen = sizes(model.parameters())
+    one = _CHECKPOINTED * trained
     kept = min(saves, options.save_total_limit or saves)
-    export = export_bytes * (trained + frozen) * (options.merge or not options.lora_rank)
-    needed = 12 * trained * kept + max(export, 12 * trained * (saves > kept))
-    ours = ranks.on_first(lambda: sum(path.stat().st_size for path in folder.rglob("*.safetensors")))
-    free = ranks.on_first(lambda: shutil.disk_usage(folder).free) + ours
-    each = f"{12 * trained / MIB:,.0f} a checkpoint"
+
+    # One checkpoint more than the limit exists while the newest is written. It is gone before the export.
+    extra = one if saves > kept else 0
+    if options.merge or not options.lora_rank:
+        extra = max(extra, export_bytes * (trained + frozen))
+    needed = one * kept + extra
+
+    def room() -> int:
+        ours = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+        return shutil.disk_usage(folder).free + ours
+
+    free = ranks.on_first(room)
+    each = f"{one / MIB:,.0f} a checkpoint"
     log.say(f"Disk: about {needed / MIB:,.0f} MiB in {folder} ({each}), of {free / MIB:,.0f} free")
     if needed > free:
         raise UserError(f"{folder} has too little room. Free some, choose another disk, or lower --save_total_limit.")
-    if options.save_minutes and options.save_strategy != "no" and needed + 12 * trained > free:
+    if options.save_minutes and options.save_strategy != "no" and needed + one > free:
         log.warn(f"If the run lasts over --save_minutes ({options.save_minutes:g}), that checkpoint may not fit.")
+
+
+# FLOPs
 
 
 def flops(model: Any, tokens: int, targets: int, keys_seen: int) -> float:
     """Of the matmuls in one forward and backward pass. Recomputation does not count."""
-    config, block = model.config, dict(model.blocks[0].named_parameters())
+    config = model.config
+    in_blocks = tokens * _flops_of_a_token(model.blocks.parameters())
+    in_head = targets * _flops_of_a_token((model.head or model.embed).parameters())
 
-    def cost(parameters: Any) -> int:
-        trained, frozen = sizes(parameter for parameter in parameters if parameter.ndim == 2)
-        return 6 * trained + 4 * frozen
+    # Attention has two matmuls forward and four backward, of two FLOPs for each number of each key seen.
+    in_attention = len(model.blocks) * 12 * config.heads * config.head_size * keys_seen
 
-    late = cost(block[name] for name in block if name.split(".")[0] not in ("qkv", "q", "k", "v"))
-    layer = cost(block.values()) * tokens + 12 * config.heads * config.head_size * keys_seen
-    head = cost((model.head or model.embed).parameters())
-    return len(model.blocks) * layer - late * (tokens - targets) + head * targets  # the last block ends at the targets
+    # After its attention, the last block runs only at the targets.
+    late = []
+    for name, parameter in model.blocks[-1].named_parameters():
+        if name.partition(".")[0] not in ("qkv", "q", "k", "v"):
+            late.append(parameter)
+    saved = (tokens - targets) * _flops_of_a_token(late)
+    return in_blocks + in_head + in_attention - saved
+
+
+def _flops_of_a_token(parameters: Iterable[Tensor]) -> int:
+    """A weight costs 2 forward, 2 for its input's gradient, and 2 for its own if it is trained."""
+    trained, frozen = sizes(parameter for parameter in parameters if parameter.ndim == 2)
+    return 6 * trained + 4 * frozen
 
 
 def peak_flops(device: torch.device) -> float:
     """Of all ranks together; 0 where it is not known."""
-    name = f" {torch.cuda.get_device_name(device)} ".replace("-", " ") if device.type == "cuda" else ""
-    return next((1e12 * rate * ranks.size() for model, rate in PEAK_TFLOPS.items() if f" {model} " in name), 0.0)
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device).replace("-", " ")
+        for model, teraflops in PEAK_TFLOPS.items():
+            if f" {model} " in f" {name} ":
+                return 1e12 * teraflops * ranks.size()
+    return 0.0

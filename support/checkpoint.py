@@ -8,7 +8,7 @@ from dataclasses import asdict, fields
 from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ from support.options import RECIPE, DataOptions, FolderOptions, ModelOptions, Op
 from support.output_folder import FORMAT_VERSION, Record, Writer
 from support.weights import Tensors
 
-__getattr__ = _released_names(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
 
 State = dict[str, Any]  # what a checkpoint's state.json holds
 
@@ -171,6 +172,11 @@ def find_resume_point(record: Record, options: FolderOptions) -> tuple[Record, P
         for path in output_folder.checkpoints(folder, after=state["progress"]["step"]):
             set_aside(path, "undone", f"comes after {named}")
     return record, source
+
+
+def options_in(path: Path) -> dict[str, Any]:
+    """Those of the run that wrote a checkpoint, with the ones that it worked out filled in."""
+    return read_json(path / "state.json")["run"]["options"]
 
 
 def _newest_whole(folder: Path) -> Path | None:

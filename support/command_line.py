@@ -81,13 +81,13 @@ _RIVALS = {
     "val_size": ("eval_data",),
     "warmup_ratio": ("warmup_steps",),
 }
-HEADINGS = {
+HEADINGS: dict[str, list[type]] = {
     "Model": [groups.ModelOptions, groups.TokenOptions],
     "Data": [groups.DataOptions, groups.EncodingOptions],
     "Recipe": [groups.LossOptions, groups.PlanOptions, groups.OptimizerOptions, groups.SeedOption],
     "LoRA": [groups.LoraOptions],
-    "Precision, hardware and memory": [groups.BuildOptions, groups.HardwareOptions, groups.LayoutOptions],
-    "Output": [groups.FolderOptions, groups.LogOptions, groups.SaveOptions],
+    "Precision and hardware": [groups.BuildOptions, groups.HardwareOptions, groups.CompileOption, groups.LayoutOptions],
+    "Output": [groups.FolderOptions, groups.LogOptions, groups.SaveOptions, groups.ExportOptions],
     "Sampling": [groups.PromptOptions, groups.SamplingOptions],
     "Inspecting": [groups.InspectOptions, Options],
 }

@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from support import UserError, _released_names, rotary
 from support.rotary import Rope, Settings
 
-__getattr__ = _released_names(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,15 @@ one, the run goes on without that gain.
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from support import UserError, first_line, ranks
+from support import UserError, first_line, log, ranks
+from support.options import Options
 
 # What a device gets through in a second while it trains, roughly. Only --compile auto uses these, so they are round.
 _FLOPS_OF_A_GPU = 2e14
@@ -22,6 +24,24 @@ _FLOPS_OF_A_CORE = 5e10
 _SECONDS_THAT_REPAY_COMPILING = 600
 # Rows of the head's gradient that are made at a time, where a product cannot be added in place.
 _ROWS_AT_A_TIME = 4096
+
+
+class Settled(NamedTuple):
+    device: torch.device
+    options: Options
+
+
+def settle(options: Options) -> Settled:
+    """This rank's device, and the options with --device, --precision and --shard_size filled in."""
+    device = choose_device(options.device, options.tf32)
+    precision = options.precision
+    if precision == "auto":
+        precision = best_precision(device)
+
+    shard_size = options.shard_size or ranks.per_node()
+    if ranks.size() % shard_size:
+        raise UserError(f"--shard_size is {shard_size}, which does not divide the {ranks.size()} ranks.")
+    return Settled(device, replace(options, device=device.type, precision=precision, shard_size=shard_size))
 
 
 def choose_device(wanted: str, tf32: bool) -> torch.device:
@@ -92,18 +112,42 @@ def repays_compiling(flops: float, device: torch.device) -> bool:
     return flops / sum(ranks.gather(rate)) > _SECONDS_THAT_REPAY_COMPILING
 
 
+def compiler_works(device: torch.device) -> bool:
+    """It needs a C compiler, and on a GPU a recent one. Every rank must call it."""
+    ones = torch.ones(8, device=device)
+    fault = fault_in(lambda: torch.compile(lambda x: x * 2 + 1, fullgraph=True)(ones))
+    if fault:
+        log.warn(f"torch.compile fails here ({fault}), so nothing is compiled.")
+    return not fault
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One whole graph for all lengths: the first dimension of each input is marked as varying."""
+    """One whole graph for all lengths. If the compiler cannot make one, the function runs as it is, with a warning."""
     _tune_the_compiler()
-    graph = torch.compile(function, fullgraph=True)
+    current = torch.compile(function, fullgraph=True)
 
     def call(*inputs: Any) -> Any:
+        nonlocal current
+        # The first dimension of each input varies. Unmarked, a function is compiled once more, for its second length.
         for tensor in _tensors_in(inputs):
-            with suppress(AttributeError):  # unmarked, a function is compiled once more, for its second length
+            with suppress(AttributeError):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return graph(*inputs)
+        try:
+            return current(*inputs)
+        except Exception as error:
+            is_the_compilers = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+            if not is_the_compilers:
+                raise
+            _warn_once(f"{function.__name__} cannot be compiled ({first_line(error)}), so it runs as it is.")
+        current = function
+        return current(*inputs)
 
     return call
+
+
+@cache
+def _warn_once(text: str) -> None:
+    log.warn(text)
 
 
 def _tensors_in(values: tuple[Any, ...]) -> Iterator[Tensor]:

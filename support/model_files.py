@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,7 +18,8 @@ from support.options import Options
 from support.tokenizer import Tokenizer
 from support.weights import ROWS, Stored, Tensors
 
-__getattr__ = _released_names(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
 
 _NAMES_SHOWN = 3  # of tensors, in an error
 _TOKENS_SHOWN = 20  # in a note

@@ -7,11 +7,11 @@ import torch
 
 from support import families, ranks, read_json, rotary, weights, write_json
 from support.model_files import Blueprint, stop_ids
-from support.options import SaveOptions
+from support.options import ExportOptions
 from support.weights import Make, Tensors
 
 
-def export_dtype(blueprint: Blueprint, options: SaveOptions) -> torch.dtype:
+def export_dtype(blueprint: Blueprint, options: ExportOptions) -> torch.dtype:
     """By default the source's. That is read from a matrix that every family has, or from scratch from the config."""
     if options.save_dtype != "auto":
         return weights.DTYPES[options.save_dtype]

@@ -15,11 +15,12 @@ import os
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from support import _released_names
 
-__getattr__ = _released_names(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
 
 
 def opt(
@@ -68,6 +69,11 @@ class SeedOption:
 
 
 @dataclass(frozen=True)
+class CompileOption:
+    compile: bool | None = opt(None, "compile the blocks and the loss; by default where the run will repay the wait")
+
+
+@dataclass(frozen=True)
 class EncodingOptions:
     max_seq_length: int | None = encoding(
         None,
@@ -110,7 +116,7 @@ class DataOptions(EncodingOptions, SeedOption):
 
 
 @dataclass(frozen=True)
-class LossOptions:
+class LossOptions(CompileOption):
     objective: str | None = recipe(
         None,
         "the loss: sft, dpo, ipo, orpo, simpo, or one added to losses.py; by default dpo for pairs, else sft",
@@ -179,9 +185,8 @@ class LayoutOptions:
 
 
 @dataclass(frozen=True)
-class HardwareOptions:
+class HardwareOptions(CompileOption):
     device: str = opt("auto", "where to compute", choices="auto cuda mps cpu")
-    compile: bool | None = opt(None, "compile the blocks and the loss; by default where the run will repay the wait")
     tf32: bool = opt(False, "allow TF32 in fp32 matmuls on CUDA")
     gradient_checkpointing: bool | None = opt(None, "recompute activations; by default where needed to fit")
     shard_size: int | None = opt(None, "ranks that share one copy of the model; by default a node's. 1 is DDP", low=1)
@@ -204,11 +209,15 @@ class LogOptions:
 
 
 @dataclass(frozen=True)
-class SaveOptions(LoraOptions):
+class SaveOptions:
     save_strategy: str = opt("steps", "when to save a checkpoint", choices="steps epoch no")
     save_steps: float = opt(500.0, "steps between checkpoints; below 1, a share of the run", low=1e-9)
     save_minutes: float = opt(30.0, "also save after this long; 0 does not")
     save_total_limit: int = opt(2, "checkpoints to keep; 0 keeps all")
+
+
+@dataclass(frozen=True)
+class ExportOptions(LoraOptions, SeedOption):
     save_dtype: str = opt("auto", "the export's type; by default the source's", choices="auto bf16 fp16 fp32")
     merge: bool = opt(True, "after LoRA, export the merged model beside adapter/")
 
@@ -223,7 +232,7 @@ class PromptOptions:
 
 
 @dataclass(frozen=True)
-class SamplingOptions(SeedOption):
+class SamplingOptions(SeedOption, CompileOption):
     prompt_tokens: int = opt(64, "the longest sample", "max_new_tokens", low=1)
     prompt_samples: int = opt(1, "samples for each prompt", low=1)
     temperature: float = opt(0.0, "0 is greedy")
@@ -253,6 +262,7 @@ class Options(
     FolderOptions,
     LogOptions,
     SaveOptions,
+    ExportOptions,
     PromptOptions,
     SamplingOptions,
     InspectOptions,

@@ -94,7 +94,15 @@ def _default_folder() -> Path:
     job = os.environ.get("SLURM_JOB_ID")
     if job:  # a requeued job keeps its id, and so resumes
         return Path("runs", f"job-{job}")
-    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+
+    # One process may start several runs in a second.
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    folder = Path("runs", name)
+    number = 1
+    while folder.exists():
+        number += 1
+        folder = Path("runs", f"{name}-{number}")
+    return folder
 
 
 def _inputs_of(options: Options) -> list[str]:

@@ -1,26 +1,31 @@
 """The processes of a job: joining them, agreeing among them, and ending all of them with one message."""
 
-import contextlib
+import atexit
 import errno
 import os
 import re
-import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from support import UserError
+from support import UserError, _released_names
+
+if not TYPE_CHECKING:
+    __getattr__ = _released_names(__name__)
 
 T = TypeVar("T")
 OUT_OF_MEMORY = """Out of memory. Lower --micro_batch_tokens or --max_seq_length, or use --gradient_checkpointing, \
 --lora_rank or more ranks. Checkpoints are untouched, and the same command with new memory options resumes."""
 DISK_FULL = "Earlier checkpoints are whole. Free some space or lower --save_total_limit, and run the command again."
-patient = None  # the group for `gather`, which may wait for hours while one rank prepares data
+
+patient: Any = None  # the group for `gather`, which may wait for hours while one rank prepares data
+_world: Any = None  # the default group that `patient` was made in
 
 
 def rank() -> int:
@@ -35,52 +40,109 @@ def per_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", size()))
 
 
+# Agreeing. Every rank must call each of these, in the same order.
+
+
+class _Failure(NamedTuple):
+    """What a rank that has met a mistake sends to `gather`, in place of a value."""
+
+    error: Exception
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank. It travels over gloo, which waits as long as it takes."""
     values = [value] * size()
     if size() > 1:
         dist.all_gather_object(values, value, patient)
+
+    for received in values:
+        if isinstance(received, _Failure):
+            received.error.is_shared = True  # type: ignore[attr-defined]
+            raise received.error
     return values
 
 
 def on_first(function: Callable[[], T]) -> T:
     """Wait for all ranks, run `function` on the first, and give all of them its result."""
     gather(None)
-    return gather(function() if rank() == 0 else None)[0]  # type: ignore[return-value]
+    result = function() if rank() == 0 else None
+    return gather(result)[0]  # type: ignore[return-value]
 
 
 def add_up(tensor: torch.Tensor) -> torch.Tensor:
+    """In place."""
     if size() > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
-def catch_signals() -> list[int]:
-    """From now on a request to stop is only noted, in the list returned. A second Ctrl-C stops at once."""
-    caught: list[int] = []
+def sum_over_ranks(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
+    """Of tensors or plain numbers, with one exchange and one wait for the device."""
+    values = []
+    for value in figures.values():
+        if not isinstance(value, torch.Tensor):
+            value = torch.full((), float(value), device=device)
+        values.append(value)
+    sums = add_up(torch.stack(values))
+    return dict(zip(figures, sums.tolist()))
 
-    def note(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in caught and not dist.is_initialized():  # torchrun repeats signals
-            raise KeyboardInterrupt
-        caught.append(number)
 
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-        signal.signal(number, note)
-    return caught
+# Joining and leaving
+
+
+def _join() -> dist.Store | None:
+    """Under torchrun, join the other ranks, unless that is done. Returns the job's store, if this call made it."""
+    global patient, _world
+    store = None
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ and not dist.is_initialized():
+        shared, index, count = next(dist.rendezvous("env://"))
+        # A restarted job has the same store, with the last attempt's keys still in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        store = dist.PrefixStore(f"plaintune{attempt}", shared)
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        dist.init_process_group(
+            backend="cpu:gloo,cuda:nccl" if has_nccl else "gloo",
+            store=store,
+            rank=index,
+            world_size=count,
+            # Gloo notices a dead rank at once, but NCCL may learn of one only from its time-out.
+            timeout=timedelta(minutes=30),
+        )
+
+    if dist.is_initialized() and _world is not dist.group.WORLD:
+        patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        _world = dist.group.WORLD
+    return store
+
+
+def _leave() -> None:
+    global patient, _world
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    patient = None
+    _world = None
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """For a run inside a program that goes on afterwards. A mistake on any rank is raised on all of them."""
+    if _join() is not None:
+        atexit.register(_leave)  # not sooner: a sharded model needs the group, and so does the next run
+    try:
+        yield
+        gather(None)
+    except (UserError, OSError) as error:
+        # The other ranks are waiting in some `gather`, or have met the same mistake and come here too.
+        if size() > 1 and not hasattr(error, "is_shared"):
+            gather(_Failure(error))
+        raise
 
 
 def launch(main: Callable[[], int | None]) -> NoReturn:
     """Run a script, alone or under torchrun. A user's mistake is printed once, and the exit status is 2."""
-    global patient
     store = None
     try:
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            store, index, count = next(dist.rendezvous("env://"))
-            store = dist.PrefixStore(f"plaintune{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
-            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-            # Gloo notices a dead rank at once, but NCCL may learn of one only from its time-out.
-            dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=timedelta(minutes=30))
-            patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        store = _join()
         status = main() or 0
         gather(None)
     except KeyboardInterrupt:
@@ -89,34 +151,50 @@ def launch(main: Callable[[], int | None]) -> NoReturn:
         os._exit(141)
     except Exception as error:
         fail(error, store)
-    if dist.is_initialized():
-        dist.destroy_process_group()
-        patient = None
+    _leave()
     sys.exit(status)
 
 
-def fail(error: Exception, store: Any) -> NoReturn:
+def _message_for(error: Exception) -> str:
+    """What to tell the user, or "" if the error is a fault of the code's, and needs its traceback."""
+    # The allocators of the CPU and of MPS have no exception of their own.
     refused = isinstance(error, RuntimeError) and re.search("(t allocate|not enough|out of) memory", str(error))
-    memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(refused)
-    advice = f". {DISK_FULL}" if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-    expected, first = memory or isinstance(error, UserError | OSError), True
+    if refused or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return f"error: {OUT_OF_MEMORY}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"error: {error}. {DISK_FULL}"
+    if isinstance(error, UserError | OSError):
+        return f"error: {error}"
+    return ""
+
+
+def fail(error: Exception, store: Any) -> NoReturn:
+    """The ranks count their errors in the store, which needs no one else to take part, and the first one prints."""
+    message = _message_for(error)
+    is_first = True
     if store is not None:
-        with contextlib.suppress(RuntimeError):  # the store goes with the node that serves it
-            earlier = store.add("errors", int(expected)) - int(expected)
-            first = earlier == 0  # else this is the same mistake, or the broken connection that followed it
-            if not first:
-                store.wait(["printed"], timedelta(seconds=10))  # torchrun kills all ranks as soon as one exits
-    if first and not expected:
+        with suppress(RuntimeError):  # the store goes with the node that serves it
+            mine = 1 if message else 0
+            is_first = store.add("errors", mine) == mine
+            # Else this is the same mistake, or the broken connection that followed it. Wait for the message, since
+            # torchrun kills all ranks as soon as one exits.
+            if not is_first:
+                store.wait(["printed"], timedelta(seconds=10))
+
+    if is_first and not message:
         raise error
     sys.stdout.flush()
-    if first:
-        print(f"error: {OUT_OF_MEMORY if memory else error}{advice}", file=sys.stderr, flush=True)
+    if is_first:
+        print(message, file=sys.stderr, flush=True)
     if store is None:
         sys.exit(2)
-    with contextlib.suppress(RuntimeError):
+
+    with suppress(RuntimeError):
         store.set("printed", "")
         if store.add("leaving", 1) == size():
             store.set("all leaving", "")
-        for _ in range(30):  # the store may live in this process, and the others need it to know not to print
-            time.sleep(0 if rank() or store.check(["all leaving"]) else 0.1)
+        # The store may live in the first rank, and the others need it to know not to print.
+        deadline = time.monotonic() + 3
+        while rank() == 0 and time.monotonic() < deadline and not store.check(["all leaving"]):
+            time.sleep(0.1)
     os._exit(2)  # an orderly exit would wait for ranks that are inside a collective

@@ -182,7 +182,7 @@ def load(folder: Path, config: dict[str, Any], options: TokenOptions) -> Tokeniz
     named["pad_token"] = options.pad or named.get("pad_token", usual_pad)
 
     template = read_template(folder, settings, options.chat_template)
-    kept = {key: settings[key] for key in ("model_max_length", "padding_side") if key in settings}
+    kept: dict[str, Any] = {key: settings[key] for key in ("model_max_length", "padding_side") if key in settings}
     tok = Tokenizer(backend, named, template, kept, options.reuse_reserved_tokens, spec=spec)
     if (folder / "tokenizer.model").is_file():
         tok.pieces = (folder / "tokenizer.model").read_bytes()

@@ -5,7 +5,6 @@ import torch
 from hypothesis import settings
 
 import tiny
-from support import budget
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,7 +14,6 @@ settings.load_profile("seeded")
 def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"], os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("cache")), HF_HOME
     torch.set_num_threads(1)
-    budget.keep_freed_memory = lambda: None  # else a worker holds its peak to the end; the scripts' processes call it
 
 
 HF_HOME = os.environ.get("HF_HOME") or os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface")

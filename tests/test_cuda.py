@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import masks
-import model_utils
 import tiny
-from support import families
+from support import budget, families, hardware
 from tiny import logged, train, weights_in
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -20,6 +19,8 @@ RECIPE = {
     "logging_steps": 1,
     "val_size": 2,
 }
+CUDA = torch.device("cuda")
+FAST = {"device": "cuda", "precision": "bf16", "compile": True}
 EAGER = {"device": "cuda", "compile": False, "attention": "portable"}
 
 
@@ -32,16 +33,34 @@ def on_cpu(tmp_path_factory, rows):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "settings"),
+    ("name", "dtype", "settings"),
     [
-        (torch.bfloat16, {"model_type": "llama", "head_dim": 128}),
-        (torch.float16, {"model_type": "gemma2", "head_dim": 64, "sliding_window": 70, "num_hidden_layers": 1}),
+        ("varlen", torch.bfloat16, {"model_type": "llama", "head_dim": 128}),
+        ("varlen", torch.float16, {"model_type": "mistral", "head_dim": 64, "sliding_window": 70}),
+        ("varlen", torch.bfloat16, {"model_type": "gemma3_text", "head_dim": 256, "sliding_window": 70}),
+        ("flex", torch.bfloat16, {"model_type": "llama", "head_dim": 128}),
+        ("flex", torch.float16, {"model_type": "gemma2", "head_dim": 64, "sliding_window": 70, "num_hidden_layers": 1}),
     ],
 )
-def test_flex_equals_the_portable_back_end(dtype, settings):
-    raw = tiny.SMALL | {"vocab_size": 99, "num_key_value_heads": 2} | settings
-    with model_utils.autocast(dtype, torch.device("cuda")):
-        masks.check_flex(families.describe(raw, 512), dtype, torch.device("cuda"))  # raises where they differ
+def test_a_back_end_equals_the_portable_one(name, dtype, settings):
+    config = families.describe(tiny.SMALL | {"vocab_size": 99, "num_key_value_heads": 2} | settings, 512)
+    if need := masks.obstacle(name, config, dtype, CUDA):
+        pytest.skip(f"it needs {need}")
+    assert masks.choose_back_end(name, config, dtype, CUDA) == name
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_products_are_summed_in_fp32(dtype):
+    a, b = torch.randn(2, 64, 5000, device=CUDA).to(dtype)
+    total = torch.full((5000, 5000), 1000.0, device=CUDA)  # in bf16 the sum would move in steps of 4
+    hardware.add_product(total, a.T, b)
+    torch.testing.assert_close(total, 1000 + a.T.float() @ b.float(), atol=0.2, rtol=0)
+
+
+def test_memory_that_the_allocator_holds_counts_as_free():
+    held = torch.empty(2**30, dtype=torch.uint8, device=CUDA)
+    del held
+    assert budget.free_bytes(CUDA) >= torch.cuda.mem_get_info(CUDA)[0] + 2**29
 
 
 @pytest.mark.parametrize(
@@ -49,20 +68,22 @@ def test_flex_equals_the_portable_back_end(dtype, settings):
     [
         (EAGER, 1e-4),
         (EAGER | {"precision": "fp16", "ranks": 1}, 0.01),
-        ({"device": "cuda", "precision": "bf16", "ranks": min(torch.cuda.device_count(), 2)}, 0.03),
-        ({"device": "cuda", "precision": "bf16", "gradient_checkpointing": True}, 0.03),
+        (FAST | {"compile": False}, 0.03),
+        (FAST | {"ranks": min(torch.cuda.device_count(), 2)}, 0.03),
+        (FAST | {"gradient_checkpointing": True}, 0.03),
+        (FAST | {"attention": "flex"}, 0.03),
     ],
-    ids=["fp32", "fp16 under FSDP", "bf16, flex and compiled, under FSDP", "the same, checkpointed and alone"],
+    ids=["fp32", "fp16 under FSDP", "a short run's defaults", "compiled under FSDP", "checkpointed", "flex"],
 )
 def test_training_follows_the_cpu(tmp_path, on_cpu, settings, tolerance):
     common, wanted = on_cpu
     output = train(output_dir=tmp_path, **common, **settings).output
-    assert "fails here" not in output
+    assert "fails here" not in output and "cannot be compiled" not in output
     for key in ("loss", "eval_loss"):
         assert logged(tmp_path, key) == pytest.approx(logged(wanted, key), abs=tolerance)
 
 
-@pytest.mark.parametrize("kernels", [EAGER, {"device": "cuda"}], ids=["eager", "flex and compiled"])
+@pytest.mark.parametrize("kernels", [EAGER, FAST], ids=["eager", "compiled"])
 def test_lora_dpo_samples_and_resumes_over_nccl(tmp_path, on_cpu, pairs, kernels):
     (tmp_path / "prompts.txt").write_text("one\nanother one\n")
     common = on_cpu[0] | kernels | {"data": pairs, "lora_rank": 4, "add_special_tokens": "<x>", "precision": "bf16"}

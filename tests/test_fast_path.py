@@ -16,7 +16,7 @@ import losses
 import model_utils
 import tiny
 import train
-from support.formats import Sequence
+from support.encoding import Sequence
 
 
 def step_of(model, blueprint, options, lengths, device="cpu", sides=1):
@@ -35,9 +35,9 @@ def step_of(model, blueprint, options, lengths, device="cpu", sides=1):
     ("family", "settings"),
     [("llama", {}), ("gpt2", {"lora_rank": 2, "gradient_checkpointing": True, "precision": "bf16"})],
 )
-def test_fifty_steps_of_varied_lengths_compile_a_few_whole_graphs(tmp_path, monkeypatch, family, settings):
+def test_fifty_steps_of_varied_lengths_compile_a_few_whole_graphs(tmp_path, monkeypatch, capsys, family, settings):
     counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", partial(compile, backend=counter))  # fullgraph makes a break an error
+    monkeypatch.setattr(torch, "compile", partial(compile, backend=counter))
     torch._dynamo.reset()
     losses.compiled_cross_entropy.cache_clear()
     tiny.make_model(tmp_path, family, num_hidden_layers=3)
@@ -49,6 +49,7 @@ def test_fifty_steps_of_varied_lengths_compile_a_few_whole_graphs(tmp_path, monk
             torch.testing.assert_close(*([p.grad for p in one[0].parameters()] for one in (compiled, eager)))
             warm = counter.frame_count
     losses.compiled_cross_entropy.cache_clear()
+    assert "cannot be compiled" not in capsys.readouterr().err  # which is what a graph break would come to
     assert 3 <= warm == counter.frame_count <= 5  # under LoRA the first block has halves of its own
 
 
@@ -59,7 +60,8 @@ def trace_only():
 def test_compiled_checkpointed_and_sharded_blocks_train_as_eager_ones_do(tmp_path, llama, rows):
     recipe = {"model": llama, "data": rows, "batch_size": 5, "learning_rate": 1e-3, "logging_steps": 1, "val_size": 1}
     fast = {"compile": True, "gradient_checkpointing": True, "ranks": 2, "before": trace_only}
-    assert "attention, compiled" in tiny.train(output_dir=tmp_path / "fast", **recipe, **fast).output
+    output = tiny.train(output_dir=tmp_path / "fast", **recipe, **fast).output
+    assert "attention, compiled" in output and "cannot be compiled" not in output
     tiny.train(output_dir=tmp_path / "plain", **recipe)
     for key in ("loss", "grad_norm", "eval_loss"):
         assert tiny.logged(tmp_path / "fast", key) == pytest.approx(tiny.logged(tmp_path / "plain", key), rel=1e-4)

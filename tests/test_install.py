@@ -63,7 +63,7 @@ def test_the_package_holds_the_product_and_the_demo_under_one_name(site):
     package = site / "plaintune"
     files = {path.relative_to(package).as_posix() for path in package.rglob("*.*") if path.suffix != ".pyc"}
     wanted = {path.relative_to(ROOT).as_posix() for path in TOP + SUPPORT}
-    assert files == wanted | {"__main__.py", "examples/demo.jsonl", "examples/demo_prompts.jsonl"}
+    assert files == wanted | {"__init__.py", "__main__.py", "examples/demo.jsonl", "examples/demo_prompts.jsonl"}
 
 
 def test_the_commands_work_beside_a_users_own_data_py(site, crowded, llama, rows):
@@ -80,10 +80,36 @@ def test_the_commands_work_beside_a_users_own_data_py(site, crowded, llama, rows
     assert all(command in plaintune() for command in COMMANDS)
 
 
-def test_a_copy_of_the_scripts_trains(tmp_path, llama, rows):
+SWEEP = """
+import sys
+import data, plaintune, plaintune.train
+import model
+
+assert plaintune.fit is plaintune.train.fit
+rows = [{"prompt": "red", "completion": " green"}]
+assert plaintune.fit(model=sys.argv[1], data=rows, lora_rank=2, device="cpu").metrics[0]["step"] == 1
+try:
+    plaintune.fit(model=sys.argv[1], data="absent.jsonl")
+except plaintune.UserError as error:
+    print("refused:", error)
+assert plaintune.model_utils.autocast is plaintune.support.hardware.autocast  # a released name
+assert data.mine and model.mine and not {"train", "support", "masks", "legacy"} & sys.modules.keys()
+"""
+
+
+def test_fit_works_beside_a_users_own_modules(site, crowded, llama):
+    for name in ("data.py", "model.py"):
+        (crowded / name).write_text("mine = True")
+    assert "refused: " in call(sys.executable, "-c", SWEEP, llama, cwd=crowded, PYTHONPATH=site)
+
+
+def test_a_copy_of_the_scripts_trains_without_legacy_py(tmp_path, llama, rows):
     copy_scripts(tmp_path)
-    options = tiny.flags({"model": llama, "data": rows, "max_steps": 1, "output_dir": "out", "device": "cpu"})
-    call(sys.executable, "train.py", *options, cwd=tmp_path)
+    (tmp_path / "legacy.py").write_text("raise SystemExit('legacy.py was loaded')")  # an editable install has one too
+    options = {"model": llama, "data": rows, "max_steps": 1, "val_size": 1, "save_steps": 1, "device": "cpu"}
+    call(sys.executable, "train.py", *tiny.flags(options | {"lora_rank": 2, "output_dir": "lora"}), cwd=tmp_path)
+    (tmp_path / "legacy.py").unlink()
+    call(sys.executable, "train.py", *tiny.flags(options | {"output_dir": "out"}), cwd=tmp_path)
     assert tiny.weights_in(tmp_path / "out")
 
 
@@ -111,4 +137,10 @@ def test_the_product_imports_only_the_base_install():
 
 def test_support_never_imports_from_the_top():
     for path in SUPPORT:
-        assert not imports(path) & {module.stem for module in TOP}, path
+        allowed = {"legacy"} if path.name == "__init__.py" else set()  # only when a released name is asked for
+        assert imports(path) & {module.stem for module in TOP} <= allowed, path
+
+
+def test_the_private_names_of_torch_are_in_one_file():
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]")
+    assert [path.name for path in TOP + SUPPORT if private.search(path.read_text())] == ["hardware.py"]

@@ -1,18 +1,20 @@
-"""The forest and both back ends against a dense mask, and the chunked head against whole logits."""
+"""The forest and the back ends against a dense mask, and the chunked head against whole logits."""
 
+import re
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import losses
 import masks
-import model_utils
 import tiny
-from support import budget
+import train
+from support import budget, families
 from support.families import Layer
 
 CPU = torch.device("cpu")
@@ -110,22 +112,127 @@ def test_flex_forward_equals_the_portable_back_end(monkeypatch):
         )
 
 
-def test_the_self_check_refuses_a_wrong_flex(monkeypatch, llama):
-    config = tiny.loaded(llama)[0].config
-    chain = lambda forest, device: masks.portable(masks.lay_out([np.arange(len(forest.tokens))]), device)  # noqa: E731
-    monkeypatch.setattr(masks, "flex", masks.portable)
-    masks.check_flex(config, torch.float32, CPU)
-    monkeypatch.setattr(masks, "flex", chain)
+@pytest.fixture
+def flash_on_the_cpu():
+    """FlashAttention's two kernels as its documentation describes them, so that torch's own varlen_attn runs here."""
+
+    def flash(q, k, v, query_edges, key_edges, most_queries, most_keys, scale, window_size_left, window_size_right):
+        assert query_edges.dtype == key_edges.dtype == torch.int32 and window_size_right == 0
+        assert (query_edges[0], key_edges[0], query_edges[-1], key_edges[-1]) == (0, 0, len(q), len(k))
+        assert query_edges.diff().max() <= most_queries > 1 and key_edges.diff().max() <= most_keys
+        assert all(x.stride(-1) == 1 for x in (q, k, v))
+        seen = torch.zeros(len(q), len(k), dtype=torch.bool)
+        for (q0, q1), (k0, k1) in zip(pairwise(query_edges.tolist()), pairwise(key_edges.tolist()), strict=True):
+            back = torch.arange(k1 - (q1 - q0), k1)[:, None] - torch.arange(k0, k1)  # the last query meets the last key
+            seen[q0:q1, k0:k1] = (back >= 0) & ((back <= window_size_left) | (window_size_left < 0))
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        chances = (torch.einsum("qhs,khs->hqk", q, k) * scale).masked_fill(~seen, -torch.inf).softmax(-1)
+        return chances, k, v
+
+    def window(settings):
+        return [settings[name] for name in ("scale", "window_size_left", "window_size_right")]
+
+    def forward(q, k, v, *more, **settings):
+        chances, _, v = flash(q, k, v, *more[:4], *window(settings))
+        return torch.einsum("hqk,khs->qhs", chances, v).contiguous(), *(torch.empty(0) for _ in range(4))
+
+    def backward(slope, q, k, v, out, lse, *more, **settings):
+        chances, keys, values = flash(q, k, v, *more[:4], *window(settings))
+        for_scores = torch.einsum("qhs,khs->hqk", slope, values) - (slope * out).sum(-1).T[..., None]
+        for_scores = chances * for_scores * settings["scale"]
+        for_k, for_v = torch.einsum("hqk,qhs->khs", for_scores, q), torch.einsum("hqk,qhs->khs", chances, slope)
+        ungrouped = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (for_k, for_v))
+        return torch.einsum("hqk,khs->qhs", for_scores, keys).contiguous(), *ungrouped
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield
+
+
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(sequences=sequence_lists(20), window=st.sampled_from([0, 1, 6]), padded=st.booleans())
+def test_the_varlen_back_end_equals_a_dense_mask(flash_on_the_cpu, sequences, window, padded):
+    forest = masks.lay_out(sequences, row=max(map(len, sequences)) * padded)
+    q, k, v = (torch.randn(len(forest.tokens), heads, 8).requires_grad_() for heads in (4, 2, 2))
+    scores = torch.einsum("qhs,khs->hqk", q, k.repeat_interleave(2, 1)) * 0.3
+    chances = scores.masked_fill(~torch.from_numpy(dense(forest, window)), -torch.inf).softmax(-1)
+    wanted = torch.einsum("hqk,khs->qhs", chances, v.repeat_interleave(2, 1))
+    got = masks.varlen(forest, CPU)(q, k, v, Layer(0, window, 0.3, 0.0, None))
+    real = np.unique(np.concatenate(forest.paths))  # nothing reads a pad's output
+    results = [(out[real], *torch.autograd.grad(out[real], (q, k, v), q.detach()[real])) for out in (got, wanted)]
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)
+    assert got.isfinite().all()
+
+
+@pytest.mark.parametrize(("family", "more"), [("mistral", {"sliding_window": 9}), ("gpt_neox", {}), ("phi3", {})])
+def test_a_run_on_varlen_equals_one_on_the_portable_back_end(
+    tmp_path, monkeypatch, capsys, flash_on_the_cpu, pairs, family, more
+):
+    monkeypatch.setattr(masks, "obstacle", lambda *arguments: "")
+    recipe = {"model": tiny.make_model(tmp_path / "model", family, **more), "data": pairs, "val_size": 2, "lr": 1e-3}
+    recipe |= {"batch_size": 3, "logging_steps": 1, "precision": "fp32", "device": "cpu", "adam_epsilon": 1e-5}
+    for attention in ("auto", "portable"):
+        train.fit(output_dir=tmp_path / attention, attention=attention, **recipe)
+    assert "varlen attention" in capsys.readouterr().out
+    torch.testing.assert_close(*(tiny.weights_in(tmp_path / name) for name in ("auto", "portable")), atol=1e-5, rtol=0)
+
+
+def chain(forest, device):
+    """A wrong back end, in which sequences see each other."""
+    return masks.portable(masks.lay_out([np.arange(len(forest.tokens))]), device)
+
+
+def windowless(forest, device):
+    return lambda q, k, v, layer: masks.portable(forest, device)(q, k, v, replace(layer, window=0))
+
+
+@pytest.mark.parametrize("wrong", [chain, windowless])
+def test_the_self_check_refuses_a_wrong_back_end(monkeypatch, wrong):
+    config = families.describe(tiny.SMALL | {"model_type": "mistral", "vocab_size": 9, "sliding_window": 300}, 512)
+    monkeypatch.setitem(masks.BACK_ENDS, "flex", masks.portable)
+    masks.check_back_end("flex", config, torch.float32, CPU)
+    monkeypatch.setitem(masks.BACK_ENDS, "flex", wrong)
     with pytest.raises(ValueError, match="its results differ"):
-        masks.check_flex(config, torch.float32, CPU)
+        masks.check_back_end("flex", config, torch.float32, CPU)
 
 
-@pytest.mark.parametrize(("flex", "chosen"), [(masks.portable, "flex"), (None, "portable")])
-def test_a_broken_flex_gives_way_to_the_portable_back_end(monkeypatch, capsys, llama, flex, chosen):
-    model, _, options = tiny.loaded(llama)
-    monkeypatch.setattr(masks, "flex", flex)
-    assert model_utils.with_working_kernels(replace(options, attention="flex"), model, CPU).attention == chosen
-    assert ("Flex attention fails here" in capsys.readouterr().err) == (chosen == "portable")
+@pytest.mark.parametrize(
+    ("wanted", "broken", "chosen"),
+    [
+        ("auto", [], "varlen"),
+        ("auto", ["varlen"], "flex"),
+        ("auto", ["varlen", "flex"], "portable"),
+        ("flex", [], "flex"),
+        ("varlen", ["varlen"], "portable"),
+    ],
+)
+def test_a_broken_back_end_gives_way_to_the_next(monkeypatch, capsys, llama, wanted, broken, chosen):
+    monkeypatch.setattr(masks, "obstacle", lambda *arguments: "")
+    for name in ("varlen", "flex"):
+        monkeypatch.setitem(masks.BACK_ENDS, name, chain if name in broken else masks.portable)
+    assert masks.choose_back_end(wanted, tiny.loaded(llama)[0].config, torch.float32, CPU) == chosen
+    assert re.findall(r"(\w+) attention fails here", capsys.readouterr().err.lower()) == broken
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "config", "need"),
+    [
+        ((8, 0), torch.bfloat16, {"head_dim": 256}, ""),
+        ((9, 0), torch.float16, {"model_type": "mistral"}, ""),
+        ((7, 5), torch.float16, {}, "Ampere"),
+        ((9, 0), torch.float32, {}, "bf16 or fp16"),
+        ((9, 0), torch.bfloat16, {"head_dim": 264}, "head size"),
+        ((9, 0), torch.bfloat16, {"head_dim": 100}, "head size"),
+        ((9, 0), torch.bfloat16, {"model_type": "gemma2"}, "soft-cap"),
+    ],
+)
+def test_where_varlen_applies(monkeypatch, capability, dtype, config, need):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    config = families.describe(tiny.SMALL | {"model_type": "llama", "vocab_size": 9} | config, 64)
+    found = masks.obstacle("varlen", config, dtype, torch.device("cuda"))
+    assert need in found and bool(found) == bool(need)
+    assert not masks.obstacle("flex", config, dtype, torch.device("cuda"))
 
 
 def test_changing_one_sequence_does_not_move_another(llama):

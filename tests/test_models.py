@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import export
 import model_utils
 import tiny
 from model import Decoder, rope_angles
@@ -79,7 +80,7 @@ def test_logits_gradients_and_export(tmp_path, case):
     torch.testing.assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients, atol=1e-4, rtol=1e-4)
 
     (export := tmp_path / "export").mkdir()
-    model_utils.export(ours, blueprint, options, export)
+    export.export(ours, blueprint, options, export)
     assert tiny.weights_in(export).keys() == tiny.weights_in(source).keys()
     torch.testing.assert_close(their_logits(tiny.oracle(export)), wanted, atol=0, rtol=0)
     edit_config(export, drop=("rope_parameters", "dtype"))  # what transformers 4 reads, and writes
@@ -124,7 +125,7 @@ def test_real_models(tmp_path, name):
         for one in (ours, theirs)
     )
     assert our_error**0.5 < 2 * their_error**0.5
-    model_utils.export(ours, blueprint, options, tmp_path)
+    export.export(ours, blueprint, options, tmp_path)
     torch.testing.assert_close(their_logits(tiny.oracle(tmp_path), sequences), wanted, atol=0, rtol=0)
     (tmp_path / "model.safetensors").unlink()
 
@@ -251,7 +252,7 @@ def test_the_export_keeps_the_sources_type_and_can_be_sharded(tmp_path, monkeypa
     monkeypatch.setattr(weights, "FILE_BYTES", 20_000)
     for kind, dtype in (("auto", torch.bfloat16), ("fp32", torch.float32)):
         (folder := tmp_path / kind).mkdir()
-        model_utils.export(ours, blueprint, replace(options, save_dtype=kind), folder)
+        export.export(ours, blueprint, replace(options, save_dtype=kind), folder)
         assert (
             len(list(folder.glob("*.safetensors"))) > 2 and AutoModelForCausalLM.from_pretrained(folder).dtype == dtype
         )

@@ -22,11 +22,9 @@ RECIPE = {
 FIGURES = "loss grad_norm reward_accuracy reward_margin chosen_reward rejected_reward chosen_logp rejected_logp"
 
 
-def with_sgd():
-    """A step's change of the weights is then its gradient."""
-    import train as script
-
-    script.make_optimizer = lambda parameters, options: torch.optim.SGD(parameters)
+def as_sgd(rate):
+    """With no momentum and a vast epsilon, Adam is plain SGD. A step's change of the weights is then its gradient."""
+    return {"adam_beta1": 0, "adam_epsilon": 2.0**40, "learning_rate": rate * 2.0**40}
 
 
 @pytest.mark.parametrize("objective", ["dpo", "ipo"])
@@ -41,8 +39,7 @@ def test_three_steps_give_trls_figures_and_gradients(tmp_path, llama, pairs, obj
         objective=objective,
         batch_size=4,
         shuffle=False,
-        before=with_sgd,
-        **recipe,
+        **recipe | as_sgd(recipe["learning_rate"]),
     )
     settings = {
         "per_device_train_batch_size": 4,
@@ -82,8 +79,7 @@ def test_reference_free_losses_and_gradients_are_trls(tmp_path, llama, pairs, ob
         output_dir=tmp_path,
         objective=objective,
         micro_batch_tokens=150,
-        before=with_sgd,
-        **recipe,
+        **recipe | as_sgd(recipe["learning_rate"]),
     )
     model, tok = tiny.oracle(llama), AutoTokenizer.from_pretrained(llama)
 

@@ -12,7 +12,6 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -82,10 +81,11 @@ def in_step(number, action):
     """On the last rank only."""
     from support import ranks
 
-    def is_due(run, batches, totals, scaler, step):
-        return step + 1 == number and ranks.rank() == ranks.size() - 1
+    def watch(run, step):
+        if step == number and ranks.rank() == ranks.size() - 1:
+            action()
 
-    on_call(import_module("train"), "accumulate", action, is_due)
+    tiny.WATCHERS.append(watch)
 
 
 def signal_in_step(step, number=signal.SIGTERM, times=1):
@@ -96,16 +96,14 @@ def run_each(commands):
     import train as script
     from support import ranks
 
-    launch, accumulate = ranks.launch, script.accumulate
-
-    def main():
+    def main(source):
         for options, stop in commands:
-            sys.argv[1:], script.accumulate = tiny.flags(options), accumulate
+            tiny.WATCHERS.clear()
             signal_in_step(stop)
-            assert (script.main() or 0) == (143 if stop else 0)
+            assert script.main(tiny.flags(options), source) == (143 if stop else 0)
             ranks.gather(None)
 
-    ranks.launch = lambda _: launch(main)
+    tiny.MAIN = main
 
 
 def in_turn(commands, ranks=0):

@@ -169,14 +169,14 @@ def overflow_on_the_last_rank(calls):
     import losses
     from support import ranks
 
-    objective, count = losses.objective, iter(range(1000))
+    count = iter(range(1000))
 
     def spoiled(batch, totals, options, head, hidden):
         if torch.is_grad_enabled() and next(count) in calls and ranks.rank() == ranks.size() - 1:
             hidden.register_hook(lambda gradient: gradient * math.inf)
-        return objective(batch, totals, options, head, hidden)
+        return losses.sft(batch, totals, options, head, hidden)
 
-    losses.objective = spoiled
+    losses.OBJECTIVES["sft"] = losses.Objective(spoiled)
 
 
 def test_fp16_skips_and_counts_an_infinite_gradient(tmp_path, llama, rows):
@@ -211,6 +211,9 @@ def test_an_infinite_gradient_that_cannot_be_skipped_stops_the_run(tmp_path, lla
         ({"max_seq_length": 4, "overlong": "drop"}, "none of its 14 rows is left"),
         ({"learning_rate": 1e30, "max_steps": 5}, "is not finite"),
         ({"objective": "dpo"}, "needs a chosen and a rejected reply"),
+        ({"objective": "ppo"}, "takes one of sft, dpo"),
+        ({"attention": "varlen"}, "--attention varlen needs CUDA"),
+        ({"attention": "flex"}, "--attention flex needs CUDA"),
         ({"shard_size": 3}, "does not divide"),
     ],
     ids=str,
@@ -249,9 +252,8 @@ def test_a_broken_compiler_is_reported_and_the_run_goes_on(tmp_path, llama, rows
 def rehearse_on_the_cpu():
     import train as script
 
-    loop = script.train
     scaler = torch.amp.GradScaler(enabled=False)
-    script.train = lambda run, *rest: script.try_longest_example(run, scaler) or loop(run, *rest)
+    tiny.WATCHERS.append(lambda run, step: script.try_longest_example(run, scaler))
 
 
 def test_rehearsing_the_longest_example_changes_nothing(tmp_path, llama, rows, alone):

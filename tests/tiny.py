@@ -108,6 +108,17 @@ class Result:
     output: str  # of all ranks, standard error included
 
 
+WATCHERS = []  # in a rank's process: each is called with the run and the step's number, from 1, as that step begins
+MAIN = None  # in a rank's process: what to launch in place of train.main
+
+
+def watched_steps(run, first):
+    for number, step in enumerate(import_module("train").planned_steps(run, first), first + 1):
+        for watcher in WATCHERS:
+            watcher(run, number)
+        yield step
+
+
 def one_rank(script, arguments, environment, output, before):
     os.environ.clear()
     os.environ.update(environment)
@@ -119,7 +130,10 @@ def one_rank(script, arguments, environment, output, before):
     sys.argv = [script, *arguments]
     if before:
         before()
-    import_module("support.ranks").launch(import_module(script).main)
+    main = import_module(script).main
+    if script == "train":
+        main = partial(MAIN or main, source=watched_steps)
+    import_module("support.ranks").launch(main)
 
 
 def free_port():
@@ -167,12 +181,10 @@ train = partial(run, "train")
 def loaded(model, device="cpu", **options):
     """Our decoder with its weights, in this process; its blueprint; and the options."""
     import model_utils
-    from support import hub, model_files, tokenizer
+    from support import hardware, hub, model_files, tokenizer
     from support.command_line import parse
 
-    device, parsed = model_utils.choose_hardware(
-        parse(flags({"model": model, "device": device, "precision": "fp32"} | options))
-    )
+    device, parsed = hardware.settle(parse(flags({"model": model, "device": device, "precision": "fp32"} | options)))
     origin = hub.locate(parsed, weights=True)
     parsed = hub.options_for(parsed, origin)
     blueprint = model_files.make_blueprint(origin, tokenizer.load(origin.tokenizer, origin.config, parsed), parsed, [])
@@ -202,8 +214,9 @@ def encodings(folders, rows, added, exports):
     """The version of `tokenizers`, and what each folder's tokenizer makes of each (row, options). Each is exported."""
     import tokenizers
 
-    from support import formats, sources, tokenizer
+    from support import detection, encoding, tokenizer
     from support.options import Options
+    from support.rows import Row
 
     found = []
     for number, folder in enumerate(folders):
@@ -215,7 +228,7 @@ def encodings(folders, rows, added, exports):
         found.append([])
         for row, settings in rows:
             options = Options(max_seq_length=9999, **settings)
-            [result] = formats.encode([sources.Row("", 1, row)], formats.detect(row, options), tok, options)
+            [result] = encoding.encode([Row("", 1, row)], detection.find_shape(row, options, None), tok, options)
             found[-1].append([(s.ids.tolist(), s.weights.tolist(), tok.decode(s.ids)) for s in result.sequences])
     return tokenizers.__version__, found
 

@@ -1,0 +1,135 @@
+"""Passes that train nothing: the held-out loss, samples, and the reference pass of the preference objectives."""
+
+import math
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import data
+import generate
+import losses
+import model_utils
+from support import checkpoint, log, model_files, ranks
+
+if TYPE_CHECKING:
+    from train import Run
+
+
+def without_gradients(
+    run: "Run", title: str, dataset: data.Dataset, steps: list[np.ndarray], *read: Any
+) -> dict[tuple[int, ...], Any]:
+    """This rank's share of `steps`: for the example numbers of each micro-batch, `run.forward(batch, *read)`."""
+    results = {}
+    count = sum(map(len, steps))
+    with model_utils.evaluating(run.model, run.device), log.bar(title, count, leave=False) as bar:
+        for batches, totals in run.feed(dataset, steps):
+            for batch in batches:
+                results[tuple(batch.numbers)] = run.forward(batch, *read)
+                bar.update(round(totals.examples / len(batches)))
+    return results
+
+
+def evaluate(run: "Run") -> dict[str, float]:
+    """One line of metrics.jsonl: the objective's figures over all the held-out sources, and each one's own loss."""
+    means = [_mean_figures(run, dataset) for dataset in run.held_out]
+
+    # A source counts by what its mean was taken over.
+    if run.objective.takes_pairs:
+        sizes = [float(len(dataset)) for dataset in run.held_out]
+    else:
+        sizes = [dataset.all_totals.weight for dataset in run.held_out]
+    line = {}
+    for name in means[0]:
+        values = [mean[name] for mean in means]
+        line[f"eval_{name}"] = float(np.average(values, weights=sizes))
+
+    if run.objective.loss is losses.sft:
+        line["perplexity"] = math.exp(min(line["eval_loss"], 700))  # beyond that a float overflows
+    if len(means) > 1:
+        for name, mean in zip(_short_names(run.held_out), means):
+            line[f"eval_{name}_loss"] = mean["loss"]
+    return line
+
+
+def _mean_figures(run: "Run", dataset: data.Dataset) -> dict[str, float]:
+    # With the whole source's totals as the divisor, the micro-batches' figures add up to its means.
+    read = losses.objective, dataset.all_totals, run.options
+    results = without_gradients(run, "Evaluating", dataset, dataset.groups(), *read)
+    mine = losses.sum_over_batches(list(results.values()))
+    return ranks.sum_over_ranks(mine, run.device)
+
+
+def _short_names(datasets: list[data.Dataset]) -> list[str]:
+    """Their files' names up to the first dot, unless two would then be alike."""
+    names = [dataset.sources[0].name for dataset in datasets]
+    short = [Path(name).name.partition(".")[0] for name in names]
+    return short if len(set(short)) == len(short) else names
+
+
+def sample(run: "Run", journal: log.Log, step: int) -> None:
+    tok = run.blueprint.tokenizer
+    stops = model_files.stop_ids(run.blueprint.origin, tok)
+    for result in generate.sample(run.model, run.prompts, stops, tok, run.options):
+        journal.append("samples.jsonl", {"step": step} | result)
+        ending = "" if result["stopped"] else " ..."
+        journal.say(f"step {step}, sample: {result['prompt']!r} -> {result['sample']!r}{ending}")
+
+
+def attach_reference(run: "Run", record: dict[str, Any], resumed: Path | None) -> float:
+    """Give each pair the starting policy's log-probabilities, and return the seconds that the training pairs took.
+
+    So there is no second model. The scores are kept in the output folder, for a resumed run.
+    """
+    if not run.plan.steps:
+        log.warn("With no steps the model is its own reference, so rewards are 0. Compare the log-probabilities.")
+
+    def compute() -> dict[str, Tensor]:
+        if not resumed:
+            return _reference_scores(run)
+        # The scores were lost, and the model has moved on. So go back to the starting weights for a while.
+        model_utils.load(run.model, run.blueprint, run.options.seed)
+        scores = _reference_scores(run)
+        model_utils.load(run.model, run.blueprint, run.options.seed, resumed)
+        return scores
+
+    datasets = [run.dataset, *run.held_out]
+    fingerprints = [dataset.fingerprint for dataset in datasets]
+    scores = checkpoint.kept_reference(record, run.plan.steps, fingerprints, compute)
+    for index, dataset in enumerate(datasets):
+        dataset.reference = scores[str(index)].numpy()
+    return scores["seconds"].item()
+
+
+def _reference_scores(run: "Run") -> dict[str, Tensor]:
+    """As they are stored: "0" for the training pairs, "1" and on for the held-out sources, and "seconds"."""
+    # A pair is scored in the micro-batch where training first meets it, so in eager mode the first loss is exactly
+    # ln 2. Later epochs only repeat the pairs.
+    plan = run.plan
+    count = min(plan.steps, plan.firsts[1]) if plan.steps else 0
+    steps = [plan.numbers(step) for step in range(count)]
+
+    started = time.monotonic()
+    scores = {"0": score_pairs(run, run.dataset, steps)}
+    scores["seconds"] = torch.tensor(time.monotonic() - started)
+    for index, dataset in enumerate(run.held_out, 1):
+        scores[str(index)] = score_pairs(run, dataset, dataset.groups())
+    return scores
+
+
+def score_pairs(run: "Run", dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
+    """(pairs, 2), on every rank. A pair that `steps` do not take gets zeros."""
+    log.say(f"Reference pass: {sum(map(len, steps)):,} pairs")
+    results = without_gradients(run, "Reference", dataset, steps, losses.reply_log_probs, run.options)
+
+    # A repeated pair may be scored on several ranks, so each rank says which it has met.
+    scores = torch.zeros(len(dataset), 2)
+    met = torch.zeros(len(dataset), 1)
+    for numbers, logps in results.items():
+        if data.FILLER.number not in numbers:
+            scores[list(numbers)] = logps.cpu()
+            met[list(numbers)] = 1
+    return ranks.add_up(scores) / ranks.add_up(met).clamp(min=1)

@@ -1,0 +1,116 @@
+"""What a run changes in its process: signal handlers, the collector and malloc. Each is put back afterwards."""
+
+import ctypes
+import gc
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import torch
+
+KILLED_BY = 128  # a shell's exit status is this plus the signal's number
+
+# The numbers of glibc's malloc settings.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # torch reads this variable
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+def catch_signals() -> list[int]:
+    """From now on a request to stop is only noted, in the list returned. A second Ctrl-C stops at once."""
+    caught: list[int] = []
+
+    def note(number: int, frame: FrameType | None) -> None:
+        is_second_ctrl_c = number == signal.SIGINT and number in caught
+        if is_second_ctrl_c and not torch.distributed.is_initialized():  # torchrun repeats signals by itself
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, note)
+    return caught
+
+
+@contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """`catch_signals` for a while. Python gives signals only to its main thread, so in another the list stays empty."""
+    if threading.current_thread() is not threading.main_thread():
+        yield []
+        return
+
+    before = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    try:
+        yield catch_signals()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def short_collections() -> Iterator[None]:
+    """What exists by now lives for the whole run, so the garbage collector need not look at it during steps."""
+    if gc.get_freeze_count():  # the program has frozen things for reasons of its own
+        yield
+        return
+
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def keep_freed_memory() -> None:
+    """Do for a CPU what torch's allocator does for a GPU. Else each step takes its activations' page faults anew."""
+    os.environ.setdefault(_HUGE_PAGES, "1")
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never shrink the heap
+        libc.mallopt(_M_MMAP_MAX, 0)  # large blocks come from the heap too
+
+
+@contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    # Under FSDP the kept heap would fragment, far past the memory estimate.
+    if device.type == "cuda" or torch.distributed.is_initialized():
+        yield
+        return
+
+    was_set = _HUGE_PAGES in os.environ
+    keep_freed_memory()
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(_HUGE_PAGES, None)
+        # malloc's settings cannot be read. These are where glibc's own end up, in a process that has large arrays.
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):
+            libc.mallopt(_M_MMAP_MAX, 65536)
+            libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+            libc.malloc_trim(0)
+
+
+@contextmanager
+def left_as_found() -> Iterator[None]:
+    """Around a whole run inside a program: its random numbers and CUDA settings are its own, and so is its memory."""
+    tf32 = torch.backends.cuda.matmul.allow_tf32 if torch.cuda.is_available() else None
+    cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    random_state = torch.get_rng_state()
+
+    # An earlier run's model may be held only by reference cycles, and this run needs the room.
+    gc.collect()
+    try:
+        yield
+    finally:
+        gc.collect()  # the data's mapped files close only then
+        torch.set_rng_state(random_state)
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
+        if tf32 is not None:
+            torch.backends.cuda.matmul.allow_tf32 = tf32
