@@ -43,7 +43,7 @@ class Example:
     number: int  # in its Dataset
     sequences: list[Sequence]
     reference: np.ndarray | None  # (2,) the starting policy's log-probability of each reply, where that was computed
-    row: Callable[[], dict[str, Any]] = dict  # reads the row that it came from, with all its columns
+    row: Callable[[], dict[str, Any]] = lambda: {}  # reads the row that it came from, with all its columns
 
 
 # A rank with nothing to do runs this, since under FSDP all ranks must run the same passes. It has no weight.

@@ -9,12 +9,9 @@ import math
 import sys
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from support import UserError, need, read_json
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 Curve = dict[int, float]  # a metric, by step
 
@@ -122,7 +119,7 @@ def draw(folders: list[Path], out: Path) -> None:
     figure.savefig(out, dpi=110)
 
 
-def _draw_panel(axes: "Axes", curves: list[Curve], from_zero: bool) -> None:
+def _draw_panel(axes: Any, curves: list[Curve], from_zero: bool) -> None:
     styles = cycle(["-", "--", ":"])  # so that equal curves all stay visible
     for points, style in zip(curves, styles):
         marker = "." if len(points) < _FEW_POINTS else ""

@@ -80,7 +80,8 @@ def test_a_micro_batch_never_waits_for_the_device(llama, monkeypatch, objective)
 @pytest.mark.parametrize("rank", [0, 2])
 def test_no_matmul_is_computed_twice_or_for_a_token_that_predicts_nothing(llama, rank):
     model, blueprint, options = tiny.loaded(llama, objective="sft", lora_rank=rank)
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda total, a, b, **_: 2 * a[0] * a[1] * b[1]}  # torch does not count it
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         figures = step_of(model, blueprint, replace(options, compile=False), [41])()
     counted = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
     tokens, targets, qkv, rest, head = 40, 21, 32 * 64, 32 * 32 + 3 * 32 * 48, 32 * tiny.VOCAB

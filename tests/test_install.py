@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from importlib import metadata
 from importlib.util import find_spec
 
 import pytest
@@ -144,3 +145,10 @@ def test_support_never_imports_from_the_top():
 def test_the_private_names_of_torch_are_in_one_file():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]")
     assert [path.name for path in TOP + SUPPORT if private.search(path.read_text())] == ["hardware.py"]
+
+
+def test_the_checkout_hides_no_installed_library():
+    importable = [path.stem for path in tiny.ROOT.glob("*.py")]
+    importable += [path.parent.name for path in tiny.ROOT.glob("*/__init__.py")]
+    owners = metadata.packages_distributions()
+    assert "support" in importable and not [name for name in importable if set(owners.get(name, [])) - {"plaintune"}]

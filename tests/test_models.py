@@ -79,15 +79,13 @@ def test_logits_gradients_and_export(tmp_path, case):
     gradients = {families.our_name(ours.config, name): p.grad for name, p in theirs.named_parameters()}
     torch.testing.assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients, atol=1e-4, rtol=1e-4)
 
-    (export := tmp_path / "export").mkdir()
-    export.export(ours, blueprint, options, export)
-    assert tiny.weights_in(export).keys() == tiny.weights_in(source).keys()
-    torch.testing.assert_close(their_logits(tiny.oracle(export)), wanted, atol=0, rtol=0)
-    edit_config(export, drop=("rope_parameters", "dtype"))  # what transformers 4 reads, and writes
-    torch.testing.assert_close(their_logits(tiny.oracle(export)), wanted, atol=0, rtol=0)
-    torch.testing.assert_close(
-        tiny.logits_of(tiny.loaded(export, max_seq_length=40)[0], SEQUENCES), got, atol=0, rtol=0
-    )
+    (out := tmp_path / "export").mkdir()
+    export.export(ours, blueprint, options, out)
+    assert tiny.weights_in(out).keys() == tiny.weights_in(source).keys()
+    torch.testing.assert_close(their_logits(tiny.oracle(out)), wanted, atol=0, rtol=0)
+    edit_config(out, drop=("rope_parameters", "dtype"))  # what transformers 4 reads, and writes
+    torch.testing.assert_close(their_logits(tiny.oracle(out)), wanted, atol=0, rtol=0)
+    torch.testing.assert_close(tiny.logits_of(tiny.loaded(out, max_seq_length=40)[0], SEQUENCES), got, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "qwen2"])

@@ -1,5 +1,7 @@
-"""Each patch in examples/ applies to a copy of the product, and does what it says."""
+"""Each patch in examples/, and each edit in docs/hacking.md, applies to a copy of the product and does what it says."""
 
+import doctest
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,8 @@ from transformers import AutoTokenizer
 import tiny
 from tiny import logged, weights_in
 
+HACKING = tiny.ROOT / "docs" / "hacking.md"
+
 
 def use_the_copy(folder):
     for name in [name for name in sys.modules if name.split(".")[0] == "support" or (folder / f"{name}.py").exists()]:
@@ -19,19 +23,105 @@ def use_the_copy(folder):
     sys.path.insert(0, str(folder))
 
 
-def patched(tmp_path, name):
-    """A function that trains with the patched copy."""
+def copied(tmp_path):
+    """A function that trains with a copy of the product."""
     shutil.copytree(tiny.ROOT / "support", tmp_path / "copy" / "support")
     for path in tiny.ROOT.glob("*.py"):
         shutil.copy(path, tmp_path / "copy")
-    subprocess.run(["git", "apply", tiny.ROOT / "examples" / f"{name}.patch"], cwd=tmp_path / "copy", check=True)
     return partial(tiny.train, before=partial(use_the_copy, tmp_path / "copy"), logging_steps=1)
+
+
+def patched(tmp_path, name):
+    train = copied(tmp_path)
+    subprocess.run(["git", "apply", tiny.ROOT / "examples" / f"{name}.patch"], cwd=tmp_path / "copy", check=True)
+    return train
+
+
+def edited(tmp_path, heading):
+    train = copied(tmp_path)
+    diff = re.search(rf"### {heading}.*?```diff\n(.*?)```", HACKING.read_text(), re.DOTALL)[1]
+    for hunk in re.split(r"(?m)^--- ", diff)[1:]:
+        name, *lines = hunk.splitlines(keepends=True)
+        path, old = tmp_path / "copy" / name.strip(), "".join(line[1:] for line in lines if line[0] != "+")
+        assert path.read_text().count(old) == 1, hunk
+        path.write_text(path.read_text().replace(old, "".join(line[1:] for line in lines if line[0] != "-")))
+    return train
 
 
 def reply_logits(folder, row):
     tok = AutoTokenizer.from_pretrained(folder)
     ids, start = torch.tensor([*tok.encode(row["prompt"] + row["completion"]), tiny.EOS]), len(row["prompt"])
     return tiny.oracle(folder)(ids[None]).logits[0, start - 1 : -1].detach(), ids[start:]
+
+
+def reply_log_prob(folder, row):
+    logits, ids = reply_logits(folder, row)
+    return -torch.nn.functional.cross_entropy(logits, ids, reduction="sum").item()
+
+
+def test_the_walk_through_shows_real_values(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = doctest.testfile(str(HACKING), module_relative=False, optionflags=doctest.NORMALIZE_WHITESPACE)
+    assert result.attempted > 20 and not result.failed
+
+
+def test_a_new_preference_loss_gets_its_reference(tmp_path, llama):
+    [row] = tiny.make_rows(1, pairs=True)
+    recipe = {"data": tiny.write_rows(tmp_path / "pair.jsonl", [row]), "max_steps": 2, "save_steps": 1, "lr": 1e-4}
+    edited(tmp_path, "A preference loss")(model=llama, objective="hinge", output_dir=tmp_path / "out", **recipe)
+
+    def margin(folder):
+        chosen, rejected = (reply_log_prob(folder, row | {"completion": row[key]}) for key in ("chosen", "rejected"))
+        return chosen - rejected
+
+    gain = margin(tmp_path / "out" / "checkpoint-1") - margin(llama)
+    assert 0.1 < gain < 10 and logged(tmp_path / "out") == pytest.approx([1, 1 - 0.1 * gain], abs=1e-4)
+
+
+@pytest.mark.parametrize("key", ["importance", "advantage"])
+def test_a_target_of_negative_weight_is_pushed_down(tmp_path, llama, key):
+    good, bad = tiny.make_rows(2)
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [good | {key: 1}, bad | {key: -2}])
+    recipe = {"model": llama, "data": data, "output_dir": tmp_path / "out", "lr": 1e-4, "ranks": 3}
+    counts = [len(row["completion"]) + 1 for row in (good, bad)]
+    if key == "importance":
+        patched(tmp_path, "weighted_loss")(**recipe)
+        counts[1] *= 2
+    else:
+        edited(tmp_path, "A weight for each target")(objective="advantage", **recipe)
+    wanted = (2 * reply_log_prob(llama, bad) - reply_log_prob(llama, good)) / sum(counts)
+    assert logged(tmp_path / "out") == pytest.approx([wanted], abs=1e-4)
+    assert reply_log_prob(tmp_path / "out", bad) < reply_log_prob(llama, bad) - 0.1
+
+
+def test_a_group_keeps_its_own_rate_through_the_schedule_and_a_resume(tmp_path, llama, rows):
+    # With no momentum and no memory, Adam moves every weight by the learning rate.
+    recipe = {"model": llama, "data": rows, "lora_rank": 2, "lr": 1e-4, "max_steps": 4, "adam_beta1": 0}
+    recipe |= {"adam_beta2": 0, "save_steps": 1, "save_total_limit": 0}
+    train = partial(edited(tmp_path, "A learning rate"), **recipe)
+    train(output_dir=tmp_path / "whole")
+    train(output_dir=tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-2")
+    before, after = weights_in(tmp_path / "whole" / "checkpoint-2"), weights_in(tmp_path / "resumed" / "checkpoint-3")
+    for name in before:
+        rate = 0.5 * 1e-4 * (16 if "lora_B" in name else 1)
+        assert (after[name] - before[name]).abs().max().item() == pytest.approx(rate, rel=1e-2), name
+
+
+@pytest.mark.parametrize("more", [{}, {"ranks": 3}, {"ranks": 2, "lora_rank": 2}], ids=str)
+def test_an_added_parameter_and_buffer_keep_their_values_and_are_saved(tmp_path, llama, more):
+    [row] = tiny.make_rows(1)
+    recipe = {"model": llama, "data": tiny.write_rows(tmp_path / "row.jsonl", [row]), "max_steps": 2, "lr": 1e-3}
+    train = partial(edited(tmp_path, "A parameter or a buffer"), save_steps=1, **recipe, **more)
+    train(output_dir=tmp_path / "whole")
+    train(output_dir=tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-1")
+
+    # At first the gain and the damping cancel, so the model is the source's own.
+    wanted = torch.nn.functional.cross_entropy(*reply_logits(llama, row)).item()
+    assert logged(tmp_path / "whole")[0] == pytest.approx(wanted, abs=1e-5)
+    trained = weights_in(tmp_path / "whole")
+    moved = (trained["model.layers.1.gain"] - 2).abs()
+    assert moved.min() > 0 and moved.max() < 2e-3 and trained["model.layers.1.damping"] == 0.5
+    torch.testing.assert_close(weights_in(tmp_path / "resumed"), trained, atol=0, rtol=0)
 
 
 def test_a_row_of_importance_three_counts_as_three_copies(tmp_path, llama):

@@ -229,6 +229,8 @@ def test_a_mistake_gives_one_message_and_ends_every_rank(tmp_path, llama, rows, 
 
 def one_gpu():
     torch.cuda.device_count = lambda: 1
+    torch.cuda.is_available = lambda: True
+    torch.distributed.is_nccl_available = lambda: False
 
 
 def test_more_ranks_than_gpus(llama, rows):

@@ -227,8 +227,11 @@ def encodings(folders, rows, added, exports):
             tok.use_chatml()
         found.append([])
         for row, settings in rows:
+            settings = dict(settings)
+            takes_pairs = settings.pop("takes_pairs", None)
             options = Options(max_seq_length=9999, **settings)
-            [result] = encoding.encode([Row("", 1, row)], detection.find_shape(row, options, None), tok, options)
+            shape = detection.find_shape(row, options, takes_pairs)
+            [result] = encoding.encode([Row("", 1, row)], shape, tok, options)
             found[-1].append([(s.ids.tolist(), s.weights.tolist(), tok.decode(s.ids)) for s in result.sequences])
     return tokenizers.__version__, found
 

@@ -3,6 +3,8 @@
 The files in this package are the checkout's, unchanged, so they import each other as `data`, `model` and `support`. A
 user's own files may have those names too. So here our modules get an `__import__` of their own, which takes those
 names as relative to this package. Nothing is added to sys.path, and no top-level name is taken.
+
+The wheel has this file as __init__.py. Under that name in the checkout, it would hide the `packaging` library.
 """
 
 import builtins
@@ -20,7 +22,7 @@ _FOLDER = Path(__file__).parent
 if not (_FOLDER / "train.py").exists():
     # An editable install has only this file here, and puts the checkout on sys.path.
     _FOLDER = next(Path(entry) for entry in reversed(sys.path) if Path(entry, "support", "command_line.py").exists())
-    __path__.append(str(_FOLDER))
+    sys.modules[__name__].__path__.append(str(_FOLDER))
 _OURS = {"support", *(path.stem for path in _FOLDER.glob("[!_]*.py"))}
 
 
