@@ -27,7 +27,7 @@ from torch import Tensor
 
 import masks
 from losses import OBJECTIVES
-from support import UserError, corpus, data_report, hub, log, ranks, tokenizer
+from support import UserError, corpus, data_report, hub, log, output_folder, ranks, tokenizer
 from support.corpus import Source
 from support.encoding import Sequence
 from support.options import EncodingOptions, LayoutOptions, Options, PlanOptions
@@ -580,7 +580,8 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
         log.say(f"Plan: {len(plan.pool):,} examples an epoch, {plan.steps:,} steps")
         log.say(f"Prefix sharing saves {saved:.0%} of the first steps' tokens")
     if options.dump:
-        path = Path(options.dump)
+        path = Path(options.dump).expanduser()
+        output_folder.refuse_as_dump(path, options)
         ranks.on_first(lambda: data_report.dump(training, evaluation, path, dataset.size))
     return PreparedData(options, tok, dataset, held_out, plan)
 

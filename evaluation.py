@@ -13,14 +13,19 @@ import data
 import generate
 import losses
 import model_utils
-from support import checkpoint, log, model_files, ranks
+from support import log, model_files, ranks, reference_file
 
 if TYPE_CHECKING:
     from train import Run
 
 
 def without_gradients(
-    run: "Run", title: str, dataset: data.Dataset, steps: list[np.ndarray], *read: Any
+    run: "Run",
+    title: str,
+    dataset: data.Dataset,
+    steps: list[np.ndarray],
+    *read: Any,
+    signals: list[int] | None = None,  # once any rank has one, the pass ends after its current step
 ) -> dict[tuple[int, ...], Any]:
     """This rank's share of `steps`: for the example numbers of each micro-batch, `run.forward(batch, *read)`."""
     results = {}
@@ -30,6 +35,8 @@ def without_gradients(
             for batch in batches:
                 results[tuple(batch.numbers)] = run.forward(batch, *read)
                 bar.update(round(totals.examples / len(batches)))
+            if signals is not None and any(ranks.gather(signals)):
+                break
     return results
 
 
@@ -79,51 +86,68 @@ def sample(run: "Run", journal: log.Log, step: int) -> None:
         journal.say(f"step {step}, sample: {result['prompt']!r} -> {result['sample']!r}{ending}")
 
 
-def attach_reference(run: "Run", record: dict[str, Any], resumed: Path | None) -> float:
+def attach_reference(
+    run: "Run", record: dict[str, Any], resumed: Path | None, signals: list[int] | None = None
+) -> float:
     """Give each pair the starting policy's log-probabilities, and return the seconds that the training pairs took.
 
-    So there is no second model. The scores are kept in the output folder, for a resumed run.
+    So there is no second model. The scores are kept in the output folder, for a resumed run. After a signal those
+    that are done are kept, the others are NaN, and the next start goes on with them.
     """
     if not run.plan.steps:
         log.warn("With no steps the model is its own reference, so rewards are 0. Compare the log-probabilities.")
 
-    def compute() -> dict[str, Tensor]:
-        if not resumed:
-            return _reference_scores(run)
-        # The scores were lost, and the model has moved on. So go back to the starting weights for a while.
-        model_utils.load(run.model, run.blueprint, run.options.seed)
-        scores = _reference_scores(run)
-        model_utils.load(run.model, run.blueprint, run.options.seed, resumed)
-        return scores
-
+    # They are stored as "0" for the training pairs, "1" and on for the held-out sources, and "seconds".
     datasets = [run.dataset, *run.held_out]
-    fingerprints = [dataset.fingerprint for dataset in datasets]
-    scores = checkpoint.kept_reference(record, run.plan.steps, fingerprints, compute)
+    stem = reference_file.stem_for(record, run.plan.steps, [dataset.fingerprint for dataset in datasets])
+    scores = reference_file.read(stem)
+    if not scores or any(tensor.isnan().any() for tensor in scores.values()):
+        if resumed:  # the scores were lost, and the model has moved on. So go back to the starting weights for a while
+            model_utils.load(run.model, run.blueprint, run.options.seed)
+        _fill_in(scores, run, signals)
+        reference_file.write(stem, scores)
+        if resumed:
+            model_utils.go_back_to(run.model, resumed)
+
     for index, dataset in enumerate(datasets):
         dataset.reference = scores[str(index)].numpy()
     return scores["seconds"].item()
 
 
-def _reference_scores(run: "Run") -> dict[str, Tensor]:
-    """As they are stored: "0" for the training pairs, "1" and on for the held-out sources, and "seconds"."""
+def _fill_in(scores: dict[str, Tensor], run: "Run", signals: list[int] | None) -> None:
     # A pair is scored in the micro-batch where training first meets it, so in eager mode the first loss is exactly
     # ln 2. Later epochs only repeat the pairs.
     plan = run.plan
     count = min(plan.steps, plan.firsts[1]) if plan.steps else 0
-    steps = [plan.numbers(step) for step in range(count)]
+    passes = [(run.dataset, [plan.numbers(step) for step in range(count)])]
+    passes += [(dataset, dataset.groups()) for dataset in run.held_out]
 
-    started = time.monotonic()
-    scores = {"0": score_pairs(run, run.dataset, steps)}
-    scores["seconds"] = torch.tensor(time.monotonic() - started)
-    for index, dataset in enumerate(run.held_out, 1):
-        scores[str(index)] = score_pairs(run, dataset, dataset.groups())
-    return scores
+    if not scores:
+        scores["seconds"] = torch.tensor(0.0)
+        for index, (dataset, steps) in enumerate(passes):
+            scores[str(index)] = torch.zeros(len(dataset), 2)
+            for numbers in steps:
+                scores[str(index)][numbers] = torch.nan
+
+    for index, (dataset, steps) in enumerate(passes):
+        known = scores[str(index)]
+        left = [numbers for numbers in steps if known[numbers].isnan().any()]
+        if not left:
+            continue
+        started = time.monotonic()
+        found = pair_scores(run, dataset, left, signals)
+        scores[str(index)] = torch.where(found.isnan(), known, found)
+        if dataset is run.dataset:
+            scores["seconds"] += time.monotonic() - started
+        if any(ranks.gather(signals)):
+            return
 
 
-def score_pairs(run: "Run", dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
-    """(pairs, 2), on every rank. A pair that `steps` do not take gets zeros."""
+def pair_scores(run: "Run", dataset: data.Dataset, steps: list[np.ndarray], signals: list[int] | None = None) -> Tensor:
+    """(pairs, 2), on every rank. A pair that is not reached gets NaN."""
     log.say(f"Reference pass: {sum(map(len, steps)):,} pairs")
-    results = without_gradients(run, "Reference", dataset, steps, losses.reply_log_probs, run.options)
+    read = losses.reply_log_probs, run.options
+    results = without_gradients(run, "Reference", dataset, steps, *read, signals=signals)
 
     # A repeated pair may be scored on several ranks, so each rank says which it has met.
     scores = torch.zeros(len(dataset), 2)
@@ -132,4 +156,4 @@ def score_pairs(run: "Run", dataset: data.Dataset, steps: list[np.ndarray]) -> T
         if data.FILLER.number not in numbers:
             scores[list(numbers)] = logps.cpu()
             met[list(numbers)] = 1
-    return ranks.add_up(scores) / ranks.add_up(met).clamp(min=1)
+    return ranks.add_up(scores) / ranks.add_up(met)

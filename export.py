@@ -1,5 +1,18 @@
-"""A trained model to Hugging Face folders: exactly for a checkpoint, and merged and rounded for the final export."""
+"""Turn a checkpoint or an adapter into a whole model. Training ends with the same export.
 
+python export.py --model DIR --output_dir OUT [--save_dtype bf16|fp16|fp32] [--overwrite_output_dir]
+"""
+
+from support.command_line import before_torch, parse
+
+if __name__ == "__main__":
+    before_torch(__doc__)
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,56 +21,44 @@ from torch import Tensor
 import model_utils
 from model import Decoder
 from model_utils import StartingWeights
-from support import adapter_writer, log, model_files, model_writer, ranks, weights
+from support import (
+    UserError,
+    adapter_writer,
+    checkpoint,
+    drafts,
+    hub,
+    log,
+    model_files,
+    model_writer,
+    output_folder,
+    ranks,
+    rounding,
+    source_facts,
+    tokenizer,
+    weights,
+)
 from support.model_files import Blueprint
-from support.options import ExportOptions, LoraOptions
+from support.options import ExportOptions, LoraOptions, Options
+from support.weights import Tensors
 
 
-def save(model: Decoder, blueprint: Blueprint, options: LoraOptions, folder: Path) -> None:
+def save(model: Decoder, blueprint: Blueprint, options: LoraOptions, folder: Path) -> list[str]:
     """What a checkpoint holds of the model: exact, and loadable as it is. Every rank must call it."""
     tensors = model_utils.saved_tensors(model)
+    if ranks.rank() == 0:
+        source_facts.write(folder, blueprint.source)
     if options.lora_rank:
-        adapter_writer.write_adapter(folder, blueprint, tensors, options)
-    else:
-        model_writer.write_model(folder, blueprint, tensors, torch.float32)
+        return adapter_writer.write_adapter(folder, blueprint, tensors, options)
+    return model_writer.write_model(folder, blueprint, tensors, torch.float32)
 
 
-def export(model: Decoder, blueprint: Blueprint, options: ExportOptions, folder: Path) -> None:
-    """The finished model. After LoRA that is `adapter/`, and the merged model beside it. Every rank must call it."""
-    tensors = model_utils.saved_tensors(model)
-    dtype = model_writer.export_dtype(blueprint, options)
-    start = StartingWeights(blueprint, options.seed)
-
-    def before(name: str) -> Tensor:
-        return start.rows(name, tensors[name].shape).float()
-
-    if not options.lora_rank:
-        probe = "blocks.0.down.weight"
-        after = weights.whole(tensors[probe]).cpu()
-        warn_of_rounding(before(probe), after, dtype)
-        model_writer.write_model(folder, blueprint, tensors, dtype)
-        return
-
-    ranks.on_first((folder / "adapter").mkdir)
-    save(model, blueprint, options, folder / "adapter")
-    if not options.merge:
-        return
-
-    # What LoRA changes is small, so every rank gathers it all.
-    changed = {}
-    for name, tensor in tensors.items():
-        if tensor.requires_grad or model_files.is_added(blueprint.config, name):
-            changed[name] = weights.whole(tensor).cpu()
-
-    def merged(name: str) -> Tensor:
-        """From the source's own weights, not from their copy in the compute type: summed in fp32, rounded once."""
-        if name in changed:
-            return changed[name]
-        return _with_adapter(before(name), name, changed, blueprint)
-
-    probe = [*blueprint.adapted, "blocks.0.down"][0] + ".weight"
-    warn_of_rounding(before(probe), merged(probe), dtype)
-    model_writer.write_model(folder, blueprint, tensors, dtype, merged)
+def publish(model: Decoder, blueprint: Blueprint, options: ExportOptions, output: Path) -> None:
+    """Put the finished model in a run's folder. Every rank must call it."""
+    if options.lora_rank:  # the adapter is in place before the merge can fail
+        drafts.install(output, partial(save, model, blueprint, options), subfolder="adapter")
+        adapter_writer.note_limits(blueprint)
+    if options.merge or not options.lora_rank:
+        drafts.install(output, partial(write_whole, model, blueprint, options))
 
 
 def model_folder(output: Path, options: ExportOptions) -> Path:
@@ -67,16 +68,72 @@ def model_folder(output: Path, options: ExportOptions) -> Path:
     return output
 
 
-def _with_adapter(frozen: Tensor, name: str, adapter: dict[str, Tensor], blueprint: Blueprint) -> Tensor:
+def write_whole(model: Decoder, blueprint: Blueprint, options: ExportOptions, folder: Path) -> list[str]:
+    """The model in memory, with any adapter merged. Every rank must call it."""
+    tensors = model_utils.saved_tensors(model)
+    adapter = {name: weights.whole(tensors[name]).cpu() for name in _lora_names(blueprint, tensors)}
+    start = StartingWeights(blueprint, options.seed)
+    without_source = []
+
+    def values(name: str, held: Tensor) -> Tensor:
+        """A frozen weight is held in the compute type. Where that rounded it, only the source has the true one."""
+        source = blueprint.first_rows.get(name)
+        if source is None or held.dtype in (torch.float32, source.dtype):
+            return held
+        with suppress(Exception):  # the files may be gone, or be anything by now
+            true = start.rows(name, held.shape)
+            if torch.equal(true.to(held.dtype), held):
+                return true
+        without_source.append(name)
+        return held
+
+    finish = partial(_finished, blueprint, options, adapter, values)
+    dtype = model_writer.export_dtype(blueprint, options)
+    files = model_writer.write_model(folder, blueprint, tensors, dtype, finish=finish)
+    if any(ranks.gather(without_source)):
+        problem = f"The weights in {blueprint.origin.folder} were removed or changed during the run"
+        result = f"So the export has the frozen weights as training used them, rounded to {model.dtype}"
+        log.warn(f"{problem}. {result}. Once they are back, export.py merges adapter/ into the originals.")
+    return files
+
+
+def _lora_names(blueprint: Blueprint, tensors: Tensors) -> list[str]:
+    return [name for name in tensors if model_files.is_lora(blueprint.config, name)]
+
+
+def _finished(
+    blueprint: Blueprint,
+    options: ExportOptions,
+    adapter: Tensors,
+    values: Callable[[str, Tensor], Tensor],
+    name: str,
+    held: Tensor,
+) -> Tensor:
+    """One tensor as it is exported: summed with its adapter in fp32, and then rounded once."""
+    dtype = model_writer.export_dtype(blueprint, options)
+    merged = _with_adapter(values(name, held.cpu()), name, adapter, blueprint)
+    if not merged.is_floating_point():
+        return merged
+    if blueprint.source.rounds_stochastically(name, dtype):
+        return rounding.stochastically(merged, dtype, name)
+
+    probe = [*blueprint.adapted, "blocks.0.down"][0] + ".weight"
+    if name == probe and name in blueprint.first_rows:
+        before = blueprint.first_rows[name].float()
+        warn_of_rounding(before, merged[: len(before)].float(), dtype)
+    return merged
+
+
+def _with_adapter(frozen: Tensor, name: str, adapter: Tensors, blueprint: Blueprint) -> Tensor:
     module = name.removesuffix(".weight")
     if module in blueprint.adapted:
         update = blueprint.scale * adapter[f"{module}.lora_B"] @ adapter[f"{module}.lora_A"]
         if blueprint.config.transposed:
             update = update.T
-        return frozen + update
+        return frozen.float() + update
     if module in blueprint.rows:
         ids = torch.tensor(blueprint.rows[module])
-        return frozen.index_copy(0, ids, adapter[f"{module}.rows"])
+        return frozen.float().index_copy(0, ids, adapter[f"{module}.rows"])
     return frozen
 
 
@@ -84,7 +141,47 @@ def warn_of_rounding(before: Tensor, after: Tensor, dtype: torch.dtype) -> None:
     """A short or gentle run may move weights by less than a half-precision type can show."""
     by_rounding = (after.to(dtype) - after).norm()
     by_training = (after - before).norm()
-    ratio = by_rounding / by_training
-    if ratio > 0.5:
+    if by_rounding > 0.5 * by_training > 0:
         advice = "--save_dtype fp32 keeps it whole, as checkpoints and adapters do"
+        ratio = by_rounding / by_training
         log.warn(f"Rounding to {dtype} moves a matrix {ratio:.0%} as far as training did. {advice}.")
+
+
+def write_from_files(blueprint: Blueprint, options: Options, folder: Path) -> list[str]:
+    """As `write_whole`, but no model is ever loaded: each tensor is read only when its turn comes."""
+    shapes = model_utils.saved_tensors(model_utils.build(blueprint, options, torch.device("cpu")))
+    start = StartingWeights(blueprint, options.seed)
+
+    def read(name: str) -> Tensor:
+        return start.rows(name, shapes[name].shape)
+
+    adapter = {name: read(name).float() for name in _lora_names(blueprint, shapes)}
+    finish = partial(_finished, blueprint, options, adapter, lambda name, values: values)
+    dtype = model_writer.export_dtype(blueprint, options)
+    return model_writer.write_model(folder, blueprint, shapes, dtype, read, finish)
+
+
+def main() -> None:
+    given = parse(sys.argv[1:], demo=False)
+    if not given.output_dir:
+        raise UserError("Give --output_dir: the folder to write the model in.")
+
+    # The folder says what was trained, so no option of training's applies.
+    options = Options(model=given.model, revision=given.revision, save_dtype=given.save_dtype, precision="fp32")
+    origin = hub.locate(replace(options, tokenizer=given.tokenizer), weights=True)
+    options = hub.options_for(options, origin)
+    saved = origin.adapter or origin.folder
+    checkpoint.refuse_if_damaged(saved)
+
+    tok = tokenizer.load(origin.tokenizer, origin.config, options)
+    blueprint = model_files.make_blueprint(origin, tok, options, [], least_vocab=0)
+    source = source_facts.for_export(saved, blueprint.source, list(blueprint.stored))
+    blueprint = replace(blueprint, source=source)
+
+    with output_folder.claim_for_model(given, [saved, origin.folder, origin.tokenizer]) as folder:
+        drafts.install(folder, partial(write_from_files, blueprint, options))
+    log.say(f"The model is in {folder}, in {model_writer.export_dtype(blueprint, options)}")
+
+
+if __name__ == "__main__":
+    ranks.launch(main)

@@ -124,6 +124,9 @@ def generate(
     device = next(model.parameters()).device
     to_device = partial(masks.to_device, device=device)
     count = len(prompts)
+    vocab = min(vocab, model.config.vocab)
+    if max(map(max, prompts)) >= model.config.vocab:
+        raise UserError("The prompt has a token that the tokenizer knows, but that the model has no row for.")
     generators = [np.random.default_rng([options.seed, seed, *prompt]) for seed, prompt in zip(seeds, prompts)]
 
     # A model with a table of positions cannot run past its end.
@@ -279,7 +282,8 @@ def main() -> None:
         options = replace(options, max_seq_length=longest)
 
     with process.keeping_freed_memory(device):
-        model = model_utils.load_frozen(origin, tok, options, device)
+        largest_id = max(map(max, prompts), default=0)
+        model = model_utils.load_frozen(origin, tok, options, device, least_vocab=largest_id + 1)
         if not prompts:
             _converse(model, stops, tok, options, origin)
         elif len(prompts) == 1 and options.prompt_samples == 1:

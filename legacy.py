@@ -4,8 +4,10 @@ Nothing here is needed to train, and a copy of plaintune can do without this fil
 a module for a name that the module no longer has: `__getattr__` then looks in NAMES.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -18,7 +20,7 @@ import losses
 import masks
 import model_utils
 import train
-from data import Batch, Totals
+from data import Batch, Dataset, Totals
 from model import Decoder, Table
 from support import (
     UserError,
@@ -29,6 +31,7 @@ from support import (
     corpus,
     data_report,
     detection,
+    drafts,
     encoding,
     families,
     formats,
@@ -41,6 +44,7 @@ from support import (
     process,
     ranks,
     readers,
+    reference_file,
     rotary,
     rows,
     sources,
@@ -48,10 +52,12 @@ from support import (
     table_files,
     text_files,
     token_files,
+    written,
 )
 from support.model_files import Blueprint
 from support.options import Options
 from support.tokenizer import Tokenizer
+from support.weights import Tensors
 
 T = TypeVar("T")
 NAMES: dict[str, Any] = {}  # "module.name", as it was released, and what it is now
@@ -186,7 +192,34 @@ def _rope(r: dict[str, Any], c: dict[str, Any], size: int, length: int) -> rotar
 # The output folder
 
 _moved("support.checkpoint", output_folder, "claim locked_folder read_run earlier_run known_version checkpoints")
-_moved("support.checkpoint", output_folder, "begin finish write_run draft_in move remove EXPORT OURS HARMLESS")
+_moved("support.checkpoint", output_folder, "begin write_run HARMLESS")
+_moved("support.checkpoint", drafts, "draft_in")
+_moved("support.checkpoint", written, "remove")
+NAMES["support.checkpoint.EXPORT"] = re.compile(f"adapter|{written.MODEL_FILES}")
+NAMES["support.checkpoint.OURS"] = re.compile(rf"{written.MODEL_FOLDERS}|\.partial|tensorboard|{written.NAMES.pattern}")
+
+
+@_was("support.checkpoint.move")
+def _move(source: Path, target: Path) -> None:
+    if target.is_dir():
+        written.remove(target)
+    written.move(source, target)
+
+
+@_was("support.checkpoint.finish")
+def _finish(folder: Path, record: dict[str, Any], write_model: drafts.Writer) -> None:
+    drafts.install(folder, write_model)
+    ranks.on_first(lambda: output_folder.write_run(folder, record | {"finished": True}))
+
+
+@_was("support.checkpoint.kept_reference")
+def _kept_reference(record: dict[str, Any], steps: int, data: list[str], compute: Callable[[], Tensors]) -> Tensors:
+    stem = reference_file.stem_for(record, steps, data)
+    tensors = reference_file.read(stem)
+    if not tensors:
+        tensors = compute()
+        reference_file.write(stem, tensors)
+    return tensors
 
 
 # The training
@@ -194,10 +227,24 @@ _moved("support.checkpoint", output_folder, "begin finish write_run draft_in mov
 _moved("support.ranks", process, "catch_signals")
 _moved("support.budget", process, "keep_freed_memory")
 _moved("model_utils", hardware, "autocast compiled")
-_moved("model_utils", export, "save export warn_of_rounding")
-_moved("train", evaluation, "without_gradients evaluate sample attach_reference score_pairs")
+_moved("model_utils", export, "save warn_of_rounding")
+_moved("train", evaluation, "without_gradients evaluate sample attach_reference")
 _moved("train", losses, "sum_over_batches")
 _moved("train", ranks, "sum_over_ranks")
+
+
+@_was("model_utils.export")
+def _export(model: Decoder, blueprint: Blueprint, options: Options, folder: Path) -> None:
+    if options.lora_rank:
+        ranks.on_first((folder / "adapter").mkdir)
+        export.save(model, blueprint, options, folder / "adapter")
+    if options.merge or not options.lora_rank:
+        export.write_whole(model, blueprint, options, folder)
+
+
+@_was("train.score_pairs")
+def _score_pairs(run: train.Run, dataset: Dataset, steps: list[Any]) -> Tensor:
+    return evaluation.pair_scores(run, dataset, steps).nan_to_num()
 
 
 @_was("masks.check_flex")

@@ -124,9 +124,10 @@ def _add_lora(model: Any, blueprint: Blueprint, options: BuildOptions, device: t
 
 
 def _cast(model: Decoder) -> None:
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
-            dtype = torch.float32 if parameter.requires_grad else model.dtype
+            is_saved = parameter.requires_grad or name == "head.bias"  # an adapter with new tokens holds that too
+            dtype = torch.float32 if is_saved else model.dtype
             parameter.data = parameter.data.to(dtype)
 
 
@@ -226,12 +227,22 @@ def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None =
             weights.fill(tensor, partial(start.rows, name, tensor.shape))
 
 
-def load_frozen(origin: hub.Origin, tok: Tokenizer, options: Options, device: torch.device) -> Decoder:
+def go_back_to(model: Decoder, saved: Path) -> None:
+    """Take the trained weights of an earlier step. The frozen ones are as they were, so no other file is read."""
+    tensors = saved_tensors(model)
+    for name, stored in model_files.stored_in(saved, model.config).items():
+        if name in tensors:
+            weights.fill(tensors[name], stored.read)
+
+
+def load_frozen(
+    origin: hub.Origin, tok: Tokenizer, options: Options, device: torch.device, least_vocab: int = 0
+) -> Decoder:
     """A whole model or adapter in the compute type, to sample from or to learn from."""
     # Of the caller's options, only these suit any model. An adapter brings its own rank.
     plain = hub.options_for(Options(precision=options.precision), origin)
     plain = replace(plain, max_seq_length=options.max_seq_length)
-    blueprint = model_files.make_blueprint(origin, tok, plain, [])
+    blueprint = model_files.make_blueprint(origin, tok, plain, [], least_vocab)
 
     model = build(blueprint, plain, device)
     model.requires_grad_(False)

@@ -14,7 +14,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -39,6 +39,7 @@ from model import Decoder
 from support import (
     UserError,
     _released_names,
+    best_model,
     budget,
     checkpoint,
     corpus,
@@ -54,6 +55,7 @@ from support import (
     summary,
     tokenizer,
     weights,
+    written,
 )
 from support.model_files import Blueprint
 from support.options import OptimizerOptions, Options, SaveOptions
@@ -83,9 +85,16 @@ class Run:
     def folder(self) -> Path:
         return Path(self.options.output_dir)
 
+    @property
+    def pad_id(self) -> int:
+        """Nothing reads a pad, so any id will do where the tokenizer's own has no row in the embedding."""
+        return min(self.blueprint.tokenizer.pad_id, self.blueprint.config.vocab - 1)
+
     def feed(self, dataset: data.Dataset, steps: Iterable[Any]) -> Steps:
-        pad_id = self.blueprint.tokenizer.pad_id
-        return data.feed(dataset, steps, self.options, pad_id, self.device)
+        return data.feed(dataset, steps, self.options, self.pad_id, self.device)
+
+    def save_model(self, folder: Path) -> list[str]:
+        return export.save(self.model, self.blueprint, self.options, folder)
 
     def forward(self, batch: data.Batch, read: Callable[..., Any], *more: Any) -> Any:
         """Returns `read(batch, *more, head, hidden)`, where `hidden` has the state that predicts each target."""
@@ -108,69 +117,87 @@ def planned_steps(run: Run, first: int) -> Steps:
 def train(run: Run, record: dict[str, Any], resumed: Path | None, source: StepSource = planned_steps) -> int:
     """Take the run from its start, or from a checkpoint, to its export. Returns the exit status."""
     options = run.options
-    plan = run.plan
     optimizer = build_optimizer(trained_parameters(run.model), options)
     scaler = GradScaler(run.device.type, enabled=options.precision == "fp16")
-
-    if run.device.type == "cuda" and plan.steps:
+    if run.device.type == "cuda" and run.plan.steps:
         try_longest_example(run, scaler)
-    reference_seconds = 0.0
-    if run.objective.needs_reference:
-        reference_seconds = evaluation.attach_reference(run, record, resumed)
 
     progress = log.Progress()
-    if resumed:
-        progress = checkpoint.restore(resumed, optimizer, trained_parameters(run.model), scaler)
-        log.say(f"Resuming from {resumed}, after step {progress.step}")
+    with process.noting_signals() as signals:
+        reference_seconds = 0.0
+        if run.objective.needs_reference:
+            reference_seconds = evaluation.attach_reference(run, record, resumed, signals)
+            if any(ranks.gather(signals)):
+                return _stop(run, "the reference pass so far", signals)
 
-    with (
-        closing(source(run, progress.step)) as steps,
-        process.short_collections(),
-        process.noting_signals() as signals,
-        log.Log(record, progress.step, plan.steps) as journal,
-    ):
-        if reference_seconds and not progress.step:
-            journal.write(0, {"reference_seconds": reference_seconds})
-        save_by = _next_timed_save(options)
-        began = None
+        if resumed:
+            progress = checkpoint.restore(resumed, optimizer, trained_parameters(run.model), scaler)
+            best_model.restore(resumed, run.folder, progress, options)
+            log.say(f"Resuming from {resumed}, after step {progress.step}")
 
-        while True:
-            if _evaluation_is_due(run, progress.step):
-                journal.write(progress.step, evaluation.evaluate(run))
-            if _samples_are_due(run, progress.step):
-                evaluation.sample(run, journal, progress.step)
-            if progress.step == plan.steps:
-                break
-
-            step_began = time.monotonic()
-            if began is None:  # the first evaluation does not count, and the time before a resume does
-                began = step_began - progress.elapsed
-            batches, totals = next(steps)
-            result = train_step(run, optimizer, scaler, batches, totals, progress.step, signals, save_by)
-
-            seconds = time.monotonic() - step_began
-            elapsed = step_began + seconds - began
-            progress.add(result.sums, totals.examples, totals.tokens, seconds, elapsed)
-            if result.skipped:
-                progress.skipped += 1
-            journal.advance(result.sums["loss"], totals.tokens / seconds)
-            if _log_is_due(run, progress.step):
-                journal.write(progress.step, _training_line(run, progress, result))
-
-            is_due = plan.is_due(options.save_strategy, options.save_steps, progress.step)
-            if is_due or result.must_save or result.must_stop:
-                _save_checkpoint(run, optimizer, scaler, progress, record)
-                save_by = _next_timed_save(options)
-            if result.must_stop:
-                return _stop(run, journal, progress.step, signals)
-
-        if not plan.steps:
-            log.say("There are no steps to take, so no model was written.")
-            return 0
-        journal.write(progress.step, progress.summary())
-        journal.close()  # the export may take minutes, and a signal during it is still only noted
-        _finish(run, record)
+        with log.Log(record, progress.step, run.plan.steps) as journal:
+            if reference_seconds and not progress.step:
+                journal.write(0, {"reference_seconds": reference_seconds})
+            with closing(source(run, progress.step)) as steps, process.short_collections():
+                is_done = _loop(run, steps, optimizer, scaler, progress, journal, record, signals)
+            if not is_done:
+                return _stop(run, f"after step {progress.step}", signals)
+            _finish(run, progress, journal, record)
     return 0
+
+
+def _loop(
+    run: Run,
+    steps: Steps,
+    optimizer: Optimizer,
+    scaler: GradScaler,
+    progress: log.Progress,
+    journal: log.Log,
+    record: dict[str, Any],
+    signals: list[int],
+) -> bool:
+    """Returns whether the training is done. If a signal has stopped it, it is saved."""
+    options = run.options
+    plan = run.plan
+    save_by = _next_timed_save(options)
+    began = None
+
+    while True:
+        is_last = progress.step == plan.steps
+        if is_last and plan.steps and not options.load_best_model_at_end:
+            # The export comes first, so that a failure in the last evaluation or samples costs no training.
+            export.publish(run.model, run.blueprint, options, run.folder)
+        if _evaluation_is_due(run, progress.step):
+            figures = evaluation.evaluate(run)
+            journal.write(progress.step, figures)
+            best_model.consider(figures, progress, options, run.folder, run.save_model)
+        is_done = is_last or best_model.is_out_of_patience(progress, options)
+        if run.prompts and (is_done or _samples_are_due(run, progress.step)):
+            evaluation.sample(run, journal, progress.step)
+        if is_done:
+            return True
+
+        step_began = time.monotonic()
+        if began is None:  # the first evaluation does not count, and the time before a resume does
+            began = step_began - progress.elapsed
+        batches, totals = next(steps)
+        result = train_step(run, optimizer, scaler, batches, totals, progress.step, signals, save_by)
+
+        seconds = time.monotonic() - step_began
+        elapsed = step_began + seconds - began
+        progress.add(result.sums, totals.examples, totals.tokens, seconds, elapsed)
+        if result.skipped:
+            progress.skipped += 1
+        journal.advance(result.sums["loss"], totals.tokens / seconds)
+        if _log_is_due(run, progress.step):
+            journal.write(progress.step, _training_line(run, progress, result))
+
+        is_due = plan.is_due(options.save_strategy, options.save_steps, progress.step)
+        if is_due or result.must_save or result.must_stop:
+            _save_checkpoint(run, optimizer, scaler, progress, record)
+            save_by = _next_timed_save(options)
+        if result.must_stop:
+            return False
 
 
 @dataclass(frozen=True)
@@ -326,11 +353,7 @@ def _evaluation_is_due(run: Run, step: int) -> bool:
 
 def _samples_are_due(run: Run, step: int) -> bool:
     every = run.options.prompt_every
-    if not run.prompts:
-        return False
-    if step in (0, run.plan.steps):
-        return True
-    return every > 0 and step % every == 0
+    return step == 0 or (every > 0 and step % every == 0)
 
 
 def _log_is_due(run: Run, step: int) -> bool:
@@ -362,27 +385,42 @@ def _save_checkpoint(
 ) -> None:
     state = {"progress": asdict(progress), "scaler": scaler.state_dict(), "run": record}
     moments = checkpoint.optimizer_tensors(optimizer, trained_parameters(run.model))
-    write_model = partial(export.save, run.model, run.blueprint, run.options)
-    checkpoint.save(run.folder, state, moments, write_model, run.options.save_total_limit)
+    best = best_model.weights_in(run.folder, progress, run.options)
+    checkpoint.save(run.folder, state, moments, run.save_model, run.options.save_total_limit, best)
 
 
-def _stop(run: Run, journal: log.Log, step: int, signals: list[int]) -> int:
+def _stop(run: Run, what: str, signals: list[int]) -> int:
     again = f"--output_dir {run.folder}"
     if run.options.overwrite_output_dir:
         again += " and no --overwrite_output_dir"
-    journal.say(f"Stopped and saved after step {step}. To resume, run again with {again}")
+    with suppress(BrokenPipeError):  # Ctrl-C also ends `| tee`
+        log.say(f"Stopped and saved {what}. To resume, run again with {again}")  # slurm.sbatch looks for these words
 
     # The signal may have reached only one rank. All exit with the status that a shell gives for it.
     number = max(ranks.gather(signals))[0]
     return process.KILLED_BY + number
 
 
-def _finish(run: Run, record: dict[str, Any]) -> None:
-    write_model = partial(export.export, run.model, run.blueprint, run.options)
-    output_folder.finish(run.folder, record, write_model)
+def _finish(run: Run, progress: log.Progress, journal: log.Log, record: dict[str, Any]) -> None:
+    options = run.options
+    if not run.plan.steps:
+        log.say("There are no steps to take, so no model was written.")
+        return
+
+    # Only now is it known which weights are wanted.
+    if options.load_best_model_at_end or progress.step < run.plan.steps:
+        best = best_model.weights_in(run.folder, progress, options)
+        if best:
+            model_utils.go_back_to(run.model, best)
+        export.publish(run.model, run.blueprint, options, run.folder)
+
+    journal.write(progress.step, progress.summary() | best_model.report(progress, options, run.plan.steps))
+    ranks.on_first(lambda: output_folder.write_run(run.folder, record | {"finished": True}))
     if ranks.rank() == 0 and find_spec("matplotlib"):
+        written.claim(run.folder, "curves.png")
         report.draw([run.folder], run.folder / "curves.png")
-    log.say(f"The model is in {export.model_folder(run.folder, run.options)}")
+    journal.close()
+    journal.say(f"The model is in {export.model_folder(run.folder, options)}")
 
 
 def divergence_error(run: Run, step: int, loss: float, norm: float) -> UserError:
@@ -415,11 +453,7 @@ def tune(options: Options, source: StepSource = planned_steps) -> Outcome:
     log.check_trackers(options.report_to)
     with process.keeping_freed_memory(device), output_folder.claim(options) as options:
         run = _prepare(options, device)
-
-        fingerprint = ranks.on_first(lambda: model_files.fingerprint(run.blueprint))
-        config = run.blueprint.origin.config
-        record = checkpoint.record_of(run.options, run.dataset.fingerprint, fingerprint, config)
-        record, resumed = checkpoint.find_resume_point(record, run.options)
+        record, resumed = checkpoint.find_resume_point(_record_of(run), run.options)
         if record["finished"]:
             log.say(f"The run in {run.folder} has finished already. --overwrite_output_dir starts again.")
             return Outcome(run.options, 0, None)
@@ -437,18 +471,43 @@ def tune(options: Options, source: StepSource = planned_steps) -> Outcome:
 
 def _prepare(options: Options, device: torch.device) -> Run:
     """The data, and a model that has no weights yet."""
+    # A resumed run, and every rank, takes the same commit of a model on the hub.
+    earlier = output_folder.run_to_resume(options)
+    commits = ranks.on_first(lambda: hub.locate(options, False, earlier.get("hub_commits")).commits)
+
     # Everything that can be wrong with the data is found before the weights are fetched.
-    origin = hub.locate(options, weights=False)
+    origin = hub.locate(options, weights=False, commits=commits)
     options = hub.options_for(options, origin)
     options, tok, dataset, held_out, plan = data.prepare(options, origin)
     prompts = generate.read_prompts(tok, options, origin)
+    best_model.check(options, options, has_held_out=bool(held_out))
 
-    origin = hub.locate(options, weights=not options.from_scratch)
+    # The embedding grows only for a token that is used, but a resumed run keeps the size that it had.
+    used = [source.prepared.largest_id for one in (dataset, *held_out) for source in one.sources]
+    least_vocab = 1 + max(used + [max(prompt) for prompt in prompts])
+    if earlier:
+        least_vocab = max(least_vocab, earlier.get("vocab_size", tok.size))
+
+    origin = hub.locate(options, weights=not options.from_scratch, commits=commits)
     markers = corpus.marker_ids(dataset.sources, tok, options, options.add_special_tokens)
-    blueprint = model_files.make_blueprint(origin, tok, options, markers)
+    blueprint = model_files.make_blueprint(origin, tok, options, markers, least_vocab)
     model = model_utils.build(blueprint, options, device)
     masks.refuse_unsuited(options.attention, model.config, model.dtype, device)
     return Run(options, device, blueprint, model, dataset, held_out, plan, prompts)
+
+
+def _record_of(run: Run) -> dict[str, Any]:
+    """What run.json holds, and a resumed run compares."""
+    blueprint = run.blueprint
+    return checkpoint.record_of(
+        run.options,
+        data=run.dataset.fingerprint,
+        model=ranks.on_first(lambda: model_files.fingerprint(blueprint)),
+        config=blueprint.origin.config,
+        held_out_fingerprints=[dataset.fingerprint for dataset in run.held_out],
+        hub_commits=blueprint.origin.commits,
+        vocab_size=blueprint.config.vocab,
+    )
 
 
 def fit_hardware(run: Run, resumed: Path | None = None) -> Run:
@@ -504,7 +563,7 @@ def try_longest_example(run: Run, scaler: GradScaler) -> None:
     number = int(run.dataset.tokens.argmax())
     [longest] = run.dataset.take([number])
     longest = replace(longest, reference=data.FILLER.reference)  # the real one comes later
-    batch = data.collate([longest], run.options, run.blueprint.tokenizer.pad_id, run.device)
+    batch = data.collate([longest], run.options, run.pad_id, run.device)
     accumulate(run, [batch], run.dataset.totals([longest]), scaler, 0)
     run.model.zero_grad()
     del moments

@@ -2,8 +2,9 @@
 
 python bench/kills.py [--kills 100] [--seed 0]
 
-The SIGKILLs are aimed in equal parts at start-up and the first steps, at a save, and at the export. Some hit
-every rank, as when a node is lost, and some hit one rank, after which the others must end by themselves.
+The SIGKILLs are aimed in equal parts at start-up and the first steps, at a checkpoint's save, at the best
+model's save, and at the export. Some hit every rank, as when a node is lost, and some hit one rank, after which the
+others must end by themselves.
 """
 
 import argparse
@@ -40,7 +41,14 @@ COMMON = {
     "logging_steps": 1,
     "save_steps": 1,
 }
-RECIPES: dict[str, dict[str, Any]] = {"full": {}, "lora": {"lora_rank": 2}, "dpo": {"objective": "dpo"}}
+BEST = {"load_best_model_at_end": True, "val_size": 2, "eval_steps": 1, "save_steps": 2, "early_stopping_patience": 4}
+RECIPES: dict[str, dict[str, Any]] = {
+    "full": {},
+    "best": BEST | {"learning_rate": 2e-2},  # so high that the last step is not the best
+    "lora": {"lora_rank": 2},
+    "dpo": {"objective": "dpo"},
+    "best lora": BEST | {"lora_rank": 2},
+}
 
 
 class Entry(NamedTuple):
@@ -64,7 +72,8 @@ class Outcome(NamedTuple):
 
 def trace(journal: Path) -> None:
     """In each rank: write several files for each checkpoint. The first rank also notes what it is doing."""
-    from support import checkpoint, output_folder, weights
+    import export
+    from support import best_model, checkpoint, weights
 
     weights.FILE_BYTES = 40_000
 
@@ -82,7 +91,8 @@ def trace(journal: Path) -> None:
         note("start-up")
         tiny.WATCHERS.append(lambda run, step: note("step"))
         checkpoint.save = partial(noted, checkpoint.save, "save", "step")
-        output_folder.finish = partial(noted, output_folder.finish, "export", "exit")
+        best_model._keep = partial(noted, best_model._keep, "best", "step")
+        export.publish = partial(noted, export.publish, "export", "exit")
 
 
 def read(journal: Path) -> list[Entry]:
@@ -127,7 +137,7 @@ def launch(options: dict[str, Any], ranks: int, kill: Kill | None = None) -> Out
 
 
 def durations(journal: list[Entry]) -> dict[str, float]:
-    """Of the last save, of the export, and of all that comes before the third step."""
+    """Of the last save of each kind, of the export, and of all that comes before the third step."""
     seconds = {}
     for entry, following in zip(journal, journal[1:]):
         seconds[entry.phase] = following.when - entry.when
@@ -160,13 +170,14 @@ def draw_kill(rng: random.Random, phase: str, ranks: int, seconds: float) -> Kil
     # Ranks that have yet to meet cannot miss each other; ending those is torchrun's work.
     hits_all = phase == "start-up" or rng.random() < 0.5
     victims = list(range(ranks)) if hits_all else [rng.randrange(ranks)]
-    nth = rng.randint(1, 3) if phase == "save" else 1
+    nth = rng.randint(1, 3) if phase in ("save", "best") else 1
     return Kill(phase, nth, rng.uniform(0, seconds * ranks), victims)
 
 
 def kill_and_finish(rng: random.Random, options: dict[str, Any], count: int, seconds: dict[str, float]) -> list[str]:
     """Kill one run up to `count` times, and then let it finish. Returns the phase in which each kill landed."""
-    phases = [rng.choice(["start-up", "save", "export"]) for _ in range(count)]
+    aims = [phase for phase in ("start-up", "save", "best", "export") if phase in seconds]
+    phases = [rng.choice(aims) for _ in range(count)]
     # Aiming at the export lets the steps finish, so those kills come last.
     early = [phase for phase in phases if phase != "export"]
     late = [phase for phase in phases if phase == "export"]
@@ -204,7 +215,8 @@ def torment(root: Path, model: Path, kills: int, seed: int) -> tuple[Counter[str
         count = min(KILLS_A_RUN, kills - landed.total())
         landed.update(kill_and_finish(rng, options | {"output_dir": folder}, count, seconds[kind]))
         distances.append(distance(folder, root / kind))
-        print(f"{kind}: weights within {distances[-1]:.1e}; {landed.total()} kills so far", flush=True)
+        best = "".join(f" (the best step is {step})" for step in tiny.logged(folder, "best_step"))
+        print(f"{kind}{best}: weights within {distances[-1]:.1e}; {landed.total()} kills so far", flush=True)
         assert distances[-1] < TOLERANCE
     return landed, distances
 

@@ -15,21 +15,46 @@
 
 set -u
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-
-# By default torchrun dies of SIGUSR1, and kills its workers 30 seconds after any signal that it passes on.
-# The time-out must cover a step and a save, and lie within the 600 seconds of warning above.
 launch=(
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node "$SLURM_GPUS_ON_NODE"
     --master_addr "$head" --master_port $((20000 + SLURM_JOB_ID % 10000))
-    --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 --shutdown-timeout 540
 )
+
+# On a signal of its own, torchrun kills its workers 30 seconds later. Newer versions take this longer wait.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
+
+# So on each node the warning goes straight to the workers, which finish their step, save, and exit.
+on_each_node='
+    torchrun --node_rank "$SLURM_NODEID" "$@" &
+    agent=$!
+    trap "pkill -USR1 -P $agent || kill $agent" USR1
+    trap "kill $agent" TERM
+    while wait $agent; status=$?; kill -0 $agent 2>/dev/null; do :; done
+    exit $status
+'
 
 # With no --output_dir the folder is runs/job-ID, which a requeued job keeps.
 # Leave out --overwrite_output_dir: with it, every requeue would start again.
+output=$(mktemp)
+trap 'rm -f "$output"' EXIT
 srun --kill-on-bad-exit=1 --cpus-per-task "$SLURM_CPUS_ON_NODE" \
-    bash -c 'exec torchrun --node_rank "$SLURM_NODEID" "$@"' torchrun "${launch[@]}" train.py "$@" &
+    bash -c "$on_each_node" torchrun "${launch[@]}" train.py "$@" > >(tee "$output") &
 job=$!
 
-# SLURM requeues a job that it pre-empts, but not one that reaches its time limit.
-trap 'kill -USR1 "$job"; wait "$job"; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+# SLURM requeues a job that it pre-empts, but not one that reaches its time limit. One that saved nothing would only
+# do the same again, for ever.
+at_time_limit() {
+    kill -USR1 "$job"
+    wait "$job"
+    sleep 1  # for tee
+    if grep -q "Stopped and saved" "$output"; then
+        scontrol requeue "$SLURM_JOB_ID"
+    elif ! grep -q "^The model is in" "$output"; then
+        echo "The time limit came before anything was saved, so the job is not requeued." >&2
+        echo "Prepare the data first, with data.py and the same options, or raise --time." >&2
+        exit 1
+    fi
+    exit
+}
+trap at_time_limit USR1
 wait "$job"

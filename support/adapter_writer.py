@@ -5,19 +5,30 @@ from typing import Any
 
 import torch
 
-from support import lora_choices, model_writer, ranks, weights, write_json
+from support import log, lora_choices, model_writer, ranks, weights, write_json
 from support.families import PEFT_LEAVES, PEFT_PREFIX, is_added, is_lora, last_part, peft_name, stored_name
 from support.model_files import Blueprint
 from support.options import LoraOptions
 from support.weights import Tensors
 
 
-def write_adapter(folder: Path, blueprint: Blueprint, parameters: Tensors, options: LoraOptions) -> None:
+def write_adapter(folder: Path, blueprint: Blueprint, parameters: Tensors, options: LoraOptions) -> list[str]:
     """Every rank must call it. Of `parameters`, it stores those that the base model's files cannot give back."""
-    weights.write(folder, "adapter_model", _adapter_tensors(blueprint, parameters), torch.float32)
+    files = weights.write(folder, "adapter_model", _adapter_tensors(blueprint, parameters), torch.float32)
     if ranks.rank() == 0:
         write_json(folder / "adapter_config.json", _adapter_config(blueprint, options))
         model_writer.write_settings(folder, blueprint, dtype=None)
+    return files
+
+
+def note_limits(blueprint: Blueprint) -> None:
+    """vLLM serves an adapter only if it holds LoRA's two factors and nothing else."""
+    merged = "It can serve the merged model"
+    if blueprint.rows:
+        advice = "For an adapter without them, train with --train_token_rows false"
+        log.warn(f"vLLM refuses this adapter, since it holds trained token rows. {merged}. {advice}.")
+    elif blueprint.unfrozen:
+        log.warn(f"vLLM refuses this adapter, since it holds --modules_to_save. {merged}.")
 
 
 def _adapter_tensors(blueprint: Blueprint, parameters: Tensors) -> Tensors:
@@ -32,6 +43,9 @@ def _adapter_tensors(blueprint: Blueprint, parameters: Tensors) -> Tensors:
             tensors[PEFT_PREFIX + peft_name(config, name)] = parameter
         elif source and source.path.parent == blueprint.origin.adapter:
             tensors[source.key] = parameter  # a resized embedding, which peft keeps in the adapter
+        elif name == "head.bias" and "head" in blueprint.rows:
+            # peft trains only the weight's rows, and would make up a bias of its own for a new token.
+            tensors[f"{PEFT_PREFIX}{peft_name(config, module)}.token_adapter.base_layer.bias"] = parameter
 
     if _trains_tied_head(blueprint):
         head = parameters["embed.weight"].clone()  # safetensors takes no aliases

@@ -1,10 +1,15 @@
 """A prepared source on the disk: four flat arrays, written a row at a time and read through memory maps."""
 
+import ctypes
+import math
+import mmap
 import os
 import struct
 import sys
+import weakref
+import zlib
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
@@ -45,6 +50,8 @@ ARRAYS: dict[str, Any] = {
 _TOKEN_BYTES = 4
 _BUFFER = 1 << 20
 _BAD_ROWS_NOTED = 5
+_CHECKED_WHOLE = 1 << 28  # of a larger array, the checksum reads this many bytes, spread evenly
+_CHECKED_PIECE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -58,10 +65,14 @@ class Prepared:
     dropped: dict[str, int]  # by reason
     notes: dict[str, int]
     row_store: RowStore | None = None  # None where the source is only ids
+    largest_id: int = 0
+    user_file: "UserFile | None" = None  # where `tokens` is a .tokens file, and not a copy in the cache
 
     def example(self, index: int, limit: int = sys.maxsize) -> list[Sequence]:
         """A document may be of any length, so `limit` bounds the tokens read of each sequence."""
-        first, count, *_ = self.examples[index].item()
+        if self.user_file:
+            self.user_file.check_size()
+        first, count, *_, tokens, _, digest = self.examples[index].item()
         found = []
         for start, length, side in self.sequences[first : first + count].tolist():
             stop = start + min(length, limit)
@@ -72,7 +83,72 @@ class Prepared:
             else:
                 weights = np.array(self.weights[start:stop], np.float32)
             found.append(Sequence(ids, weights, side))
+        if self.user_file and limit >= tokens:
+            self.user_file.check_contents(found, digest)
         return found
+
+
+class UserFile:
+    """A .tokens file is read where it lies, so it may change after it was indexed, and even during a run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.status = path.stat()
+
+    def check_size(self) -> None:
+        """To read a mapped file past its new end would kill the process. One that is deleted or replaced lives on."""
+        with suppress(FileNotFoundError):
+            now = self.path.stat()
+            if now.st_ino == self.status.st_ino and now.st_size != self.status.st_size:
+                raise self._changed()
+
+    def check_contents(self, sequences: list[Sequence], wanted: int) -> None:
+        digest = blake2b(digest_size=8)
+        for sequence in sequences:
+            digest.update(_start_mark(sequence))
+            digest.update(sequence.ids.data)
+        if int.from_bytes(digest.digest(), "little") != wanted:
+            raise self._changed()
+
+    def _changed(self) -> UserError:
+        advice = "Restore it to resume; or touch it, and start a new run."
+        return UserError(f"{self.path} has changed since it was prepared. {advice}")
+
+
+def _start_mark(sequence: Sequence) -> bytes:
+    """No id is negative, so this marks in an example's hash where a sequence starts."""
+    return struct.pack("<q", -1 - sequence.side)
+
+
+def mapped(path: Path, dtype: Any) -> np.ndarray:
+    """As np.memmap, which would hold a file descriptor for each array. A few hundred sources would use them all up."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+
+    # Every view of the array keeps `memory` alive. At exit a thread may still be reading, so it is left mapped then.
+    memory: Any = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, libc.munmap, address, size).atexit = False
+    array = np.frombuffer(memory, dtype)
+    array.flags.writeable = False
+    return array
+
+
+def checksum(path: Path) -> int:
+    size = path.stat().st_size
+    stride = _CHECKED_PIECE * math.ceil(size / _CHECKED_WHOLE)
+    value = 0
+    with path.open("rb") as file:
+        for offset in range(0, size, stride or 1):
+            file.seek(offset)
+            value = zlib.crc32(file.read(_CHECKED_PIECE), value)
+    return value
 
 
 def write(
@@ -103,6 +179,8 @@ def write(
     return {
         "format_version": FORMAT_VERSION,
         "sizes": sizes,
+        "checksums": {name: checksum(folder / name) for name in ARRAYS},
+        "largest_id": writer.largest_id,
         "read": writer.rows_read,
         "dropped": writer.dropped,
         "notes": notes,
@@ -149,6 +227,7 @@ class _Writer:
 
         self.rows_read = 0
         self.tokens_kept = 0
+        self.largest_id = 0
         self.sequences_kept = 0
         self.dropped: Counter[str] = Counter()
 
@@ -195,12 +274,12 @@ class _Writer:
         extends_last_span = is_later_piece and example.spans  # a document's pieces make one sequence
         if not extends_last_span:
             example.spans.append(_Span(example.start + example.tokens, 0, sequence.side))
-            # No id is negative, so this marks in the hash where a sequence starts.
-            example.digest.update(struct.pack("<q", -1 - sequence.side))
+            example.digest.update(_start_mark(sequence))
 
         ids = np.ascontiguousarray(sequence.ids, "<u4")
         example.spans[-1].length += len(ids)
         example.tokens += len(ids)
+        self.largest_id = max(self.largest_id, int(ids.max(initial=0)))
         example.digest.update(ids.data)
         if not self.in_place:
             self.streams["tokens"].write(ids.data)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from support import UserError, _released_names, log, ranks, weights
+from support import UserError, _released_names, log, ranks, weights, written
 from support.families import Config
 from support.options import HardwareOptions, Options
 
@@ -203,10 +203,14 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int) -> N
     if options.merge or not options.lora_rank:
         extra = max(extra, export_bytes * (trained + frozen))
     needed = one * kept + extra
+    if options.load_best_model_at_end:
+        copies = 2 + kept  # the best, the next as it is written, and at worst each checkpoint's own
+        needed += _FP32 * trained * copies
 
     def room() -> int:
-        ours = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
-        return shutil.disk_usage(folder).free + ours
+        paths = [folder / name for name in written.listed(folder)]
+        ours = {path.stat().st_ino: path.stat().st_size for path in paths if path.is_file()}  # links count once
+        return shutil.disk_usage(folder).free + sum(ours.values())
 
     free = ranks.on_first(room)
     each = f"{one / MIB:,.0f} a checkpoint"

@@ -10,8 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from support import BadRow, UserError, _released_names, arrays, encoding, read_json, readers, sources, write_json
 from support.arrays import ARRAYS, FORMAT_VERSION, Prepared
 from support.detection import find_shape
@@ -94,11 +92,13 @@ def prepare(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Data
     mapped: dict[str, Any] = {"weights": None}
     for part, size in about["sizes"].items():
         if size:  # an empty file cannot be mapped
-            mapped[part] = np.memmap(folder / part, ARRAYS[part], "r")
+            mapped[part] = arrays.mapped(folder / part, ARRAYS[part])
 
     row_store = None
+    user_file = None
     if shape.name == "tokens":
-        mapped["tokens"] = np.memmap(files[0].path, token_type(tokenizer, keyed_options), "r")
+        mapped["tokens"] = arrays.mapped(files[0].path, token_type(tokenizer, keyed_options))
+        user_file = arrays.UserFile(files[0].path)
     else:
         row_store = RowStore(
             path=folder.absolute() / "rows",
@@ -119,6 +119,8 @@ def prepare(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Data
         dropped=about["dropped"],
         notes=notes,
         row_store=row_store,
+        largest_id=about["largest_id"],
+        user_file=user_file,
     )
 
 
@@ -161,8 +163,12 @@ def _key(contents_hash: str, shape: Shape, tokenizer: Tokenizer, options: Encodi
 
 def is_whole(folder: Path) -> bool:
     try:
-        sizes = read_json(folder / "about.json")["sizes"]
-        return all((folder / name).stat().st_size == sizes[name] for name in sizes)
+        about = read_json(folder / "about.json")
+        for name in ARRAYS:
+            path = folder / name
+            if path.stat().st_size != about["sizes"][name] or arrays.checksum(path) != about["checksums"][name]:
+                return False
+        return True
     except (OSError, KeyError, UserError):
         return False
 

@@ -8,7 +8,9 @@ template has of its own, and its output shows where each went, what surrounds it
 """
 
 import json
+import math
 import re
+import time
 from datetime import datetime
 from functools import lru_cache
 from os.path import commonprefix
@@ -16,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2.ext
 import jinja2.sandbox
+from jinja2 import nodes
 
 from support import BadRow, UserError, _released_names
 from support.messages import Message, Tools, as_json, lower_keys, read_call, read_messages, read_tools
@@ -26,6 +29,10 @@ if not TYPE_CHECKING:
     __getattr__ = _released_names(__name__)
 
 TODAY = datetime(2025, 1, 1)  # fixed, so that a resume on another day sees the same data
+
+_SECONDS_TO_RENDER = 5  # of processor time, for one chat. The longest real ones take well under one
+_DEADLINE = "deadline!"  # a render's variable, by a name that no template can spell
+_WAY_OUT = "--chat_template takes another, or chatml"
 
 _QUESTION = "Zq0Zq"
 _ANSWER = "Zq1Zq"
@@ -81,6 +88,29 @@ class Namespace(jinja2.utils.Namespace):
         return jinja2.utils.Namespace.__getattribute__(self, name)
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["**"])  # 9 ** 9 ** 9 needs no loop to take for ever
+
+    def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and right * left.bit_length() > 2**16:
+            raise OverflowError("a power is too large")
+        return left**right
+
+
+@jinja2.pass_context
+def _check_the_time(context: jinja2.runtime.Context, _: object) -> None:
+    if time.thread_time() > context.get(_DEADLINE, math.inf):
+        raise TimeoutError
+
+
+def _with_time_checks(tree: nodes.Template) -> nodes.Template:
+    """All that can repeat first looks at the clock."""
+    for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.Block))):
+        check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_the_time", [], [], None, None))
+        node.body.insert(0, check.set_lineno(node.lineno).set_environment(tree.environment))  # type: ignore
+    return tree
+
+
 def compile_template(source: str) -> jinja2.Template:
     """The environment that `transformers` gives a template."""
 
@@ -90,12 +120,13 @@ def compile_template(source: str) -> jinja2.Template:
     def tojson(value: object, ensure_ascii: bool = False, **style: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, **style)
 
-    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    jinja = _Sandbox(
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=[jinja2.ext.loopcontrols],
     )
     jinja.filters["tojson"] = tojson
+    jinja.filters["check_the_time"] = _check_the_time
     jinja.globals["raise_exception"] = raise_exception
     jinja.globals["strftime_now"] = TODAY.strftime
     jinja.globals["namespace"] = Namespace
@@ -104,9 +135,9 @@ def compile_template(source: str) -> jinja2.Template:
     # {% generation %} only marks the replies, which are found without it. {% with %} is a block that does nothing.
     source = _GENERATION_TAG.sub(r"\1with", source)
     try:
-        compiled = jinja.from_string(source)
+        compiled = jinja.from_string(_with_time_checks(jinja.parse(source)))
     except jinja2.TemplateSyntaxError as error:
-        raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error}") from None
+        raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error}. {_WAY_OUT}") from None
     compiled.globals = dict(compiled.globals)  # every render copies it, and a ChainMap is slow to copy
     return compiled
 
@@ -182,11 +213,15 @@ class Template:
             "tools": tools,
             "documents": None,
             "add_generation_prompt": prompt,
+            _DEADLINE: time.thread_time() + _SECONDS_TO_RENDER,
         }
         try:
             return self.jinja.render(variables)
+        except TimeoutError:  # it is no bad row, since skipping each would take as long
+            problem = f"The chat template has run for {_SECONDS_TO_RENDER} seconds on one chat, and may loop for ever"
+            raise UserError(f"{problem}. {_WAY_OUT}.") from None
         except Exception as error:  # a template is a program, and can fail in any way
-            raise BadRow(f"the chat template refuses it ({error}); --chat_template takes another, or chatml") from None
+            raise BadRow(f"the chat template refuses it ({error}); {_WAY_OUT}") from None
 
     def attempt(self, roles: list[str]) -> str:
         """The render of a chat of these roles, or nothing if it is refused. "call" is a reply that calls a tool."""
@@ -213,7 +248,7 @@ class Template:
         lost = [what for sentinel, what in fields.items() if sentinel not in text]
         if lost:
             listed = " and ".join(dict.fromkeys(lost))
-            raise BadRow(f"the chat template would lose {listed}; --chat_template takes another, or chatml")
+            raise BadRow(f"the chat template would lose {listed}; {_WAY_OUT}")
 
     def prompt(self, messages: list[Message], tools: Tools, reply: list[Message]) -> str:
         """The generation prompt, if the template loses nothing of it, nor of `reply` (one message or none)."""

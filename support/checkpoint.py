@@ -3,9 +3,8 @@
 import json
 import os
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, fields
-from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from support import VERSION, UserError, _released_names, log, output_folder, ranks, read_json, weights, write_json
+from support import (
+    VERSION,
+    UserError,
+    _released_names,
+    best_model,
+    code_version,
+    drafts,
+    log,
+    output_folder,
+    ranks,
+    read_json,
+    weights,
+    write_json,
+    written,
+)
+from support.drafts import Writer
 from support.options import RECIPE, DataOptions, FolderOptions, ModelOptions, Options, TokenOptions
-from support.output_folder import FORMAT_VERSION, Record, Writer
+from support.output_folder import FORMAT_VERSION, Record
 from support.weights import Tensors
 
 if not TYPE_CHECKING:
@@ -29,26 +43,42 @@ _LIBRARIES = ("torch", "tokenizers", "numpy", "safetensors")
 _READ_BYTES = 4 * 2**20  # at a time, for a checksum
 
 
-def save(folder: Path, state: State, moments: Tensors, write_model: Writer, limit: int) -> None:
+def save(
+    folder: Path,
+    state: State,
+    moments: Tensors,
+    write_model: Writer,
+    limit: int,
+    best: Path | None = None,  # the best evaluation's weights, where they are kept
+) -> None:
     """Write a checkpoint, and only then drop the oldest beyond `limit`; 0 keeps all. Every rank must call it."""
-    with output_folder.draft_in(folder) as draft:
-        write_model(draft)
-        weights.write(draft, "optimizer", moments, torch.float32)
-        names = ranks.on_first(lambda: sorted(os.listdir(draft)))
-        state = state | {"format_version": FORMAT_VERSION, "files": checksums(draft, names)}
+    with drafts.draft_in(folder) as draft:
+        planned = write_model(draft) or []
+        planned += weights.write(draft, "optimizer", moments, torch.float32)
+        if best:
+            ranks.on_first(lambda: best_model.link_into(draft, best))
+        drafts.require_files(draft, planned)
+
+        # A node's listing of a shared folder may be out of date, so the planned files are named too.
+        seen = ranks.on_first(lambda: [str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()])
+        names = sorted({*planned, *seen})
+        found = checksums(draft, names)
+        if len(found) < len(names):
+            raise FileNotFoundError(f"not every node sees {min(set(names) - set(found))}")
+
+        state = state | {"format_version": FORMAT_VERSION, "files": found}
         state["seal"] = seal(state)
         ranks.on_first(lambda: write_json(draft / "state.json", state))
     if ranks.rank() > 0:
         return
 
     new = folder / f"checkpoint-{state['progress']['step']}"
-    output_folder.move(draft, new)
+    written.put(folder, draft, new.name)
     if limit:
-        found = output_folder.checkpoints(folder)
-        up_to_new = found[: found.index(new) + 1]
+        kept = output_folder.checkpoints(folder)
+        up_to_new = kept[: kept.index(new) + 1]
         for old in up_to_new[:-limit]:
-            output_folder.move(old, draft)  # so that no checkpoint is ever half removed
-            output_folder.remove(draft)
+            written.discard(folder, old.name)
 
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> Tensors:
@@ -83,7 +113,7 @@ def restore(
 # Whether it is the same run
 
 
-def record_of(options: Options, data: str, model: str, config: dict[str, Any]) -> Record:
+def record_of(options: Options, data: str, model: str, config: dict[str, Any], **more: Any) -> Record:
     """What run.json holds. `data` and `model` are fingerprints. Every rank gets the first rank's, with its id."""
     versions = {name: metadata.version(name) for name in _LIBRARIES}
     record = {
@@ -95,7 +125,9 @@ def record_of(options: Options, data: str, model: str, config: dict[str, Any]) -
         "data_fingerprint": data,
         "model_fingerprint": model,
         "model_config": config,
+        **more,
         "options": asdict(options),
+        "code": ranks.on_first(code_version.describe),
     }
     return ranks.gather(_as_read_back(record))[0]
 
@@ -115,6 +147,9 @@ def require_same(old: Record, new: Record, where: Path) -> None:
 
     if old["data_fingerprint"] != new["data_fingerprint"]:
         found.append(f"the training data's tokens differ ({_why_tokens_differ(changed)})")
+    compares_evaluations = was["load_best_model_at_end"] or was["early_stopping_patience"]
+    if compares_evaluations and old.get("held_out_fingerprints") != new.get("held_out_fingerprints"):
+        found.append("the evaluation data differs, so its scores cannot be compared with the best so far")
     if old["model_fingerprint"] != new["model_fingerprint"]:
         found.append("the starting model differs (--model, or its added tokens)")
     keys = _differing_keys(old["model_config"], new["model_config"])
@@ -156,7 +191,7 @@ def find_resume_point(record: Record, options: FolderOptions) -> tuple[Record, P
     if earlier and named in ("", earlier["options"]["resume_from_checkpoint"]):
         newest = _newest_whole(folder)
         if newest:
-            return record, newest
+            return record, _checked(newest, record)
     if not named:
         return record, None
 
@@ -164,14 +199,21 @@ def find_resume_point(record: Record, options: FolderOptions) -> tuple[Record, P
     fault = find_damage(source)
     if fault:
         raise UserError(f"Cannot resume from {named}: {fault}.")
-    state = read_json(source / "state.json")
-    require_same(state["run"], record, source)
+    _checked(source, record)
 
     # If later checkpoints stayed, a rerun would take one of them, and skip lines of metrics.jsonl.
     if earlier:
-        for path in output_folder.checkpoints(folder, after=state["progress"]["step"]):
+        step = read_json(source / "state.json")["progress"]["step"]
+        for path in output_folder.checkpoints(folder, after=step):
             set_aside(path, "undone", f"comes after {named}")
     return record, source
+
+
+def _checked(path: Path, record: Record) -> Path:
+    saved_by = read_json(path / "state.json")["run"]
+    require_same(saved_by, record, path)
+    code_version.report_changes(saved_by.get("code"), record["code"], path)
+    return path
 
 
 def options_in(path: Path) -> dict[str, Any]:
@@ -192,7 +234,7 @@ def _newest_whole(folder: Path) -> Path | None:
 def set_aside(path: Path, prefix: str, reason: str) -> None:
     aside = path.with_name(f"{prefix}-{path.name}")
     log.warn(f"{path} {reason}. It is kept as {aside.name}.")
-    ranks.on_first(lambda: output_folder.move(path, aside))
+    ranks.on_first(lambda: written.rename(path.parent, path.name, aside.name))
 
 
 def find_damage(path: Path) -> str:
@@ -210,6 +252,16 @@ def find_damage(path: Path) -> str:
         if found.get(name) != wanted:
             return f"{name} is missing or altered"
     return ""
+
+
+def refuse_if_damaged(path: Path) -> None:
+    """Of any folder of weights. Only a checkpoint has checksums, and its optimizer's state may have been deleted."""
+    wanted = read_json(path / "state.json").get("files", {})
+    names = [name for name in wanted if not name.startswith(("optimizer", "best/")) and ".safetensors" in name]
+    found = checksums(path, names)
+    for name in names:
+        if found.get(name) != wanted[name]:
+            raise UserError(f"{path} is damaged: {name} is missing or altered. Use an earlier checkpoint.")
 
 
 def seal(state: State) -> int:
@@ -237,51 +289,3 @@ def checksum(path: Path) -> int:
         while data := file.read(_READ_BYTES):
             value = zlib.crc32(data, value)
     return value
-
-
-# The reference of a preference objective
-
-
-def kept_reference(record: Record, steps: int, data: list[str], compute: Callable[[], Tensors]) -> Tensors:
-    """The reference log-probabilities that the folder has for this run and for data of these fingerprints.
-
-    Where it has none, they are computed and kept. The file's name ends with its checksum, and not with .safetensors,
-    since vLLM would load it as weights.
-    """
-    folder = Path(record["options"]["output_dir"])
-    stem = f"reference-{_reference_key(record, steps, data)}"
-
-    def find_whole() -> Path | None:
-        for path in folder.glob(f"{stem}_*"):
-            if path.stem.endswith(f"_{checksum(path)}"):
-                return path
-        return None
-
-    kept = ranks.on_first(find_whole)
-    if kept:
-        found = weights.contents(kept)
-        return {name: stored.read().clone() for name, stored in found.items()}
-
-    tensors = compute()
-    with output_folder.draft_in(folder) as draft:
-        new = draft / "new"
-        ranks.on_first(lambda: weights.save(tensors, new))
-    ranks.on_first(lambda: output_folder.move(new, folder / f"{stem}_{checksum(new)}"))
-    return tensors
-
-
-def _reference_key(record: Record, steps: int, data: list[str]) -> str:
-    """Of all that decides which pairs are scored, and by what model. This list's order is part of the stored format."""
-    options = record["options"]
-    about = [
-        options["seed"],
-        options["shuffle"],
-        options["batch_size"],
-        options["batch_tokens"],
-        options["max_seq_length"],
-        steps,
-        record["model_fingerprint"],
-        record["model_config"],
-        data,
-    ]
-    return sha256(repr(about).encode()).hexdigest()[:16]

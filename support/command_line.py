@@ -30,25 +30,46 @@ class _Spelling(NamedTuple):
     """Another tool's option that has a meaning here."""
 
     kind: type
-    meaning: Callable[[Any], Settings]  # from its value, to the options that it stands for
+    meaning: Callable[..., Settings]  # from its value, and what a config has set, to the options that it stands for
 
 
-def _peft_method(method: str) -> Settings:
+def _peft_method(method: str, under: Settings | None = None) -> Settings:
     if method.lower() not in ("lora", "none"):
         raise UserError(f"--peft_method takes lora or none, not '{method.lower()}'.")
-    return {"lora_rank": 8} if method.lower() == "lora" else {}
+    if method.lower() == "none":
+        return {"lora_rank": 0}
+    return {"lora_rank": (under or {}).get("lora_rank") or 8}
+
+
+def _bf16(on: bool, under: Settings | None = None) -> Settings:
+    """Off, it must rule out "auto" too, which takes bf16 wherever it can."""
+    if on:
+        return {"precision": "bf16"}
+    return {} if (under or {}).get("precision") == "fp16" else {"precision": "fp32"}
+
+
+def _fp16(on: bool, under: Settings | None = None) -> Settings:
+    if on:
+        return {"precision": "fp16"}
+    return {"precision": "fp32"} if (under or {}).get("precision") == "fp16" else {}
+
+
+def _use_flash_attn(on: bool, under: Settings | None = None) -> Settings:
+    if not on:
+        return {"attention": "portable"}
+    return {"attention": "auto"} if (under or {}).get("attention") == "portable" else {}
 
 
 SPELLINGS = {
-    "bf16": _Spelling(bool, lambda on: {"precision": "bf16"} if on else {}),
-    "fp16": _Spelling(bool, lambda on: {"precision": "fp16"} if on else {}),
-    "use_flash_attn": _Spelling(bool, lambda on: {} if on else {"attention": "portable"}),
+    "bf16": _Spelling(bool, _bf16),
+    "fp16": _Spelling(bool, _fp16),
+    "use_flash_attn": _Spelling(bool, _use_flash_attn),
     "peft_method": _Spelling(str, _peft_method),
-    "validation_split_percentage": _Spelling(float, lambda percent: {"val_size": percent / 100}),
+    "validation_split_percentage": _Spelling(float, lambda percent, *_: {"val_size": percent / 100}),
     # Copied commands carry these, and they change nothing.
-    "include_tokens_per_second": _Spelling(bool, lambda on: {}),
-    "do_train": _Spelling(bool, lambda on: {}),
-    "do_eval": _Spelling(bool, lambda on: {}),
+    "include_tokens_per_second": _Spelling(bool, lambda *_: {}),
+    "do_train": _Spelling(bool, lambda *_: {}),
+    "do_eval": _Spelling(bool, lambda *_: {}),
 }
 # Other tools' options that are refused, and what to do instead.
 INSTEAD = {
@@ -70,8 +91,10 @@ NEEDS = {
     "prompt_samples": ["temperature"],
     "prompt_every": ["prompt_file"],
     "system": ["chat", "prompt_file"],
+    "metric_for_best_model": ["load_best_model_at_end", "early_stopping_patience"],
+    "greater_is_better": ["load_best_model_at_end", "early_stopping_patience"],
 }
-# An option, and those that say the same thing in another way. As a flag, it puts a config's rivals aside.
+# An option, and those that would overrule it or clash with it. As a flag, it puts a config's rivals aside.
 _RIVALS = {
     "batch_size": WHOLE_BATCH + PER_DEVICE,
     "batch_tokens": WHOLE_BATCH + PER_DEVICE,
@@ -80,7 +103,14 @@ _RIVALS = {
     "eval_data": ("val_size",),
     "val_size": ("eval_data",),
     "warmup_ratio": ("warmup_steps",),
+    "warmup_steps": ("warmup_ratio",),
+    "num_train_epochs": ("max_steps",),
+    "logging_steps": ("logging_strategy",),
+    "eval_steps": ("eval_strategy",),
+    "save_steps": ("save_strategy",),
 }
+# These mean something only with LoRA, so a flag that turns it off puts them aside too.
+_OF_LORA = ("lora_alpha", "lora_dropout", "target_modules", "modules_to_save")
 HEADINGS: dict[str, list[type]] = {
     "Model": [groups.ModelOptions, groups.TokenOptions],
     "Data": [groups.DataOptions, groups.EncodingOptions],
@@ -88,6 +118,7 @@ HEADINGS: dict[str, list[type]] = {
     "LoRA": [groups.LoraOptions],
     "Precision and hardware": [groups.BuildOptions, groups.HardwareOptions, groups.CompileOption, groups.LayoutOptions],
     "Output": [groups.FolderOptions, groups.LogOptions, groups.SaveOptions, groups.ExportOptions],
+    "The best model": [groups.BestOptions],
     "Sampling": [groups.PromptOptions, groups.SamplingOptions],
     "Inspecting": [groups.InspectOptions, Options],
 }
@@ -136,12 +167,11 @@ def read_flags(arguments: list[str]) -> dict[str, list[str]]:
 
 def resolve(raw: Settings, demo: bool = True) -> Options:
     """What is given overrides its `config`, which overrides the defaults."""
-    raw = dict(raw)
     config = {}
     if "config" in raw:
-        path = convert("config", str, raw.pop("config"))
-        config = read_config(Path(path))
-    given = to_fields(raw)
+        path = convert("config", str, raw["config"])
+        config = read_config(Path(path).expanduser())
+    given = to_fields(raw, under=config)
 
     named = [config.get("model"), config.get("data"), given.get("model"), given.get("data")]
     if demo and not any(named):
@@ -152,11 +182,13 @@ def resolve(raw: Settings, demo: bool = True) -> Options:
 
 
 def override(old: Settings, new: Settings) -> Settings:
-    """`new` over `old`, less the old settings that say the same thing in another way."""
-    kept = dict(old)
-    for name in new:
-        for rival in _RIVALS.get(name, ()):
-            kept.pop(rival, None)
+    """`new` over `old`, less the old settings that would keep a new one from having its effect."""
+    aside = {rival for name in new for rival in _RIVALS.get(name, ())}
+    if new.get("val_size") == 0 and "eval_data" not in new:  # holding out nothing says nothing of other files
+        aside.discard("eval_data")
+    if new.get("lora_rank") == 0:
+        aside.update(_OF_LORA)
+    kept = {name: value for name, value in old.items() if name not in aside}
     return kept | new
 
 
@@ -175,7 +207,9 @@ def read_config(path: Path) -> Settings:
     if "format_version" in config:
         record = config.get("run", config)
         config = record.get("options", {}) | dict.fromkeys(PER_DEVICE)
-        config |= {"output_dir": "", "resume_from_checkpoint": "", "overwrite_output_dir": False}
+        config |= {"output_dir": "", "resume_from_checkpoint": "", "overwrite_output_dir": False, "config": None}
+    if config.get("config"):
+        raise UserError(f"{path} names another config. Only one is read.")
 
     given = {}
     for name, value in config.items():
@@ -184,20 +218,21 @@ def read_config(path: Path) -> Settings:
     return to_fields(given)
 
 
-def to_fields(raw: Settings) -> Settings:
-    """Names and values as people write them, to fields of Options and values of their types."""
-    named = {}
+def to_fields(raw: Settings, under: Settings | None = None) -> Settings:
+    """Names and values as people write them, to fields of Options. `under` are the settings that they will override."""
+    named: Settings = {}
     implied: Settings = {}
     for name, value in raw.items():
         if name in NAMES:
             option = FIELDS[NAMES[name]]
-            named[option.name] = convert(name, option.type, value)
+            value = convert(name, option.type, value)
+            if option.name in named and named[option.name] != value:
+                raise UserError(f"--{option.name} is given twice, under two names and with two values.")
+            named[option.name] = value
         elif name in SPELLINGS:
             kind, meaning = SPELLINGS[name]
-            meant = meaning(convert(name, kind, value))
-            if meant.keys() & implied:
-                raise UserError("Give only one of --bf16 and --fp16.")
-            implied |= meant
+            meant = meaning(convert(name, kind, value), under)
+            implied = _both(implied, meant)
         else:
             raise _unknown_option(name)
 
@@ -207,11 +242,22 @@ def to_fields(raw: Settings) -> Settings:
     return implied | named
 
 
+def _both(one: Settings, other: Settings) -> Settings:
+    """Only --bf16 and --fp16 speak of the same option. One that is turned on counts, and not one that is off."""
+    precisions = {settings.get("precision") for settings in (one, other)} & {"bf16", "fp16"}
+    if len(precisions) > 1:
+        raise UserError("Give only one of --bf16 and --fp16.")
+    both = one | other
+    if precisions:
+        [both["precision"]] = precisions
+    return both
+
+
 def _unknown_option(name: str) -> UserError:
     for names, advice in INSTEAD.items():
         if name in names.split():
             return UserError(f"--{name} has no meaning here: {advice}.")
-    nearest = difflib.get_close_matches(name, [*NAMES, *SPELLINGS, "config"], n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name, [*NAMES, *SPELLINGS], n=1, cutoff=0.5)
     hint = f"Did you mean --{nearest[0]}?" if nearest else "See --help."
     return UserError(f"Unknown option --{name}. {hint}")
 
@@ -296,7 +342,6 @@ def before_torch(about: str | None) -> None:
         return
 
     print((about or "").strip())
-    print("\n  --config F  a TOML or JSON file of options, or a run.json; flags override it")
     for heading in HEADINGS:
         print(f"\n{heading}:")
         for option in options_under(heading):

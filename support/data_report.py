@@ -123,10 +123,20 @@ def dump(training: list[Source], evaluation: list[Source], path: Path, block: in
         if path.exists() and _reads(source, path):
             raise UserError(f"--dump would overwrite {path}, which this run reads. Name another file.")
 
+    if path.is_file() and not _is_a_dump(path):
+        raise UserError(f"--dump would overwrite {path}, which is not an earlier dump. Name another file.")
+
     with path.open("w", encoding="utf-8") as file:
         for source in training:
             for line in _dumped_lines(source, block):
                 print(json.dumps(line), file=file)
+
+
+def _is_a_dump(path: Path) -> bool:
+    """Or an empty file, which is what a shell makes of `--dump /dev/stdout > file`."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    return not start or re.match(rb'\{"row": \d+, "input_ids": \[', start) is not None
 
 
 def _reads(source: Source, path: Path) -> bool:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from support import UserError, _released_names, rotary
+from support import UserError, _released_names, config_keys, rotary
 from support.rotary import Rope, Settings
 
 if not TYPE_CHECKING:
@@ -20,6 +20,7 @@ class Family:
     optional_bias: str = "q k v out"  # matrices that have one under `attention_bias`
     sliding: str = "none"  # layers that have a window: none, all, upper, or pattern (all but every n-th)
     traits: str = ""  # which of the last four booleans of Config are true
+    keys: str = ""  # of config.json, that it reads beside its `defaults` and those that config_keys.py lists for all
 
 
 TOP = ("embed", "positions", "norm", "head")  # the modules outside the blocks
@@ -101,6 +102,12 @@ GEMMA_DEFAULTS = {
 GEMMA2 = GEMMA_DEFAULTS | {"sliding_window_pattern": 2, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 GEMMA3 = GEMMA_DEFAULTS | {"sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
 
+_ROPE_KEYS = "rope_theta rope_scaling rope_parameters original_max_position_embeddings"
+_LLAMA_KEYS = f"{_ROPE_KEYS} head_dim num_key_value_heads"
+_GPT_KEYS = "n_embd n_layer n_head n_inner n_positions activation_function layer_norm_epsilon"
+_QWEN_KEYS = f"{_LLAMA_KEYS} layer_types use_sliding_window max_window_layers"
+_GEMMA_KEYS = f"{_LLAMA_KEYS} layer_types hidden_activation attn_logit_softcapping final_logit_softcapping"
+
 # By config.json's model_type.
 FAMILIES = {
     "gpt2": Family(
@@ -109,6 +116,7 @@ FAMILIES = {
         norm="layer",
         biased="qkv out up down",
         traits="transposed",
+        keys=f"{_GPT_KEYS} scale_attn_weights scale_attn_by_inverse_layer_idx",
     ),
     "gptj": Family(
         GPTJ,
@@ -116,6 +124,7 @@ FAMILIES = {
         norm="layer",
         biased="up down head",
         traits="interleaved",
+        keys=_GPT_KEYS,
     ),
     "gpt_neox": Family(
         NEOX,
@@ -124,31 +133,52 @@ FAMILIES = {
         biased="up down",
         optional_bias="qkv out",
         traits="qkv_by_head",
+        keys=f"{_ROPE_KEYS} layer_norm_eps rotary_pct rotary_emb_base",
     ),
-    "llama": Family(LLAMA),
-    "mistral": Family(LLAMA, {"sliding_window": 4096}, optional_bias="", sliding="all"),
-    "qwen2": Family(LLAMA, {"sliding_window": 4096}, biased="q k v", optional_bias="", sliding="upper"),
-    "qwen3": Family(LLAMA | QK_NORMS, {"sliding_window": 4096, "head_dim": 128}, sliding="upper"),
-    "granite": Family(LLAMA, {"attention_multiplier": 1.0}),
-    "gemma2": Family(GEMMA, GEMMA2, norm="gemma", sliding="pattern"),
-    "gemma3_text": Family(GEMMA | QK_NORMS, GEMMA3, norm="gemma", sliding="pattern"),
+    "llama": Family(LLAMA, keys=f"{_LLAMA_KEYS} mlp_bias"),
+    "mistral": Family(
+        LLAMA,
+        {"sliding_window": 4096},
+        optional_bias="",
+        sliding="all",
+        keys=f"{_LLAMA_KEYS} layer_types",
+    ),
+    "qwen2": Family(
+        LLAMA,
+        {"sliding_window": 4096},
+        biased="q k v",
+        optional_bias="",
+        sliding="upper",
+        keys=_QWEN_KEYS,
+    ),
+    "qwen3": Family(LLAMA | QK_NORMS, {"sliding_window": 4096, "head_dim": 128}, sliding="upper", keys=_QWEN_KEYS),
+    "granite": Family(
+        LLAMA,
+        {"attention_multiplier": 1.0},
+        keys=f"{_LLAMA_KEYS} mlp_bias embedding_multiplier residual_multiplier logits_scaling",
+    ),
+    "gemma2": Family(GEMMA, GEMMA2, norm="gemma", sliding="pattern", keys=_GEMMA_KEYS),
+    "gemma3_text": Family(GEMMA | QK_NORMS, GEMMA3, norm="gemma", sliding="pattern", keys=_GEMMA_KEYS),
     "phi3": Family(
         GLM | {"q": "", "k": "", "v": "", "qkv": "self_attn.qkv_proj"},
         {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
         optional_bias="",
         sliding="all",
+        keys=f"{_LLAMA_KEYS} sliding_window partial_rotary_factor",
     ),
     "olmo2": Family(
         LLAMA | QK_NORMS | POST_NORMS | {"attn_norm": "", "mlp_norm": ""},
         {"rms_norm_eps": 1e-5},
         traits="wide_qk_norm",
+        keys=_LLAMA_KEYS,
     ),
-    "glm": Family(GLM, GLM_DEFAULTS, optional_bias="q k v", traits="interleaved"),
+    "glm": Family(GLM, GLM_DEFAULTS, optional_bias="q k v", traits="interleaved", keys=_LLAMA_KEYS),
     "glm4": Family(
         GLM | {"attn_post_norm": "post_self_attn_layernorm", "mlp_post_norm": "post_mlp_layernorm"},
         GLM_DEFAULTS,
         optional_bias="q k v",
         traits="interleaved",
+        keys=_LLAMA_KEYS,
     ),
 }
 
@@ -226,14 +256,27 @@ def settings(raw: dict[str, Any]) -> Settings:
     for key in REFUSED:
         if raw.get(key):
             raise UserError(f"config.json sets {key}, which is not supported. Use a plain, unquantized checkpoint.")
+    own = _own_keys(FAMILIES[kind])
+    config_keys.refuse_foreign_maths(raw, own)
 
     given = dict(raw)
     if kind.startswith("gemma"):  # transformers goes by hidden_activation there, whatever this key says
         given.pop("hidden_act", None)
     for key, value in raw.items():
-        if key in SYNONYMS and value is not None:
+        if key in SYNONYMS and key in own and value is not None:
             given[SYNONYMS[key]] = value
     return DEFAULTS | FAMILIES[kind].defaults | given
+
+
+def _own_keys(family: Family) -> set[str]:
+    if not family.keys:  # a family that someone has added, and that does not say
+        return {*family.defaults, *SYNONYMS, *_LLAMA_KEYS.split()}
+    return {*family.defaults, *family.keys.split()}
+
+
+def unknown_keys(raw: dict[str, Any]) -> list[str]:
+    own = _own_keys(FAMILIES[raw["model_type"]])
+    return config_keys.unknown(raw, {*own, *REFUSED})
 
 
 def describe(raw: dict[str, Any], length: int) -> Config:

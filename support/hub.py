@@ -6,14 +6,32 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from support import UserError, families, first_line, log, read_json
 from support.options import LoraOptions, ModelOptions, Options
 
-SMALL_FILES = ["*config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
+# Whoever has loaded a model with transformers has the first of these in their cache, but maybe not the second.
+_NEEDED_FILES = [
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
+_OTHER_FILES = [
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.json",
+]
+SMALL_FILES = _NEEDED_FILES + _OTHER_FILES
 # Many repositories hold their weights in both formats. The second is fetched only where the first is absent.
 WEIGHTS = (
     ["model*.safetensors*", "adapter_model.safetensors"],
@@ -41,6 +59,8 @@ class Origin:
     tokenizer: Path
     adapter: Path | None
     adapter_config: dict[str, Any]  # empty with no adapter
+    generation: dict[str, Any] = field(default_factory=dict)  # its generation_config.json
+    commits: dict[str, str] = field(default_factory=dict)  # for each NAME@REVISION taken from the hub
 
     @property
     def position_limit(self) -> int:
@@ -50,11 +70,24 @@ class Origin:
         return sys.maxsize
 
 
-def locate(options: ModelOptions, weights: bool) -> Origin:
-    """Find the model, and fetch what is not here yet. Without `weights`, that is only the small files."""
+def locate(options: ModelOptions, weights: bool, commits: dict[str, str] | None = None) -> Origin:
+    """Find the model, and fetch what is not here yet. Without `weights`, that is only the small files.
+
+    A branch on the hub may move at any time. With an earlier Origin's `commits`, the files are the same as they were.
+    """
+    pins = commits or {}
+    taken = {}
+
+    def fetch_pinned(name: str, revision: str, weights: bool) -> Path:
+        key = f"{name}@{revision}"
+        folder = fetch(name, pins.get(key, revision), weights)
+        if not Path(name).expanduser().is_dir():
+            taken[key] = folder.name  # the hub's cache names a snapshot by its commit
+        return folder
+
     name = options.model
     revision = options.revision
-    given = fetch(name, revision, weights)
+    given = fetch_pinned(name, revision, weights)
 
     folder = given
     adapter_config = read_json(given / "adapter_config.json")
@@ -62,7 +95,7 @@ def locate(options: ModelOptions, weights: bool) -> Origin:
         check_adapter(adapter_config, given)
         name = adapter_config["base_model_name_or_path"]
         revision = adapter_config.get("revision") or ""
-        folder = fetch(name, revision, weights)
+        folder = fetch_pinned(name, revision, weights)
 
     config = read_json(folder / "config.json")
     if not config:
@@ -71,7 +104,7 @@ def locate(options: ModelOptions, weights: bool) -> Origin:
     families.describe(config, length=1)  # refuse what is not supported before anything large is fetched
 
     if options.tokenizer:
-        tokenizer = fetch(options.tokenizer, "", weights=False)
+        tokenizer = fetch_pinned(options.tokenizer, "", weights=False)
     elif (given / "tokenizer_config.json").exists():  # an adapter's own may have added tokens
         tokenizer = given
     else:
@@ -81,7 +114,19 @@ def locate(options: ModelOptions, weights: bool) -> Origin:
     if Path(name).expanduser().is_dir():
         name = str(folder)
     adapter = given if adapter_config else None
-    return Origin(name, revision, folder, config, tokenizer, adapter, adapter_config)
+    revision = taken.get(f"{name}@{revision}", revision)
+    generation = _generation_config(folder)
+    return Origin(name, revision, folder, config, tokenizer, adapter, adapter_config, generation, taken)
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    generation = read_json(path)
+    given = generation.get("eos_token_id")
+    ids = given if isinstance(given, list) else [given]
+    if given is not None and not all(isinstance(one, int) for one in ids):
+        raise UserError(f"{path}: eos_token_id should be an id or a list of ids, not {given!r:.60}.")
+    return generation
 
 
 def fetch(name: str, revision: str, weights: bool) -> Path:
@@ -110,15 +155,19 @@ def fetch(name: str, revision: str, weights: bool) -> Path:
 
 
 def _download(name: str, revision: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
     def snapshot(patterns: list[str]) -> Path:
-        return Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*"))
+        download = partial(snapshot_download, name, revision=revision or None, ignore_patterns="*/*")
+        try:
+            return Path(download(allow_patterns=SMALL_FILES + patterns))
+        except errors.LocalEntryNotFoundError:  # there is no network, and the cache lacks one of them
+            return Path(download(allow_patterns=_NEEDED_FILES + patterns))
 
     if not weights:
-        return snapshot(SMALL_FILES)
+        return snapshot([])
     for patterns in WEIGHTS:
-        folder = snapshot(SMALL_FILES + patterns)
+        folder = snapshot(patterns)
         if any(list(folder.glob(pattern)) for pattern in patterns):
             break
     return folder

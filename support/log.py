@@ -2,16 +2,17 @@
 
 import json
 import math
+import os
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from support import UserError, need, ranks
+from support import first_line, need, ranks, written
 
 Metrics = dict[str, float]
 Line = dict[str, Any]  # of a JSON Lines file
@@ -31,6 +32,11 @@ class Progress:
     elapsed: float = 0.0
     loss_sum: float = 0.0
     unlogged: Metrics = field(default_factory=dict)  # sums over the steps since the last line
+    # For --load_best_model_at_end and early stopping:
+    start_score: float | None = None
+    best_score: float | None = None
+    best_step: int = 0
+    since_best: int = 0  # evaluations
 
     def add(self, sums: Metrics, examples: int, tokens: int, seconds: float, elapsed: float) -> None:
         """Count one step. It took `seconds`, and the whole run so far has taken `elapsed`."""
@@ -82,7 +88,8 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     if ranks.rank() == 0:
-        tqdm.write(f"warning: {text}", sys.stderr)
+        with suppress(BrokenPipeError):  # whatever read it may have been stopped by the signal that stops the run
+            tqdm.write(f"warning: {text}", sys.stderr)
 
 
 class _Bar(tqdm):
@@ -113,27 +120,33 @@ class Log(ExitStack):
         self.folder = Path(record["options"]["output_dir"])
         self.steps = steps
         self.trackers: list[Tracker] = []
-        try:
-            if ranks.rank() == 0:
-                self._start(record, step)
-        except BaseException:
-            self.close()  # no `with` has this log yet, and one tracker may be running already
-            raise
+        self._claimed: set[str] = set()
+        if ranks.rank() == 0:
+            self._start(record, step)
         self.bar = self.enter_context(bar("Training", steps, initial=step, bar_format=_BAR_LAYOUT))
 
     def _start(self, record: dict[str, Any], step: int) -> None:
-        rewind(self.folder / "samples.jsonl", step)
+        if "samples.jsonl" in written.listed(self.folder):
+            rewind(self.folder / "samples.jsonl", step)
+        written.claim(self.folder, "metrics.jsonl")
         last = rewind(self.folder / "metrics.jsonl", step)
+
         report_to = record["options"]["report_to"]
         if "tensorboard" in report_to:
-            self.connect_tensorboard(step, last)
+            with _tolerating("TensorBoard did not start"):
+                self.connect_tensorboard(step, last)
         if "wandb" in report_to:
-            self.connect_wandb(record)
+            with _tolerating("wandb did not start", "Run `wandb login`, or set WANDB_MODE=offline. "):
+                self.connect_wandb(record)
 
     def connect_tensorboard(self, step: int, last: Line) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        writer = self.enter_context(SummaryWriter(self.folder / "tensorboard", purge_step=step))
+        # The writer names its own file, so ours is known by an ending.
+        ending = f".plaintune-{os.urandom(4).hex()}"
+        writer = SummaryWriter(self.folder / "tensorboard", purge_step=step, filename_suffix=ending)
+        self.callback(_tolerating("TensorBoard did not close")(writer.close))
+        written.add(self.folder, [f"tensorboard/{path.name}" for path in self.folder.glob(f"tensorboard/*{ending}")])
 
         def send(metrics: Metrics, step: int) -> None:
             for name, value in metrics.items():
@@ -147,19 +160,17 @@ class Log(ExitStack):
 
     def connect_wandb(self, record: dict[str, Any]) -> None:
         wandb = need("wandb", "--report_to wandb")
-        try:
-            run = wandb.init(
-                id=record["id"],
-                name=self.folder.name,
-                dir=self.folder,
-                config=record["options"],
-                resume="allow",
-            )
-        except wandb.Error as error:
-            raise UserError(f"wandb did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+        run = wandb.init(
+            id=record["id"],
+            name=self.folder.name,
+            dir=self.folder,
+            config=record["options"],
+            resume="allow",
+        )
 
         def finish(failure: type[BaseException] | None, *_: object) -> None:
-            run.finish(exit_code=1 if failure else 0)
+            with _tolerating("wandb did not close"):
+                run.finish(exit_code=1 if failure else 0)
 
         def send(metrics: Metrics, step: int) -> None:
             run.log(metrics | {"step": step})
@@ -169,9 +180,13 @@ class Log(ExitStack):
         self.trackers.append(send)
 
     def append(self, name: str, line: Line) -> None:
-        if ranks.rank() == 0:
-            with (self.folder / name).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line, ensure_ascii=False) + "\n")
+        if ranks.rank() > 0:
+            return
+        if name not in self._claimed:
+            written.claim(self.folder, name)
+            self._claimed.add(name)
+        with (self.folder / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
     def write(self, step: int, metrics: Metrics) -> None:
         """One line of metrics: to the file, to the trackers and to the screen."""
@@ -179,8 +194,12 @@ class Log(ExitStack):
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         line = {name: finite.get(name) for name in metrics}
         self.append("metrics.jsonl", {"step": step} | line)
+        working = []
         for send in self.trackers:
-            send(finite, step)
+            with _tolerating("A tracker has failed, and is sent nothing more"):
+                send(finite, step)
+                working.append(send)
+        self.trackers = working
 
         bar_shows_it = "loss" in metrics and not self.bar.disable and sys.stdout.isatty()
         if not bar_shows_it:
@@ -194,6 +213,15 @@ class Log(ExitStack):
     def advance(self, loss: float, speed: float) -> None:
         self.bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
         self.bar.update()
+
+
+@contextmanager
+def _tolerating(problem: str, advice: str = "") -> Iterator[None]:
+    """A tracker only gets a copy of the metrics, so nothing that happens to it is worth a run."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{problem} ({first_line(error)}). {advice}metrics.jsonl has every line.")
 
 
 def _rounded(value: float) -> str:

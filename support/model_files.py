@@ -5,13 +5,13 @@ model_writer.py and adapter_writer.py go the other way.
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from support import UserError, _released_names, chat, families, lora_choices, read_json, rotary, weights
+from support import UserError, _released_names, chat, families, lora_choices, rotary, source_facts, weights
 from support.families import TOKEN_TABLES, Config, is_added, is_lora, last_part, our_name, stored_name
 from support.hub import Origin
 from support.options import Options
@@ -37,6 +37,9 @@ class Blueprint:
     unfrozen: list[str]  # modules that LoRA trains in full
     rows: dict[str, list[int]]  # for an embedding or head, the tokens whose rows LoRA trains
     scale: float  # LoRA's alpha / rank
+    first_rows: Tensors = field(default_factory=dict)  # of each stored tensor, as they were at the start
+    source: source_facts.Facts = field(default_factory=source_facts.Facts)
+    makes_new_rows: bool = True  # false leaves an added token with the row that its slot had
 
 
 def stored_in(folder: Path, config: Config) -> dict[str, Stored]:
@@ -47,15 +50,25 @@ def stored_in(folder: Path, config: Config) -> dict[str, Stored]:
     return {our_name(config, key): found[key] for key in keys}
 
 
-def make_blueprint(origin: Origin, tok: Tokenizer, options: Options, used_tokens: list[int]) -> Blueprint:
-    """`used_tokens` are special tokens that the data relies on, and that the model may never have been trained on."""
+def make_blueprint(
+    origin: Origin,
+    tok: Tokenizer,
+    options: Options,
+    used_tokens: list[int],
+    least_vocab: int | None = None,
+) -> Blueprint:
+    """`used_tokens` are special tokens that the data relies on, and that the model may never have been trained on.
+
+    The tables get at least `least_vocab` rows, by default one for every token, and a row for each token asked for.
+    """
+    stop_ids(origin, tok)  # every save needs these, so a broken template is found now
     config = families.describe(origin.config, options.max_seq_length or 0)
     stored = {} if options.from_scratch else stored_in(origin.folder, config)
 
     # The files of a tied model may hold its one table under either name.
-    table = stored.get("embed.weight") or stored.get("head.weight")
-    if config.tied and table:
-        stored = {"embed.weight": table, "head.weight": table} | stored
+    either = stored.get("embed.weight") or stored.get("head.weight")
+    if config.tied and either:
+        stored = {"embed.weight": either, "head.weight": either} | stored
     if origin.adapter:
         stored |= stored_in(origin.adapter, config)
 
@@ -66,14 +79,20 @@ def make_blueprint(origin: Origin, tok: Tokenizer, options: Options, used_tokens
         else:
             config = replace(config, tied=False)
 
-    # The tables grow to fit the tokenizer, and an adapter may bring ones that have grown already.
-    vocab = max(config.vocab, tok.size)
+    # An adapter may bring tables that have grown already, or the rows that they are to grow by.
+    vocab = max(config.vocab, tok.rows_wanted, tok.size if least_vocab is None else least_vocab)
+    for table in TOKEN_TABLES:
+        for token in lora_choices.stored_rows(config, origin.adapter_config, table):
+            vocab = max(vocab, token + 1)
     for name in ("embed.weight", "head.weight"):
         if origin.adapter and name in stored:
             vocab = max(vocab, stored[name].shape[0])
     config = replace(config, vocab=vocab)
 
-    plain = Blueprint(origin, tok, config, stored, adapted=[], unfrozen=[], rows={}, scale=0.0)
+    first_rows = source_facts.first_rows(stored)
+    from_base = [name for name in stored if stored[name].path.parent != origin.adapter]
+    source = source_facts.survey(first_rows, from_base, origin.config)
+    plain = Blueprint(origin, tok, config, stored, [], [], {}, 0.0, first_rows, source)
     return with_lora(plain, options, used_tokens) if options.lora_rank else plain
 
 
@@ -95,8 +114,23 @@ def with_lora(plain: Blueprint, options: Options, used_tokens: list[int]) -> Blu
         modules = lora_choices.for_new_adapter(plain.config, options)
 
     rows = _rows_to_train(plain, used_tokens, modules.unfrozen)
+    if rows and not options.train_token_rows:
+        _refuse_if_rows_are_needed(plain, list(rows))
+        plain = replace(plain, makes_new_rows=False)
+        rows = {}
     scale = (options.lora_alpha or 0) / options.lora_rank
     return replace(plain, adapted=modules.adapted, unfrozen=modules.unfrozen, rows=rows, scale=scale)
+
+
+def _refuse_if_rows_are_needed(plain: Blueprint, tables: list[str]) -> None:
+    advice = "Leave out --train_token_rows false"
+    for table in tables:
+        if adapter_rows(plain, table):
+            raise UserError(f"{plain.origin.adapter} has token rows of its own. {advice}.")
+        rows = plain.stored[f"{table}.weight"].shape[0]
+        if rows < plain.config.vocab:
+            token = plain.tokenizer.decode([plain.config.vocab - 1])
+            raise UserError(f"The model has no row for {token}, so the adapter must hold one. {advice}, or that token.")
 
 
 def _rows_to_train(plain: Blueprint, used_tokens: list[int], unfrozen: list[str]) -> dict[str, list[int]]:
@@ -118,6 +152,8 @@ def _rows_to_train(plain: Blueprint, used_tokens: list[int], unfrozen: list[str]
 
 def new_ids(blueprint: Blueprint, name: str) -> list[int]:
     """The rows of an embedding or head that no file holds a value for."""
+    if not blueprint.makes_new_rows:
+        return []
     base_vocab = blueprint.origin.config["vocab_size"]
     in_spare_rows = [token for token in blueprint.tokenizer.new_ids if token < base_vocab]
     past_the_end = range(blueprint.stored[name].shape[0], blueprint.config.vocab)
@@ -195,8 +231,7 @@ def fingerprint(blueprint: Blueprint) -> str:
 
 def stop_ids(origin: Origin, tok: Tokenizer) -> list[int]:
     """The tokenizer's and the template's end tokens, and those that the model came with."""
-    generation = read_json(origin.folder / "generation_config.json")
-    given = generation.get("eos_token_id", origin.config.get("eos_token_id"))
+    given = origin.generation.get("eos_token_id", origin.config.get("eos_token_id"))
 
     ids = list(chat.stop_ids(tok))
     if isinstance(given, list):
@@ -212,8 +247,13 @@ def notes(blueprint: Blueprint, options: Options) -> Iterator[str]:
     config = blueprint.config
     tok = blueprint.tokenizer
 
-    if tok.new_ids:
-        added = ", ".join(f"{tok.decode([token])} = {token}" for token in tok.new_ids[:_TOKENS_SHOWN])
+    unknown = families.unknown_keys(raw)
+    if unknown:
+        yield f"keys of config.json that are unknown for {raw['model_type']}, and not applied: {', '.join(unknown)}"
+
+    new = [token for token in tok.new_ids if token < config.vocab]
+    if new:
+        added = ", ".join(f"{tok.decode([token])} = {token}" for token in new[:_TOKENS_SHOWN])
         yield f"new tokens: {added}; embedding rows: {raw['vocab_size']:,} before, {config.vocab:,} now"
     trained = sorted({token for ids in blueprint.rows.values() for token in ids})
     if trained:

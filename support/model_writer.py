@@ -1,41 +1,46 @@
 """Write the decoder as a folder that transformers loads: its weights, its config and its tokenizer."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from support import families, ranks, read_json, rotary, weights, write_json
+from support import families, ranks, rotary, weights, write_json
 from support.model_files import Blueprint, stop_ids
 from support.options import ExportOptions
-from support.weights import Make, Tensors
+from support.weights import Finish, Make, Tensors
 
 
 def export_dtype(blueprint: Blueprint, options: ExportOptions) -> torch.dtype:
-    """By default the source's. That is read from a matrix that every family has, or from scratch from the config."""
     if options.save_dtype != "auto":
         return weights.DTYPES[options.save_dtype]
-    if blueprint.stored:
-        return blueprint.stored["blocks.0.down.weight"].read(0, 1).dtype
-    raw = blueprint.origin.config
-    return getattr(torch, raw.get("dtype") or raw.get("torch_dtype") or "float32")
+    return getattr(torch, blueprint.source.dtype)
 
 
 def write_model(
-    folder: Path, blueprint: Blueprint, parameters: Tensors, dtype: torch.dtype, make: Make | None = None
-) -> None:
-    """Every rank must call it. LoRA's own tensors are left out, so a merge gives each one's values by `make(name)`."""
+    folder: Path,
+    blueprint: Blueprint,
+    parameters: Tensors,
+    dtype: torch.dtype,
+    make: Make | None = None,
+    finish: Finish | None = None,
+) -> list[str]:
+    """As `weights.write`, by the decoder's names. LoRA's own tensors are left out. Every rank must call it."""
     config = blueprint.config
     names = [name for name in parameters if not families.is_lora(config, name)]
     name_of = {families.stored_name(config, name): name for name in names}
     tensors = {key: parameters[name] for key, name in name_of.items()}
 
-    if make:
-        weights.write(folder, "model", tensors, dtype, lambda key: make(name_of[key]))
-    else:
-        weights.write(folder, "model", tensors, dtype)
+    def by_key(function: Callable[..., Any] | None) -> Any:
+        if function is None:
+            return None
+        return lambda key, *rest: function(name_of[key], *rest)
+
+    files = weights.write(folder, "model", tensors, dtype, by_key(make), by_key(finish))
     if ranks.rank() == 0:
         write_settings(folder, blueprint, dtype)
+    return files
 
 
 def write_settings(folder: Path, blueprint: Blueprint, dtype: torch.dtype | None) -> None:
@@ -45,7 +50,7 @@ def write_settings(folder: Path, blueprint: Blueprint, dtype: torch.dtype | None
     stops = stop_ids(origin, tok)
     tok.save(folder)
 
-    generation = read_json(origin.folder / "generation_config.json")
+    generation = dict(origin.generation)
     generation.setdefault("bos_token_id", origin.config.get("bos_token_id"))
     generation.pop("_from_model_config", None)  # it would let transformers rebuild these from config.json
     generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]

@@ -162,6 +162,7 @@ class LoraOptions:
     lora_dropout: float = recipe(0.0, "dropout on the adapters' inputs", high=0.99)
     target_modules: tuple[str, ...] = recipe(("all-linear",), "the matrices to adapt, by the checkpoint's names")
     modules_to_save: tuple[str, ...] = recipe((), "modules to train in full beside the adapters")
+    train_token_rows: bool = recipe(True, "also train the rows of new tokens; vLLM serves only adapters without them")
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,7 @@ class HardwareOptions(CompileOption):
 
 @dataclass(frozen=True)
 class FolderOptions:
+    config: str = opt("", "a TOML or JSON file of options, or a run.json; flags override it")
     output_dir: str = opt("", "the same command with the same folder resumes; by default a new folder under runs/")
     overwrite_output_dir: bool = opt(False, "start afresh in a folder that is in use")
     resume_from_checkpoint: str = opt("", "a checkpoint folder; by default the newest whole one")
@@ -214,6 +216,14 @@ class SaveOptions:
     save_steps: float = opt(500.0, "steps between checkpoints; below 1, a share of the run", low=1e-9)
     save_minutes: float = opt(30.0, "also save after this long; 0 does not")
     save_total_limit: int = opt(2, "checkpoints to keep; 0 keeps all")
+
+
+@dataclass(frozen=True)
+class BestOptions:
+    load_best_model_at_end: bool = recipe(False, "export the weights of the best evaluation, and not the last")
+    metric_for_best_model: str = recipe("eval_loss", "the figure of an evaluation that decides which is best")
+    greater_is_better: bool | None = recipe(None, "by default true, unless the figure is a loss or the perplexity")
+    early_stopping_patience: int = recipe(0, "stop after this many evaluations in a row that are no better; 0 does not")
 
 
 @dataclass(frozen=True)
@@ -262,6 +272,7 @@ class Options(
     FolderOptions,
     LogOptions,
     SaveOptions,
+    BestOptions,
     ExportOptions,
     PromptOptions,
     SamplingOptions,

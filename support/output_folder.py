@@ -1,42 +1,27 @@
-"""The output folder: claiming it, its run.json, and changing it in such an order that a kill loses nothing.
-
-Whatever takes more than one write is made in a *draft*, synced, and then renamed, which is all or nothing.
-"""
+"""The output folder: claiming it, what an earlier run left there, and its run.json."""
 
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from support import UserError, corpus, ranks, read_json, weights, write_json
+from support import UserError, corpus, ranks, read_json, sources, sync, write_json, written
 from support.options import PER_DEVICE, FolderOptions, Options
 
 Record = dict[str, Any]  # what run.json holds: see `checkpoint.record_of`
-Writer = Callable[[Path], None]  # it puts a model or an adapter in the folder given
 
-FORMAT_VERSION = 1  # of run.json and of a checkpoint's state.json
-_DRAFT = ".partial"
+FORMAT_VERSION = 2  # of run.json and of a checkpoint's state.json
 _LOCK = ".lock"
 
-# The names in a finished model.
-EXPORT = re.compile(
-    r"adapter|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja|tokenizer\.model"
-    r"|(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
-)
-# All that a run writes, and so all that --overwrite_output_dir removes.
-OURS = re.compile(
-    r"(damaged-|undone-)?checkpoint-\d+|\.partial|tensorboard|run\.json|(metrics|samples)\.jsonl|curves\.png"
-    rf"|reference-\w+|{EXPORT.pattern}"
-)
 # A folder with only these counts as empty. A job's own log may be there before the run is.
-HARMLESS = re.compile(r"\.lock|\.partial|\.DS_Store|lost\+found|.*\.(log|out|err)")
+HARMLESS = re.compile(r"\.lock|\.written|\.partial(-[0-9a-f]{16})?|\.DS_Store|lost\+found|.*\.(log|out|err)")
 
 
 @contextmanager
@@ -52,18 +37,12 @@ def claim(options: Options) -> Iterator[Options]:
         sees_folder = ranks.gather((folder / _LOCK).exists())
         if not all(sees_folder):
             raise UserError(f"Not every node sees {folder}. Put --output_dir on a file system that they share.")
-        options = _with_earlier_batch_size(options, folder)
-        yield replace(options, output_dir=str(folder))
+        yield _with_earlier_batch_size(replace(options, output_dir=str(folder)))
 
 
-def _with_earlier_batch_size(options: Options, folder: Path) -> Options:
+def _with_earlier_batch_size(options: Options) -> Options:
     """A size that is given per device depends on the rank count, and a resumed run may have other ranks."""
-    named_state = {}
-    if options.resume_from_checkpoint:
-        named_state = read_json(Path(options.resume_from_checkpoint, "state.json"))
-    earlier = earlier_run(folder, options) or named_state.get("run", {})
-    before = earlier.get("options", {})
-
+    before = run_to_resume(options).get("options", {})
     factors = [getattr(options, name) for name in PER_DEVICE]
     factors_before = [before.get(name) for name in PER_DEVICE]
     if any(factors) and factors == factors_before:
@@ -74,20 +53,32 @@ def _with_earlier_batch_size(options: Options, folder: Path) -> Options:
 def locked_folder(options: Options, held: ExitStack) -> Path:
     """On the first rank: check the folder, make it, and lock it until `held` closes."""
     folder = Path(options.output_dir or _default_folder()).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"--output_dir {folder} is a file. Name a folder.")
-    for name in _inputs_of(options):
+    for name in _inputs_to_protect(options):
         if _would_overwrite(folder, name):
             raise UserError(f"This run would write over {name}, which it reads. Choose another --output_dir.")
-    if not options.overwrite_output_dir:
-        _refuse_foreign_files(folder)
-
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    _lock(folder, held)
-    if is_new:
-        held.callback(_remove_if_unused, folder)
+    if not options.overwrite_output_dir and not _record_in(folder):
+        _refuse_unless_empty(folder, "files that are not from a plaintune run")
+    _hold(folder, held)
     return folder
+
+
+@contextmanager
+def claim_for_model(options: FolderOptions, inputs: list[Path]) -> Iterator[Path]:
+    """For export.py, which writes only a model. A run's own folder will do, and the rest of it is left alone."""
+    folder = Path(options.output_dir).expanduser()
+
+    def check_and_hold() -> None:
+        if folder.resolve() in [path.resolve() for path in inputs]:
+            raise UserError(f"The export would write over {folder}, which it reads. Choose another --output_dir.")
+        has_model = (folder / "config.json").exists()
+        if not options.overwrite_output_dir and (has_model or not written.is_output(folder)):
+            _refuse_unless_empty(folder, "files already")
+        _hold(folder, held)
+        written.remove_drafts(folder)
+
+    with ExitStack() as held:
+        ranks.on_first(check_and_hold)
+        yield folder
 
 
 def _default_folder() -> Path:
@@ -105,38 +96,70 @@ def _default_folder() -> Path:
     return folder
 
 
-def _inputs_of(options: Options) -> list[str]:
-    """All that the run reads, and that may be a path."""
+def inputs_of(options: Options) -> list[str]:
+    """All that a run reads, and that may be a path. A folder or a glob of data comes with the files in it."""
     adapter_config = read_json(Path(options.model, "adapter_config.json").expanduser())
     base_model = adapter_config.get("base_model_name_or_path")
-    names = [options.model, base_model, options.tokenizer, options.chat_template, options.prompt_file]
-    for source in options.data + options.eval_data:
-        name, _ = corpus.split_repeat(source)
-        names.append(name)
-    if options.overwrite_output_dir:  # else the folder's own checkpoints are safe to start from
-        names.append(options.resume_from_checkpoint)
+    names = [options.model, base_model, options.tokenizer, options.chat_template, options.config]
+
+    given = [corpus.split_repeat(source).name for source in options.data + options.eval_data]
+    for source in filter(None, [*given, options.prompt_file]):
+        names += [source.removeprefix("file://"), *sources.local_files(source)]
     return [name for name in names if name]
+
+
+def _inputs_to_protect(options: Options) -> list[str]:
+    if options.overwrite_output_dir:  # else the folder's own checkpoints are safe to start from
+        return [*inputs_of(options), *filter(None, [options.resume_from_checkpoint])]
+    if Path(options.config).name in ("run.json", "state.json"):  # a run may be resumed by its own record
+        options = replace(options, config="")
+    return inputs_of(options)
 
 
 def _would_overwrite(folder: Path, name: str) -> bool:
     """Whether `name` is the folder itself, or lies in it under a name that a run writes."""
     folder = folder.resolve()
-    path = Path(name).expanduser().resolve()
-    # A URL may be too long for a file's name, and then Path.exists would raise.
-    if not os.path.exists(path) or not path.is_relative_to(folder):
+    given = Path(name).expanduser()
+    if not os.path.exists(given):  # a URL may be too long for a file's name, and then Path.exists would raise
         return False
-    if path == folder:
-        return True
-    entry = path.relative_to(folder).parts[0]
-    return OURS.fullmatch(entry) is not None
+
+    # A link is lost with its own name, and also with the file that it leads to.
+    for path in (given.resolve(), given.parent.resolve() / given.name):
+        if path.is_relative_to(folder):
+            inside = path.relative_to(folder).as_posix()
+            is_model = re.fullmatch(rf"\.|({written.MODEL_FOLDERS})(/best)?", inside)
+            if is_model or written.NAMES.fullmatch(inside):
+                return True
+    return False
 
 
-def _refuse_foreign_files(folder: Path) -> None:
+def refuse_as_dump(path: Path, options: Options) -> None:
+    """A dump must not take the place of an input, nor become one at the next start."""
+    inputs = [Path(name).expanduser() for name in inputs_of(options)]
+    if path.exists() and any(os.path.exists(one) and path.samefile(one) for one in inputs):
+        raise UserError(f"--dump would overwrite {path}, which this run reads. Name another file.")
+    for given in options.data + options.eval_data:
+        source = corpus.split_repeat(given).name
+        if sources.would_read(source, path):
+            raise UserError(f"--dump {path} would be read as part of {source} next time. Put it elsewhere.")
+
+
+def _refuse_unless_empty(folder: Path, what: str) -> None:
     names = sorted(path.name for path in folder.glob("*"))
     others = [name for name in names if not HARMLESS.fullmatch(name)]
-    if others and not read_run(folder):
+    if others:
         advice = "Choose another --output_dir, or add --overwrite_output_dir."
-        raise UserError(f"{folder} holds files that are not from a plaintune run ({', '.join(others[:3])}). {advice}")
+        raise UserError(f"{folder} holds {what} ({', '.join(others[:3])}). {advice}")
+
+
+def _hold(folder: Path, held: ExitStack) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--output_dir {folder} is a file. Name a folder.")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    _lock(folder, held)
+    if is_new:
+        held.callback(_remove_if_unused, folder)
 
 
 def _lock(folder: Path, held: ExitStack) -> None:
@@ -157,7 +180,7 @@ def _remove_if_unused(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-# run.json
+# What an earlier run left
 
 
 def read_run(folder: Path) -> Record:
@@ -175,105 +198,81 @@ def known_version(record: Record, path: Path) -> Record:
     return record
 
 
+def _record_in(folder: Path) -> Record:
+    """run.json, or where that is lost or damaged, the copy of it in the newest checkpoint."""
+    if not folder.is_dir():
+        return {}
+    record = _json_or_nothing(folder / "run.json")
+    for path in reversed(checkpoints(folder)):
+        if not isinstance(record.get("format_version"), int):
+            record = _json_or_nothing(path / "state.json").get("run", {})
+    if not isinstance(record.get("format_version"), int):
+        return {}
+    return known_version(record, folder / "run.json")
+
+
+def _json_or_nothing(path: Path) -> dict[str, Any]:
+    with suppress(UserError):
+        return read_json(path)
+    return {}
+
+
 def earlier_run(folder: Path, options: FolderOptions) -> Record:
     """The record of the run to go on with. It is empty where the folder has nothing to lose."""
     if options.overwrite_output_dir:
         return {}
-    record = read_run(folder)
+    record = _record_in(folder)
     if not record or record.get("clearing"):
         return {}
-    has_results = record.get("finished") or checkpoints(folder)
+    has_results = record.get("finished") or checkpoints(folder) or _has_model(folder)
     return record if has_results else {}
 
 
+def _has_model(folder: Path) -> bool:
+    """A whole one of ours, though its run may have failed after writing it."""
+    config = re.compile(r"((adapter|best-\d+)/)?(adapter_)?config\.json")
+    return any(config.fullmatch(name) and (folder / name).exists() for name in written.listed(folder))
+
+
+def run_to_resume(options: FolderOptions) -> Record:
+    """The record of the folder's own run, or else of the one that --resume_from_checkpoint names; or nothing."""
+    earlier = earlier_run(Path(options.output_dir), options)
+    if earlier or not options.resume_from_checkpoint:
+        return earlier
+    return read_json(Path(options.resume_from_checkpoint, "state.json")).get("run", {})
+
+
 def checkpoints(folder: Path, after: int = 0) -> list[Path]:
-    """Those of the steps later than `after`, oldest first."""
+    """Those of the steps later than `after`, oldest first. A folder of the user's may have such a name too."""
+    ours = {name.partition("/")[0] for name in written.listed(folder)}
     steps = []
     for path in folder.iterdir():
         match = re.fullmatch(r"checkpoint-([1-9]\d*)", path.name)
-        if match:
+        if match and (path.name in ours or (path / "state.json").exists()):
             steps.append(int(match[1]))
     return [folder / f"checkpoint-{step}" for step in sorted(steps) if step > after]
 
 
+# run.json
+
+
 def write_run(folder: Path, record: Record) -> None:
-    draft = folder / _DRAFT
-    remove(draft)
+    draft = written.new_draft(folder)
     write_json(draft, record)
-    weights.sync(draft)
-    move(draft, folder / "run.json")
-
-
-# A run's first and last changes to the folder
+    sync(draft)
+    written.put(folder, draft, "run.json")
 
 
 def begin(folder: Path, record: Record, fresh: bool) -> None:
     """On the first rank, once the model has loaded: clear what an earlier run left, and write run.json."""
-    if fresh or read_run(folder).get("clearing"):
+    written.remove_drafts(folder)
+    written.add(folder, [])  # a folder of format 1 gets its list
+    if fresh or _record_in(folder).get("clearing"):
         # After a kill in here, what is left must not pass for a run, nor for a model.
         write_run(folder, record | {"clearing": True})
-        remove(folder / "config.json")
-        for path in list(folder.iterdir()):
-            if OURS.fullmatch(path.name) and path.name != "run.json":
-                remove(path)
+        written.discard_all(folder, r"(?!run\.json$).*")
+        for path in checkpoints(folder):  # someone copied it in, and a resume would take it for this run's
+            written.set_aside(folder, path.name)
+    elif not _has_model(folder):
+        written.discard_all(folder, f"adapter|{written.MODEL_FILES}")  # an export that was cut short
     write_run(folder, record)
-
-
-def finish(folder: Path, record: Record, write_model: Writer) -> None:
-    """Put the finished model in the folder. Every rank must call it."""
-    with draft_in(folder) as draft:
-        write_model(draft)
-    if ranks.rank() > 0:
-        return
-
-    # config.json goes first and comes last, so the folder is no model unless it is a whole one.
-    remove(folder / "config.json")
-    for path in list(folder.iterdir()):
-        if EXPORT.fullmatch(path.name):
-            remove(path)
-    for path in list(draft.iterdir()):
-        if path.name != "config.json":
-            move(path, folder / path.name)
-    if (draft / "config.json").exists():  # an adapter that is not merged has none
-        move(draft / "config.json", folder / "config.json")
-    write_run(folder, record | {"finished": True})
-
-
-# Drafts
-
-
-@contextmanager
-def draft_in(folder: Path) -> Iterator[Path]:
-    """A folder to write in, which no later run takes for a result. The caller moves what it holds into place."""
-    draft = folder / _DRAFT
-
-    def start_empty() -> None:
-        remove(draft)
-        draft.mkdir()
-
-    def sync() -> None:
-        # The logs are synced too, so that a checkpoint is never ahead of them.
-        weights.sync(*draft.rglob("*"), draft, *folder.glob("*.jsonl"))
-
-    try:
-        ranks.on_first(start_empty)
-        yield draft
-        ranks.on_first(sync)
-    except OSError as error:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise UserError(f"Cannot write to {folder}: {error}. {ranks.DISK_FULL}") from None
-
-
-def move(source: Path, target: Path) -> None:
-    """Rename it, over whatever is there, and wait until the disk has the new name."""
-    if target.is_dir():
-        remove(target)
-    source.replace(target)
-    weights.sync(target.parent)
-
-
-def remove(path: Path) -> None:
-    """A file, a link or a whole folder, if it is there."""
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)

@@ -63,10 +63,15 @@ def gather(value: T) -> list[T]:
 
 
 def on_first(function: Callable[[], T]) -> T:
-    """Wait for all ranks, run `function` on the first, and give all of them its result."""
+    """Wait for all ranks, run `function` on the first, and give all of them its result, or its mistake."""
     gather(None)
-    result = function() if rank() == 0 else None
-    return gather(result)[0]  # type: ignore[return-value]
+    result: Any = None
+    try:
+        if rank() == 0:
+            result = function()
+    except (UserError, OSError) as error:
+        result = _Failure(error)
+    return gather(result)[0]
 
 
 def add_up(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,14 +1,17 @@
 """A source's name (a path, a folder, a glob or a URL) to files on this machine. readers.py reads their rows."""
 
 import glob
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from hashlib import sha256
+from fnmatch import fnmatch
+from functools import lru_cache, partial
+from hashlib import file_digest, sha256
 from http.client import HTTPResponse
+from itertools import takewhile
 from pathlib import Path
 from shutil import copyfileobj
 from tempfile import TemporaryDirectory
@@ -17,7 +20,7 @@ from urllib import parse, request
 
 import filelock
 
-from support import UserError, _released_names, need, read_json, write_json
+from support import UserError, _released_names, need, read_json, write_json, written
 
 if not TYPE_CHECKING:
     __getattr__ = _released_names(__name__)
@@ -59,16 +62,57 @@ def locate(source: str, cache: Path) -> list[File]:
     if path.is_file():
         return [File(name, path)]
 
-    if path.is_dir():
-        folder = str(path)
-        pattern = f"{glob.escape(folder)}/**"
-    else:
-        folder = ""
-        pattern = str(path)
-    matches = glob.glob(pattern, recursive=True)
-    found = [match for match in matches if Path(match).is_file()]
+    folder = str(path) if path.is_dir() else ""
+    found = _matches(path)
+    for part in ("prepared", "downloads", "rows"):  # the cache may lie in the folder too
+        ours = os.path.abspath(cache / part) + os.sep
+        found = [match for match in found if not os.path.abspath(match).startswith(ours)]
     listing = data_files(source, folder, found)
     return [File(name, Path(name), listing.notes) for name in listing.names]
+
+
+def local_files(source: str) -> list[str]:
+    """The data files that a folder or a glob stands for now. A URL has none."""
+    name = source.removeprefix("file://")
+    if "://" in name:
+        return []
+    return list(filter(_is_data, _matches(Path(name).expanduser())))
+
+
+def would_read(source: str, file: Path) -> bool:
+    """Whether a folder or a glob would take in a file that is yet to be written."""
+    pattern = os.path.abspath(os.path.expanduser(source.removeprefix("file://")))
+    path = Path(os.path.abspath(file))
+    if not _is_data(path.name):
+        return False
+    if os.path.isdir(pattern):
+        return path.is_relative_to(pattern)
+    return path.match(pattern) or ("**" in pattern and fnmatch(str(path), pattern.replace("**/", "*")))
+
+
+def _matches(path: Path) -> list[str]:
+    """Of a folder or a glob. Output folders that lie below it are passed over, unless it names a file in them."""
+    if path.is_dir():
+        root = path
+        pattern = f"{glob.escape(str(path))}/**"
+    else:
+        root = _fixed_part(path)
+        pattern = str(path)
+    found = [match for match in glob.glob(pattern, recursive=True) if Path(match).is_file()]
+    if not glob.has_magic(Path(pattern).name):
+        return found
+
+    @lru_cache(maxsize=4096)
+    def is_in_output(folder: Path) -> bool:
+        is_below_root = len(folder.parts) > len(root.parts)
+        return is_below_root and (written.is_output(folder) or is_in_output(folder.parent))
+
+    return [match for match in found if not is_in_output(Path(match).parent)]
+
+
+def _fixed_part(pattern: Path) -> Path:
+    """The folder that a glob starts from."""
+    return Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts[:-1]))
 
 
 def container(file: File) -> str:
@@ -214,7 +258,7 @@ def _is_offline(error: Exception) -> bool:
 
 
 def store(path: Path, stamp: str, save: Callable[[Path], object]) -> Path:
-    """Keep one version of a file, whole or not at all. With no version stamp, it is saved anew."""
+    """Keep one version of a file, whole or not at all. With no version stamp, it is saved anew, at `path`."""
     if stamp:
         path = path.with_name(_short_hash(stamp))
         if path.exists():
@@ -227,6 +271,18 @@ def store(path: Path, stamp: str, save: Callable[[Path], object]) -> Path:
     return path
 
 
+def _store_version(path: Path, stamp: str, save: Callable[[Path], object]) -> Path:
+    """With no stamp, a copy is known by its contents. So a rank never replaces one that another rank is reading."""
+    if stamp:
+        return store(path, stamp, save)
+    with TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, "draft")
+        save(draft)
+        with draft.open("rb") as file:
+            digest = file_digest(file, "sha256").hexdigest()
+        return store(path, digest, draft.replace)
+
+
 def fetch_http(url: str, folder: Path) -> list[File]:
     address = parse.quote(url, safe=_URL_PUNCTUATION)
     query = request.Request(address, headers={"User-Agent": "plaintune"})
@@ -237,7 +293,7 @@ def fetch_http(url: str, folder: Path) -> list[File]:
 
         version = reply.headers["ETag"] or reply.headers["Last-Modified"]
         stamp = f"{version} {reply.length}" if version else ""
-        path = store(folder / "copy", stamp, partial(_save_body, reply))
+        path = _store_version(folder / "copy", stamp, partial(_save_body, reply))
     name = re.split("[?#]", url)[0]
     return [File(name, path)]
 
@@ -268,7 +324,7 @@ def fetch_fsspec(url: str, folder: Path) -> Iterator[File]:
 
     for number, name in enumerate(listing.names):
         stamp = _stamp(name, details[name])
-        path = store(folder / str(number), stamp, partial(remote.get_file, name))
+        path = _store_version(folder / str(number), stamp, partial(remote.get_file, name))
         yield File(remote.unstrip_protocol(name), path, listing.notes)
 
 

@@ -69,6 +69,7 @@ class Tokenizer:
     new_ids: list[int] = field(default_factory=list)  # their embedding rows are yet to be initialised
     memo: dict[Any, Any] = field(default_factory=dict)  # whatever is derived from the vocabulary or the template
     spec: Spec = field(default_factory=dict, repr=False)
+    rows_wanted: int = 0  # by the tokens that were asked for. Its own may lie past the embedding, and never be used
 
     def __post_init__(self) -> None:
         self.memo.clear()
@@ -137,6 +138,7 @@ class Tokenizer:
             self._change(**_with_added_tokens(spec, [{"content": token, **_SPECIAL} for token in wanted]))
 
         self.new_ids = sorted({*self.new_ids, *map(self.backend.token_to_id, new)})
+        self.rows_wanted = max([self.rows_wanted] + [self.added[token] + 1 for token in tokens])
         self.memo.clear()
 
     def use_chatml(self) -> None:
@@ -187,7 +189,10 @@ def load(folder: Path, config: dict[str, Any], options: TokenOptions) -> Tokeniz
     if (folder / "tokenizer.model").is_file():
         tok.pieces = (folder / "tokenizer.model").read_bytes()
     tok.new_ids = list(range(config.get("vocab_size", tok.size), tok.size))
+    asked = {options.eot, options.pad, *options.add_special_tokens}
+    asked |= {token for token in named.values() if backend.token_to_id(token) is None}
     tok.add([*named.values(), *options.add_special_tokens])
+    tok.rows_wanted = max((tok.added[token] + 1 for token in asked if token), default=0)
     if options.chat_template.lower() == "chatml":
         tok.use_chatml()
 

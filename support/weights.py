@@ -1,7 +1,6 @@
 """Named tensors in and out of Hugging Face folders, a slice or a bounded file at a time."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,10 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from support import UserError, first_line, ranks, read_json, write_json
+from support import UserError, first_line, ranks, read_json, sync, write_json
 
 Tensors = dict[str, Tensor]
 Make = Callable[[str], Tensor]  # from a tensor's name to all of its values
+Finish = Callable[[str, Tensor], Tensor]  # from its name and its values to those that are stored
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 FORMAT_VERSION = 1  # of exports and adapters; it is kept in each safetensors file's metadata
@@ -73,6 +73,11 @@ def _files_of(folder: Path, name: str) -> list[str]:
     weight_map = read_json(folder / f"{name}.index.json").get("weight_map", {})
     if (folder / name).exists():
         return [name]
+
+    # The hub's own files are links out of their folder, so it is the name that is checked, and not where it leads.
+    for file in weight_map.values():
+        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+            raise UserError(f"{folder / name}.index.json names {file!r}, which is not a file in its own folder.")
     return sorted(set(weight_map.values()))
 
 
@@ -123,9 +128,17 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def write(folder: Path, stem: str, tensors: Tensors, dtype: torch.dtype, make: Make | None = None) -> None:
-    """Every rank calls this, and they take turns at the files. With `make`, `tensors` only give names, sizes and types.
+def write(
+    folder: Path,
+    stem: str,
+    tensors: Tensors,
+    dtype: torch.dtype,
+    make: Make | None = None,
+    finish: Finish | None = None,
+) -> list[str]:
+    """Every rank calls this, and they take turns at the files, whose names it returns.
 
+    With `make`, `tensors` only give names, sizes and types. `finish` runs on the rank that writes a tensor.
     Floating-point tensors are stored in `dtype`. Integers and booleans keep their own type.
     """
     dtypes = {}
@@ -143,6 +156,8 @@ def write(folder: Path, stem: str, tensors: Tensors, dtype: torch.dtype, make: M
             for name in names_in[file]:
                 if writer == ranks.rank():
                     tensor = make(name) if make else whole(tensors[name])
+                    if finish:
+                        tensor = finish(name, tensor)
                     mine[name] = tensor.to("cpu", dtypes[name]).contiguous()
                 elif not make:
                     whole(tensors[name])  # the writer needs this rank's shard
@@ -153,6 +168,7 @@ def write(folder: Path, stem: str, tensors: Tensors, dtype: torch.dtype, make: M
         weight_map = {name: file for file in files for name in names_in[file]}
         listing = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         write_json(folder / f"{stem}.safetensors.index.json", listing)
+    return files
 
 
 def _split_into_files(stem: str, sizes: dict[str, int]) -> dict[str, list[str]]:
@@ -182,13 +198,3 @@ def save(tensors: Tensors, path: Path) -> None:
     read_and_write = 0o666
     path.chmod(path.parent.stat().st_mode & read_and_write)
     sync(path)
-
-
-def sync(*paths: Path) -> None:
-    """Wait until these files or folders are on the disk."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

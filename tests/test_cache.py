@@ -2,6 +2,7 @@
 
 import errno
 import json
+import resource
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import tokenizers
 
+import tiny
 from support import UserError, cache, encoding, sources, text_files, tokenizer
 from support.options import ENCODING, EncodingOptions, Options
 
@@ -69,7 +71,7 @@ def test_the_arrays_hold_every_row_in_order(bench, monkeypatch):
     assert data.example(7)[0].weights.tolist() == [0] * len(bench.ids("The fox 7")) + [1] * len(reply)
     assert data.examples[["row", "file", "line", "targets"]][7].item() == (7, 1, 3, len(reply))
     assert data.examples["tokens"].sum() == len(data.tokens) == len(data.weights)
-    assert isinstance(data.tokens, np.memmap) and data.read == 20 and not data.dropped
+    assert not data.tokens.flags.owndata and data.read == 20 and not data.dropped
 
 
 def test_a_pair_is_one_example_with_two_sides(bench):
@@ -182,7 +184,7 @@ def test_the_key_holds_every_module_that_the_cache_imports():
     script = "import sys, support.cache; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout.split()
     ours = {name.removeprefix("support.") for name in loaded if name.startswith("support.")}
-    assert ours - {"options"} == set(cache.ENCODING_MODULES)
+    assert ours - {"options", "written"} == set(cache.ENCODING_MODULES)
 
 
 def test_a_bad_row_leaves_no_thread_behind(bench):
@@ -301,7 +303,7 @@ def test_tokens_files(bench, dtype, padding):
     data = bench.prepare(rows, "a.tokens", **options)
     assert ids_of(data) == [[[5, 0]], [[5, 6, 0], [7, 0]], [[5, 6, 0], [8, 9]]]
     assert data.examples["targets"].tolist() == [1, 3, 3] and data.dropped == {"no targets": 1}
-    assert data.tokens.filename == bench.folder / "a.tokens" and data.weights is None
+    assert data.user_file.path == bench.folder / "a.tokens" and data.weights is None
     joined = bench.prepare(name="a.tokens", cross_document_attention=True, **options)
     assert ids_of(joined) == [[[5, 0]], [[5, 6, 0, 7, 0]], [[5, 6, 0, 8, 9]]]
 
@@ -326,3 +328,33 @@ def test_a_large_vocabulary_means_wide_ids_that_do_not_wrap(bench):
 def test_a_tokens_file_of_another_layout_is_refused(bench, ids, message):
     with pytest.raises(UserError, match=message):
         bench.prepare(ids, "a.tokens", max_seq_length=4)
+
+
+@pytest.mark.parametrize("name", ["tokens", "weights", "sequences", "examples"])
+def test_an_array_that_was_zeroed_is_made_again(bench, name):
+    wanted = [[(s.ids.tolist(), s.weights.tolist()) for s in bench.prepare(PAIRS).example(n)] for n in range(20)]
+    [path] = bench.folder.glob(f"cache/prepared/*/{name}")
+    path.write_bytes(bytes(path.stat().st_size))
+    assert [[(s.ids.tolist(), s.weights.tolist()) for s in bench.prepare().example(n)] for n in range(20)] == wanted
+
+
+@pytest.mark.parametrize("now", [np.arange(128, dtype="<u2")[::-1], np.arange(8, dtype="<u2")], ids=["other", "short"])
+def test_a_tokens_file_that_changes_during_a_run_is_noticed(bench, now):
+    prepared = bench.prepare(np.arange(128, dtype="<u2").tobytes(), "a.tokens")
+    assert ids_of(prepared)[1] == [list(range(64, 128))]
+    bench.write(now.tobytes(), "a.tokens")
+    with pytest.raises(UserError, match="has changed since it was prepared"):
+        prepared.example(1)
+
+
+def allow_256_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+
+def test_three_hundred_sources_train_with_256_file_descriptors(tmp_path, llama):
+    (tmp_path / "data").mkdir()
+    for number in range(300):
+        np.random.default_rng(number).integers(0, 256, 8).astype("<u2").tofile(tmp_path / "data" / f"{number}.tokens")
+    options = {"model": llama, "data": tmp_path / "data", "block_size": 8, "batch_size": 300}
+    tiny.train(**options, output_dir=tmp_path / "out", before=allow_256_files)
+    assert tiny.logged(tmp_path / "out", "tokens") == [2400]

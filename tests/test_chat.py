@@ -236,3 +236,19 @@ def test_an_unusable_template_is_blamed_and_not_the_row(tmp_path, template, mess
     with pytest.raises(UserError, match=message) as error:
         encode(load(write_tokenizer(tmp_path, chat_template=template)), [TALK])
     assert not isinstance(error.value, BadRow)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}",
+        "{{ 9 ** (9 ** 9) }}",
+    ],
+)
+def test_a_template_that_would_run_for_ever_gets_an_error(tmp_path, monkeypatch, template):
+    monkeypatch.setattr(chat, "_SECONDS_TO_RENDER", 0.1)
+    with pytest.raises(UserError, match="loop for ever|power is too large"):
+        tok, _ = with_template(tmp_path, template + SIMPLE)
+        [result] = encode(tok, [{"messages": TALK}])
+        raise result  # a bad row is returned, and not raised

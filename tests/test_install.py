@@ -17,7 +17,7 @@ from tiny import ROOT
 
 TOP, SUPPORT = sorted(ROOT.glob("*.py")), sorted(ROOT.glob("support/*.py"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-COMMANDS = ("train", "data", "generate", "report")
+COMMANDS = ("train", "data", "generate", "export", "report")
 BASE = {"torch", "tokenizers", "numpy", "safetensors", "tqdm", "jinja2", "filelock", "fsspec", "huggingface_hub"}
 
 

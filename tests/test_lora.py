@@ -210,9 +210,55 @@ def test_options_that_would_undo_an_adapter_are_refused(tmp_path, llama):
         tiny.loaded(llama, lora_rank=2, target_modules="q_proj", modules_to_save="q_proj")
 
 
-@pytest.mark.parametrize("rank", [0, 2])
-def test_an_export_that_rounds_the_update_away_says_so(tmp_path, rows, rank):
-    source = tiny.make_model(tmp_path / "source", dtype=torch.bfloat16)
-    for rate, warns in ((1e-6, True), (1e-2, False)):
-        output = train(model=source, data=rows, output_dir=tmp_path / str(rate), lora_rank=rank, lr=rate).output
-        assert ("--save_dtype fp32" in output) == warns
+def test_a_new_token_of_a_head_with_a_bias_has_the_same_logits_in_peft(tmp_path, marked):
+    source, out = tiny.make_model(tmp_path / "source", "gptj"), tmp_path / "out"
+    train(model=source, data=marked, output_dir=out, add_special_tokens=["<x>", "<y>"], **LORA)
+    in_peft = AutoPeftModelForCausalLM.from_pretrained(out / "adapter", attn_implementation="eager")
+    wanted = their_logits(tiny.oracle(out), WITH_NEW)
+    torch.testing.assert_close(their_logits(in_peft, WITH_NEW), wanted, atol=1e-5, rtol=0)
+    torch.testing.assert_close(tiny.logits_of(tiny.loaded(out / "adapter")[0], WITH_NEW), wanted, atol=1e-4, rtol=0)
+
+
+def with_a_token_past_the_embedding(folder):
+    """As Gemma 3's text models have their image token."""
+    from tokenizers import Tokenizer
+
+    backend = Tokenizer.from_file(str(tiny.make_model(folder) / "tokenizer.json"))
+    backend.add_special_tokens(["<image>"])
+    backend.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def test_the_table_grows_only_for_a_token_that_is_asked_for_or_used(tmp_path, rows):
+    source = with_a_token_past_the_embedding(tmp_path / "source")
+    using = tiny.write_rows(tmp_path / "using.jsonl", [{"input_ids": [1, 257, 2]}])
+    cases = {"unused": ({}, 257), "asked": ({"add_special_tokens": "<image>"}, 258), "used": ({"data": using}, 258)}
+    for name, (options, size) in cases.items():
+        output = train(**{"model": source, "data": rows, "output_dir": tmp_path / name} | LORA | options).output
+        assert len(weights_in(tmp_path / name)["lm_head.weight"]) == size
+        assert ("vLLM refuses this adapter" in output) == (size == 258)
+    in_peft = PeftModel.from_pretrained(tiny.oracle(source), tmp_path / "unused" / "adapter")
+    wanted = their_logits(tiny.oracle(tmp_path / "unused"))
+    torch.testing.assert_close(their_logits(in_peft), wanted, atol=1e-4, rtol=0)
+    tiny.run("generate", model=tmp_path / "unused" / "adapter", prompt="red", prompt_tokens=2)
+
+
+def test_a_resumed_run_keeps_the_size_of_its_table(tmp_path, rows):
+    source = with_a_token_past_the_embedding(tmp_path / "source")
+    using = tiny.write_rows(tmp_path / "using.jsonl", [{"input_ids": [1, 257, 2]}])
+    options = {"model": source, "data": rows, "max_steps": 2, "save_steps": 1}
+    train(**options, eval_data=using, output_dir=tmp_path / "whole")
+    train(**options, output_dir=tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-1")
+    assert len(weights_in(tmp_path / "resumed")["lm_head.weight"]) == 258
+    torch.testing.assert_close(weights_in(tmp_path / "resumed"), weights_in(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_an_adapter_can_do_without_token_rows_where_the_table_has_room(tmp_path, llama, marked):
+    source, out = tiny.make_model(tmp_path / "source", vocab_size=260), tmp_path / "out"
+    options = LORA | {"data": marked, "add_special_tokens": ["<x>", "<y>"], "train_token_rows": False}
+    assert "vLLM" not in train(model=source, output_dir=out, **options).output
+    assert all(".lora_" in name for name in weights_in(out / "adapter"))
+    in_peft = PeftModel.from_pretrained(tiny.oracle(source), out / "adapter")
+    wanted = their_logits(tiny.oracle(out), WITH_NEW)
+    torch.testing.assert_close(their_logits(in_peft, WITH_NEW), wanted, atol=1e-4, rtol=0)
+    assert "has no row for <y>" in train(model=llama, output_dir=tmp_path / "no", status=2, **options).output

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -80,7 +81,7 @@ def test_logits_gradients_and_export(tmp_path, case):
     torch.testing.assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients, atol=1e-4, rtol=1e-4)
 
     (out := tmp_path / "export").mkdir()
-    export.export(ours, blueprint, options, out)
+    export.write_whole(ours, blueprint, options, out)
     assert tiny.weights_in(out).keys() == tiny.weights_in(source).keys()
     torch.testing.assert_close(their_logits(tiny.oracle(out)), wanted, atol=0, rtol=0)
     edit_config(out, drop=("rope_parameters", "dtype"))  # what transformers 4 reads, and writes
@@ -109,23 +110,22 @@ def test_real_models(tmp_path, name):
     if "pythia" not in name:  # there, transformers' own two attention kernels differ by 1e-2
         torch.testing.assert_close(tiny.logits_of(ours, sequences[:1])[0], wanted[0], atol=1e-4, rtol=0)
 
-    # Packing changes the order of sums, and in these models fp32's rounding alone moves logits by over 1e-4. So the
-    # packed row is held to transformers in fp64, and may be at most twice as far from it as transformers in fp32 is.
-    exact = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64).eval()
-    found = [tiny.logits_of(ours, sequences), wanted, their_logits(exact, sequences)]
-    for logits in found:
-        loss_of(logits, sequences).backward()
-    our_error, their_error = ((torch.cat(logits) - torch.cat(found[2])).abs().max() for logits in found[:2])
-    assert our_error < max(1e-4, 2 * their_error)
-    truth = {families.our_name(ours.config, name): p.grad for name, p in exact.named_parameters()}
-    our_error, their_error = (
-        sum((p.grad - truth[families.our_name(ours.config, n)]).square().sum() for n, p in one.named_parameters())
-        for one in (ours, theirs)
-    )
-    assert our_error**0.5 < 2 * their_error**0.5
-    export.export(ours, blueprint, options, tmp_path)
+    export.write_whole(ours, blueprint, options, tmp_path)
     torch.testing.assert_close(their_logits(tiny.oracle(tmp_path), sequences), wanted, atol=0, rtol=0)
     (tmp_path / "model.safetensors").unlink()
+
+    # Packing changes the order of sums, and in these models fp32's rounding alone then moves logits by over 1e-4, and
+    # by a different amount on each CPU. So the packed row is compared in fp64, but for the norms and RoPE's angles.
+    ours.double().dtype = torch.float64
+    exact = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64).eval()
+    got, wanted = tiny.logits_of(ours, sequences), their_logits(exact, sequences)
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
+    loss_of(got, sequences).backward()
+    loss_of(wanted, sequences).backward()
+    truth = {families.our_name(ours.config, name): p.grad for name, p in exact.named_parameters()}
+    error = sum((p.grad - truth[name]).square().sum() for name, p in ours.named_parameters())
+    size = sum(gradient.square().sum() for gradient in truth.values())
+    assert (error / size).sqrt() < 1e-4
 
 
 @tiny.needs_shared
@@ -136,12 +136,35 @@ def test_published_configs(path):
         with pytest.raises(UserError, match="'mixtral' is not supported"):
             families.describe(raw, 4096)
         return
+    assert families.unknown_keys(raw) == []
     with model_utils.no_init():
         ours = Decoder(families.describe(raw, 4096))
         theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**raw))
     head = "embed_out" if raw["model_type"] == "gpt_neox" else "lm_head"  # transformers renames it as it saves
     wanted = {name.replace("lm_head", head): p.shape for name, p in theirs.named_parameters()}
     assert {families.stored_name(ours.config, name): p.shape for name, p in ours.named_parameters()} == wanted
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_key_that_transformers_writes_is_known(family):
+    raw = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
+    families.describe(raw, 8)
+    assert families.unknown_keys(raw) == []
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "smollm3", "granite", "gemma2", "qwen3_moe", "cohere", "deepseek_v3"])
+def test_another_architecture_under_llamas_name_is_refused(kind):
+    settings = {"logits_scaling": 8.0} if kind == "granite" else {}
+    raw = AutoConfig.for_model(kind, **settings).to_dict() | {"model_type": "llama"}
+    with pytest.raises(UserError, match="not implemented for llama"):
+        families.describe(raw, 8)
+
+
+def test_an_unknown_key_is_named_and_one_that_is_switched_off_is_not(tmp_path):
+    edit_config(tiny.make_model(tmp_path), my_new_trick=3, num_local_experts=1, no_rope_layers=[1, 1], alibi=False)
+    _, blueprint, options = tiny.loaded(tmp_path)
+    [note] = model_files.notes(blueprint, options)
+    assert note.endswith("unknown for llama, and not applied: my_new_trick")
 
 
 @pytest.mark.parametrize("layout", ["shards", "bin", "old bin", "no prefix"])
@@ -166,6 +189,11 @@ def edit_weights(folder, changes):
     save_file({name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors")
 
 
+def index_naming(file, folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": file}}))
+
+
 def pickle_with_code(folder):
     (folder / "model.safetensors").unlink()
     torch.save({"weight": Options()}, folder / "pytorch_model.bin")
@@ -186,6 +214,14 @@ def pickle_with_code(folder):
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
         (lambda folder: (folder / "model.safetensors").unlink(), "--from_scratch"),
         (pickle_with_code, "not plain weights"),
+        (lambda folder: edit_config(folder, num_local_experts=8), "sets num_local_experts to 8"),
+        (lambda folder: edit_config(folder, no_rope_layers=[1, 0]), r"sets no_rope_layers to \[1, 0\]"),
+        (lambda folder: edit_config(folder, logits_scaling=8.0), "logits_scaling .* not implemented for llama"),
+        (partial(index_naming, "../model.safetensors"), "not a file in its own folder"),
+        (partial(index_naming, "/model.safetensors"), "not a file in its own folder"),
+        (lambda folder: (folder / "generation_config.json").write_text('{"top_k": 1,}'), "not valid JSON"),
+        (lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": "x"}'), "should be an id"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("{% for %}"), "not valid Jinja"),
     ],
 )
 def test_refusals_name_the_cause(tmp_path, spoil, message):
@@ -250,7 +286,7 @@ def test_the_export_keeps_the_sources_type_and_can_be_sharded(tmp_path, monkeypa
     monkeypatch.setattr(weights, "FILE_BYTES", 20_000)
     for kind, dtype in (("auto", torch.bfloat16), ("fp32", torch.float32)):
         (folder := tmp_path / kind).mkdir()
-        export.export(ours, blueprint, replace(options, save_dtype=kind), folder)
+        export.write_whole(ours, blueprint, replace(options, save_dtype=kind), folder)
         assert (
             len(list(folder.glob("*.safetensors"))) > 2 and AutoModelForCausalLM.from_pretrained(folder).dtype == dtype
         )
@@ -306,7 +342,7 @@ def assert_holds(stored, tensors):
 def test_added_names_are_told_from_the_familys_and_read_back(family):
     sizes = tiny.SMALL | {"vocab_size": 50, "model_type": family}
     for biases in (False, True):
-        config = families.describe(sizes | {"attention_bias": biases, "mlp_bias": biases}, 8)
+        config = families.describe(sizes | {"attention_bias": biases, "mlp_bias": biases and family == "llama"}, 8)
         with model_utils.no_init():
             own = [name for name, _ in Decoder(config).named_parameters()]
         names = [*own, "blocks.0.down.lora_A", "blocks.1.out.lora_B", "embed.rows", *ADDED]

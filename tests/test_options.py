@@ -3,7 +3,8 @@
 import json
 import re
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,12 +14,13 @@ sys.path.insert(0, str(ROOT))
 
 from support import UserError  # noqa: E402
 from support.command_line import HEADINGS, INSTEAD, NAMES, SPELLINGS, before_torch, options_under, parse  # noqa: E402
+from support.options import FIELDS  # noqa: E402
 
 PAGE, MARK = ROOT / "docs" / "options.md", "<!-- From here on, `python tests/test_options.py` writes this page. -->\n"
 
 
 def given(line, *more):
-    return parse(["--model", "M", *line.split(), *map(str, more)])
+    return replace(parse(["--model", "M", *line.split(), *map(str, more)]), config="")
 
 
 @pytest.mark.parametrize(
@@ -124,6 +126,52 @@ def test_flags_override_a_config(tmp_path, name, text):
 
 
 @pytest.mark.parametrize(
+    ("config", "flags", "means"),
+    [
+        ("warmup_ratio = 0.1", "--warmup_steps 0", ""),
+        ("warmup_steps = 5", "--warmup_ratio 0.1", "--warmup_ratio 0.1"),
+        ("lora_rank = 6", "--peft_method lora", "--lora_rank 6"),
+        ("peft_method = 'lora'", "--r 6", "--lora_rank 6"),
+        ("lora_rank = 6\nlora_alpha = 3", "--peft_method none", ""),
+        ("bf16 = true", "--bf16 false", "--precision fp32"),
+        ("precision = 'bf16'", "--bf16 false", "--precision fp32"),
+        ("fp16 = true", "--fp16 false", "--precision fp32"),
+        ("fp16 = true", "--bf16 false", "--precision fp16"),
+        ("bf16 = true", "--fp16 false", "--precision bf16"),
+        ("fp16 = true", "--bf16", "--precision bf16"),
+        ("use_flash_attn = false", "--use_flash_attn", ""),
+        ("attention = 'flex'", "--use_flash_attn", "--attention flex"),
+        ("max_steps = 9", "--epochs 2", "--epochs 2"),
+        ("eval_data = 'a'", "--validation_split_percentage 5", "--val_size 0.05"),
+        ("eval_data = 'a'", "--val_size 0", "--eval_data a"),
+        ("val_size = 5", "--eval_data a", "--eval_data a"),
+        ("save_strategy = 'epoch'", "--save_steps 3", "--save_steps 3"),
+        ("batch_size = 4", "--gradient_accumulation_steps 2", "--gradient_accumulation_steps 2"),
+        (
+            "per_device_train_batch_size = 4",
+            "--gradient_accumulation_steps 2",
+            "--per_device_train_batch_size 4 --gradient_accumulation_steps 2",
+        ),
+    ],
+)
+def test_a_flag_has_its_effect_over_any_spelling_in_a_config(tmp_path, config, flags, means):
+    (tmp_path / "a.toml").write_text(config)
+    assert given(f"{flags} --config", tmp_path / "a.toml") == given(means)
+
+
+def test_a_flag_overrides_each_alias_and_changes_nothing_else(tmp_path):
+    others = {"weight_decay": 0.5, "seed": 3}
+    for in_config, as_flag in product(NAMES, repeat=2):
+        name = NAMES[in_config]
+        if name != NAMES[as_flag] or not FIELDS[name].metadata["aliases"]:
+            continue
+        old, new = FIELDS[name].metadata["choices"][1:] or (5, 7)
+        (tmp_path / "a.json").write_text(json.dumps(others | {in_config: old}))
+        wanted = given(f"--weight_decay 0.5 --seed 3 --{name} {new}")
+        assert given(f"--{as_flag} {new} --config", tmp_path / "a.json") == wanted
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.toml", "lr = ", "not valid TOML"),
@@ -142,13 +190,13 @@ def test_run_json_gives_the_same_options_and_a_new_folder(tmp_path):
     line = "--data a b --lora_rank 4 --compile false --shuffle false"
     options = asdict(given(f"{line} --output_dir old --overwrite_output_dir"))
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "options": options}))
-    assert parse(["--config", str(tmp_path / "run.json")]) == given(line)
+    assert given("--config", tmp_path / "run.json") == given(line)
 
 
 def test_a_run_keeps_its_whole_batch_and_a_config_may_name_only_one(tmp_path):
     options = asdict(given("--per_device_train_batch_size 2")) | {"batch_size": 16}
     (tmp_path / "state.json").write_text(json.dumps({"format_version": 1, "run": {"options": options}}))
-    assert parse(["--config", str(tmp_path / "state.json")]) == given("--batch_size 16")
+    assert given("--config", tmp_path / "state.json") == given("--batch_size 16")
     (tmp_path / "two.toml").write_text("batch_size = 4\nbatch_tokens = 99\n")
     with pytest.raises(UserError, match="only one of"):
         given("--config", tmp_path / "two.toml")

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import tiny
 from support import UserError, sources
 
 BODY = b'{"text": "one"}\n{"text": "two"}\n'
@@ -98,6 +99,16 @@ def test_a_changed_file_is_downloaded_and_serves_when_the_server_is_down(server,
     server.faults = [503] * 4
     [file] = sources.locate(server.url + "/a.jsonl", tmp_path)
     assert file.path.read_bytes() == changed and "last downloaded copy" in file.notes[0]
+
+
+def test_with_no_version_stamp_a_copy_that_is_being_read_is_left_alone(server, tmp_path, llama, rows):
+    server.stamps = False
+    server.files["/a.jsonl"] = rows.read_bytes()
+    before = sources.locate(server.url + "/a.jsonl", tmp_path)[0].path.stat()
+    after = sources.locate(server.url + "/a.jsonl", tmp_path)[0].path.stat()
+    assert (before.st_ino, before.st_mtime_ns) == (after.st_ino, after.st_mtime_ns)
+    output = tiny.run("data", model=llama, data=server.url + "/a.jsonl", cache_dir=tmp_path, ranks=3).output
+    assert "14 kept" in output
 
 
 def test_a_name_keeps_its_type_and_loses_its_signature(server, tmp_path):

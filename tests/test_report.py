@@ -8,6 +8,7 @@ import signal
 import struct
 import sys
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -15,7 +16,7 @@ import pytest
 
 import report
 import tiny
-from support import UserError, log
+from support import log
 from tiny import train
 
 RECIPE = {"batch_size": 4, "max_steps": 6, "learning_rate": 3e-3, "logging_steps": 1, "val_size": 2, "eval_steps": 2}
@@ -131,10 +132,33 @@ def logged_out():
     wandb.init = refuse
 
 
-@pytest.mark.parametrize(("before", "message"), [(None, "is not finite"), (logged_out, "wandb login")])
-def test_with_wandb_a_mistake_still_gives_one_message(tmp_path, llama, rows, offline, before, message):
+def test_with_wandb_a_mistake_still_gives_one_message(tmp_path, llama, rows, offline):
     options = RECIPE | {"model": llama, "data": rows, "output_dir": tmp_path, "learning_rate": 1e30}
-    assert train(**options, report_to="wandb", before=before, status=2).output.count(message) == 1
+    assert train(**options, report_to="wandb", status=2).output.count("is not finite") == 1
+
+
+def test_a_tracker_that_cannot_start_costs_no_run(tmp_path, llama, rows, offline):
+    output = train(model=llama, data=rows, output_dir=tmp_path, report_to="wandb", before=logged_out, **RECIPE).output
+    assert output.count("wandb login") == 1 and tiny.weights_in(tmp_path)
+
+
+def signal_the_whole_group_in_step_3():
+    """As SLURM does. wandb's service is in the group, and is gone before the step is logged."""
+
+    def watch(run, step):
+        if step == 3:
+            os.killpg(0, signal.SIGTERM)
+            time.sleep(1)
+
+    os.setpgid(0, 0)
+    tiny.WATCHERS.append(watch)
+
+
+def test_a_signal_that_ends_wandbs_service_too_still_saves(tmp_path, llama, rows, offline):
+    options = RECIPE | {"model": llama, "data": rows, "output_dir": tmp_path, "report_to": "wandb"}
+    result = train(**options, before=signal_the_whole_group_in_step_3, status=None)
+    assert result.statuses == [143] and "Stopped and saved after step 3" in result.output, result.output
+    assert tiny.weights_in(tmp_path / "checkpoint-3") and len(tiny.logged(tmp_path)) == 3
 
 
 def test_a_log_leaves_no_thread_behind_even_if_a_tracker_fails_to_start(tmp_path, monkeypatch):
@@ -145,8 +169,8 @@ def test_a_log_leaves_no_thread_behind_even_if_a_tracker_fails_to_start(tmp_path
     before = set(threading.enumerate())
     with log.Log(record("tensorboard"), 0, 1) as journal:
         journal.advance(1.0, 1.0)
-    with pytest.raises(UserError, match="pip install wandb"):
-        log.Log(record("tensorboard", "wandb"), 0, 1)
+    with log.Log(record("tensorboard", "wandb"), 0, 1) as journal:
+        assert len(journal.trackers) == 1
     assert set(threading.enumerate()) <= before
 
 

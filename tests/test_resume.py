@@ -19,7 +19,7 @@ import torch
 
 import tiny
 from bench import kills
-from support import UserError, output_folder
+from support import UserError, output_folder, written
 from support.options import Options
 from tiny import logged, train, weights_in
 
@@ -174,6 +174,79 @@ def test_dpo_keeps_the_starting_policy_as_its_reference_when_the_file_is_damaged
     assert_same_run(tmp_path, unbroken / "dpo")
 
 
+def signal_in_the_reference_pass():
+    import losses
+
+    on_call(losses, "reply_log_probs", partial(signal.raise_signal, signal.SIGUSR1))
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_the_reference_pass_stops_on_a_signal_and_goes_on_from_there(tmp_path, kinds, unbroken, ranks):
+    options = kinds["dpo"] | {"output_dir": tmp_path}
+    output = train(**options, ranks=ranks, before=signal_in_the_reference_pass, status=128 + signal.SIGUSR1).output
+    assert "Reference pass: 9 pairs" in output and "Stopped and saved the reference pass so far" in output
+    assert "Reference pass: 3 pairs" in train(**options).output
+    assert len(names(tmp_path, "reference-*")) == 1
+    assert_same_run(tmp_path, unbroken / "dpo", atol=1e-5 if ranks else 0)
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("{")], ids=["lost", "damaged"])
+def test_checkpoints_resume_without_run_json(stopped, base, unbroken, harm):
+    identity = json.loads((stopped / "run.json").read_text())["id"]
+    harm(stopped / "run.json")
+    assert "--seed was 42" in refusal(base | {"seed": 7}, stopped)
+    assert "after step 5" in train(**base, output_dir=stopped).output
+    assert json.loads((stopped / "run.json").read_text())["id"] == identity
+    assert_same_run(stopped, unbroken / "full")
+
+
+def test_a_resume_under_changed_code_names_the_file(tmp_path, stopped, base):
+    from test_patches import copied
+
+    in_the_copy, copy = copied(tmp_path), tmp_path / "copy"
+    with (copy / "losses.py").open("a") as file:
+        file.write("# an edit\n")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in ("init", "add .", "commit -m all", "rev-parse HEAD"):
+        commit = subprocess.check_output([*git, *command.split()], cwd=copy, text=True).strip()
+
+    before = json.loads((stopped / "run.json").read_text())["code"]
+    assert "code has changed" not in train(**base, output_dir=shutil.copytree(stopped, tmp_path / "same")).output
+    assert "was saved (losses.py)" in in_the_copy(**base, output_dir=stopped).output
+    after = json.loads((stopped / "run.json").read_text())["code"]
+    assert after["commit"] == commit and after["hash"] != before["hash"]
+
+
+def write_the_optimizer_elsewhere(folder):
+    """As a node does whose view of a network file system is out of date."""
+    from support import ranks, weights
+
+    def save(tensors, path, save=weights.save):
+        is_astray = ranks.rank() == 1 and path.name.startswith("optimizer")
+        save(tensors, folder / path.name if is_astray else path)
+
+    weights.FILE_BYTES = 40_000
+    weights.save = save
+
+
+def test_a_shard_that_never_arrives_is_noticed_before_older_checkpoints_go(tmp_path, stopped, base):
+    hook = partial(write_the_optimizer_elsewhere, tmp_path)
+    output = train(**base, output_dir=stopped, ranks=2, save_total_limit=1, before=hook, status=2).output
+    assert "optimizer-00002" in output and "is not there" in output
+    assert names(stopped, "checkpoint-*") == ["checkpoint-4", "checkpoint-5"]
+
+
+def test_no_draft_has_the_name_of_an_earlier_one(tmp_path):
+    from support import drafts
+
+    seen = []
+    for _ in range(2):
+        with drafts.draft_in(tmp_path) as draft:
+            seen.append(draft)
+        draft.rename(tmp_path / f"checkpoint-{len(seen)}")
+    assert seen[0] != seen[1]
+
+
 def test_a_batch_size_given_per_device_is_kept_when_the_ranks_change(tmp_path, base, unbroken):
     options = {name: value for name, value in base.items() if name != "batch_size"} | {"per_device_train_batch_size": 3}
     first, second = tmp_path / "first", tmp_path / "second"
@@ -188,8 +261,19 @@ def test_the_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     """Never make these files anew: a later format gets a folder of its own."""
     monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests" / "stored" / "format-1", tmp_path / "moved"))
     result = train(config="recipe.toml", output_dir="run")
-    assert "after step 3" in result.output and "warning" not in result.output
+    assert "after step 3" in result.output and "by an earlier version" in result.output
+    assert "warning" not in result.output
     train(config="recipe.toml", output_dir="whole")
+    assert_same_run(Path("run"), Path("whole"), atol=1e-5)
+
+
+def test_the_stored_checkpoint_of_format_2_resumes_with_its_best_model(tmp_path, monkeypatch):
+    """Never make these files anew. The model and the rows are those of format 1."""
+    shutil.copytree(tiny.ROOT / "tests" / "stored", tmp_path / "moved")
+    monkeypatch.chdir(tmp_path / "moved" / "format-2")
+    assert "after step 3" in train(config="recipe.toml", output_dir="run").output
+    train(config="recipe.toml", output_dir="whole")
+    assert logged("run", "best_step") == [1]
     assert_same_run(Path("run"), Path("whole"), atol=1e-5)
 
 
@@ -259,7 +343,7 @@ def test_a_full_disk_loses_nothing(stopped, base, unbroken):
     for hook in (partial(limit_files, model_fits), fill_the_log):
         output = train(**base, output_dir=stopped, save_total_limit=1, before=hook, status=2).output
         assert "Earlier checkpoints are whole. Free some space" in output
-        assert saved.items() <= contents(stopped).items() and not names(stopped, ".partial")
+        assert saved.items() <= contents(stopped).items() and not names(stopped, ".partial*")
     train(**base, output_dir=stopped, save_total_limit=1)
     assert names(stopped, "checkpoint-*") == ["checkpoint-6"]
     assert_same_run(stopped, unbroken / "full")
@@ -359,13 +443,16 @@ def test_a_file_system_without_locks(stopped, base, unbroken):
 
 
 def die_on(function, name):
-    on_call(output_folder, function, partial(signal.raise_signal, signal.SIGKILL), lambda path, *_: path.name == name)
+    def is_the_file(*arguments):
+        return Path(arguments[-1]).name == name
+
+    on_call(written, function, partial(signal.raise_signal, signal.SIGKILL), is_the_file)
 
 
 @pytest.mark.parametrize(("name", "rerun"), [("checkpoint-4", {}), ("model.safetensors", {"seed": 7})])
 def test_an_overwrite_that_is_killed_leaves_nothing_of_the_old_run(tmp_path, base, unbroken, name, rerun):
     folder = shutil.copytree(unbroken / "full", tmp_path / "out")
-    hook = partial(die_on, "remove", name)
+    hook = partial(die_on, "discard", name)
     train(**base | {"seed": 7}, output_dir=folder, overwrite_output_dir=True, before=hook, status=-9)
     assert "Resuming" not in train(**base | rerun, output_dir=folder).output
     train(**base | rerun, output_dir=tmp_path / "whole")
@@ -394,7 +481,8 @@ def die_after_a_sharded_export():
 def test_an_export_leaves_nothing_of_an_earlier_one(tmp_path, base, kinds, unbroken):
     train(**kinds["lora"], output_dir=tmp_path, save_strategy="no", before=die_after_a_sharded_export, status=-9)
     assert len(names(tmp_path, "model*")) > 3 and names(tmp_path, "adapter") and not names(tmp_path, "config.json")
-    train(**base, output_dir=tmp_path)
+    assert "holds another run" in refusal(base, tmp_path)  # its adapter is whole
+    train(**base, output_dir=tmp_path, overwrite_output_dir=True)
     assert names(tmp_path) == names(unbroken / "full")
     assert_same_run(tmp_path, unbroken / "full")
 

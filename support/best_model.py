@@ -1,0 +1,134 @@
+"""--load_best_model_at_end and early stopping: judging each evaluation, and keeping the weights of the best.
+
+The best weights so far are in the output folder, as `best-STEP/`. Each checkpoint has its own links to their files, so
+a run that is resumed from any checkpoint, anywhere, knows just what the unbroken run knew at that step.
+"""
+
+import math
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+from support import UserError, drafts, log, ranks, written
+from support.log import Metrics, Progress
+from support.options import BestOptions, LogOptions
+
+_IN_CHECKPOINT = "best"
+
+
+def is_wanted(options: BestOptions) -> bool:
+    return options.load_best_model_at_end or options.early_stopping_patience > 0
+
+
+def check(options: BestOptions, logging: LogOptions, has_held_out: bool) -> None:
+    if not is_wanted(options):
+        return
+    flag = "--load_best_model_at_end" if options.load_best_model_at_end else "--early_stopping_patience"
+    if not has_held_out:
+        raise UserError(f"{flag} needs rows to evaluate on. Give --eval_data or --val_size.")
+    if logging.eval_strategy == "no":
+        raise UserError(f"{flag} compares evaluations, so --eval_strategy must be steps or epoch.")
+
+
+def consider(figures: Metrics, progress: Progress, options: BestOptions, folder: Path, save: drafts.Writer) -> None:
+    """Judge an evaluation, and keep the weights if it is the best yet. Every rank must call it."""
+    if not is_wanted(options):
+        return
+    score = figures[_metric(figures, options)]
+    if not math.isfinite(score):
+        progress.since_best += 1
+    elif progress.step == 0:  # it is only there to compare with: nobody trains in order to get the starting model
+        progress.start_score = score
+    elif progress.best_score is None or _beats(score, progress.best_score, options):
+        progress.best_score = score
+        progress.best_step = progress.step
+        progress.since_best = 0
+        if options.load_best_model_at_end:
+            _keep(folder, progress.step, save)
+    else:
+        progress.since_best += 1
+
+
+def _metric(figures: Metrics, options: BestOptions) -> str:
+    """As in Trainer, the name may leave out its `eval_`."""
+    wanted = options.metric_for_best_model
+    for name in (wanted, f"eval_{wanted}", wanted.removeprefix("eval_")):
+        if name in figures:
+            return name
+    raise UserError(f"--metric_for_best_model takes one of {', '.join(figures)} in this run, not '{wanted}'.")
+
+
+def _beats(score: float, other: float, options: BestOptions) -> bool:
+    wants_more = options.greater_is_better
+    if wants_more is None:
+        wants_more = not options.metric_for_best_model.endswith(("loss", "perplexity"))
+    return score > other if wants_more else score < other
+
+
+def is_out_of_patience(progress: Progress, options: BestOptions) -> bool:
+    return 0 < options.early_stopping_patience <= progress.since_best
+
+
+def weights_in(folder: Path, progress: Progress, options: BestOptions) -> Path | None:
+    if options.load_best_model_at_end and progress.best_step:
+        return folder / f"best-{progress.best_step}"
+    return None
+
+
+def _keep(folder: Path, step: int, save: drafts.Writer) -> None:
+    with drafts.draft_in(folder) as draft:
+        drafts.require_files(draft, save(draft))
+
+    def replace_the_old() -> None:
+        written.put(folder, draft, f"best-{step}")
+        written.discard_all(folder, rf"best-(?!{step}$)\d+")
+
+    ranks.on_first(replace_the_old)
+
+
+def link_into(checkpoint: Path, best: Path) -> None:
+    """On the first rank, as a checkpoint is written."""
+    _link_files(best, checkpoint / _IN_CHECKPOINT)
+
+
+def restore(checkpoint: Path, folder: Path, progress: Progress, options: BestOptions) -> None:
+    """Make the checkpoint's best the folder's own, in place of any that came after it. Every rank must call it."""
+    if weights_in(folder, progress, options):
+        link = partial(_link_files, checkpoint / _IN_CHECKPOINT)
+        _keep(folder, progress.best_step, lambda draft: ranks.on_first(partial(link, draft)))
+
+
+def _link_files(source: Path, target: Path) -> None:
+    """A hard link takes no room. Between file systems, and on some, the file must be copied."""
+    target.mkdir(exist_ok=True)
+    for path in source.iterdir():
+        if written.NAMES.fullmatch(f"adapter/{path.name}"):  # and not a user's note, which would then be ours
+            try:
+                os.link(path, target / path.name)
+            except OSError:
+                shutil.copy(path, target)
+
+
+def report(progress: Progress, options: BestOptions, steps: int) -> Metrics:
+    """Say how the run ended. Returns what that adds to its last line of metrics."""
+    if not is_wanted(options):
+        return {}
+    name = options.metric_for_best_model
+    if progress.step < steps:
+        log.say(
+            f"Stopped early, after step {progress.step}: {progress.since_best} evaluations brought no better {name}."
+        )
+    if progress.best_score is None:
+        log.warn(f"No evaluation had a finite {name}, so the export is the last step's.")
+        return {}
+
+    best = f"The best {name} was {progress.best_score:.4g}, after step {progress.best_step}"
+    if options.load_best_model_at_end:
+        log.say(f"{best}, and that is the export.")
+    else:
+        log.say(f"{best}. The export is the last step's; --load_best_model_at_end would keep the best.")
+    start = progress.start_score
+    if start is not None and not _beats(progress.best_score, start, options):
+        log.warn(f"No evaluation beat the starting model, whose {name} was {start:.4g}.")
+    return {"best_step": progress.best_step, "best_metric": progress.best_score}

@@ -1,0 +1,112 @@
+"""A run removes only what a run wrote, and never reads its own output as data."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from test_resume import contents, names, refusal, signal_in_step
+
+import tiny
+from tiny import train, weights_in
+
+USERS = """
+    reference-photos/cat.jpg adapter/notes.md tensorboard/events.out.tfevents.1.mine checkpoint-2/notes.md
+    checkpoint-99/mine.txt best-ideas/a.txt model-card.md samples.csv
+""".split()  # noqa: SIM905
+
+
+@pytest.fixture
+def base(llama, rows):
+    return {"model": llama, "data": rows, "max_steps": 2, "save_steps": 1}
+
+
+def scatter(folder, files):
+    for name in files:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(f"my {name}")
+
+
+def test_overwriting_removes_all_of_the_old_run_and_nothing_else(tmp_path, base):
+    out, fresh = tmp_path / "out", tmp_path / "fresh"
+    best = {"val_size": 1, "eval_steps": 1, "load_best_model_at_end": True}
+    train(**base, **best, output_dir=out, lora_rank=2, report_to="tensorboard")
+    scatter(out, USERS)
+    for folder in (out, fresh):
+        train(**base | {"max_steps": 1}, output_dir=folder, overwrite_output_dir=True)
+    files, wanted = ({str(path.relative_to(folder)) for path in contents(folder)} for folder in (out, fresh))
+    assert files == wanted | set(USERS)
+    assert all((out / name).read_text() == f"my {name}" for name in USERS)
+
+
+def test_old_checkpoints_go_but_a_note_in_one_stays(tmp_path, base):
+    options = base | {"max_steps": 4, "output_dir": tmp_path}
+    train(**options, before=partial(signal_in_step, 1), status=143)
+    scatter(tmp_path, ["checkpoint-1/notes.md"])
+    train(**options, save_total_limit=1)
+    assert names(tmp_path, "checkpoint-*") == ["checkpoint-1", "checkpoint-4"]
+    assert names(tmp_path / "checkpoint-1") == ["notes.md"]
+
+
+def test_a_folder_of_format_1_is_overwritten_by_its_known_names(tmp_path, base):
+    out = shutil.copytree(tiny.ROOT / "tests" / "stored" / "format-1" / "run", tmp_path / "out")
+    mine = ["reference-photos/cat.jpg", "adapter/notes.md", "tensorboard/notes.md"]
+    scatter(out, mine)
+    train(**base, output_dir=out, overwrite_output_dir=True)
+    assert names(out, "checkpoint-*") == ["checkpoint-1", "checkpoint-2"] and not names(out, "replaced")
+    assert all((out / name).read_text() == f"my {name}" for name in mine)
+
+
+def test_a_file_in_the_way_is_set_aside_and_hides_no_model(tmp_path, base, llama):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    get_peft_model(tiny.oracle(llama), LoraConfig(r=2)).save_pretrained(tmp_path)
+    scatter(tmp_path, ["metrics.jsonl", "config.json"])
+    before = contents(tmp_path)
+    assert "was in the way" in train(**base, output_dir=tmp_path, overwrite_output_dir=True).output
+    for path, data in before.items():
+        assert data == (path if path.name == "README.md" else tmp_path / "replaced" / path.name).read_bytes()
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    assert torch.equal(loaded["model.norm.weight"], weights_in(tmp_path / "checkpoint-2")["model.norm.weight"])
+
+
+@pytest.mark.parametrize("given_as", ["glob", "url", "link", "config"])
+def test_an_input_is_safe_however_it_is_named(tmp_path, base, rows, given_as):
+    (out := tmp_path / "out").mkdir()
+    shutil.copy(rows, out / "samples.jsonl")
+    (tmp_path / "link.jsonl").symlink_to(out / "samples.jsonl")
+    (out / "config.json").write_text(json.dumps({"seed": 1}))
+    ways = {
+        "glob": {"data": out / "*.jsonl"},
+        "url": {"data": (out / "samples.jsonl").as_uri()},
+        "link": {"data": tmp_path / "link.jsonl"},
+        "config": {"config": out / "config.json"},
+    }
+    assert "which it reads" in refusal(base | ways[given_as] | {"overwrite_output_dir": True}, out)
+
+
+@pytest.mark.parametrize("ending", ["", "/**/*.json*"])
+def test_an_output_folder_inside_the_data_folder_is_not_data(tmp_path, base, rows, ending):
+    shutil.copy(rows, tmp_path)
+    options = base | {"data": f"{tmp_path}{ending}", "cache_dir": tmp_path / "cache"}
+    train(**options, output_dir=tmp_path / "runs" / "first")
+    assert "has finished already" in train(**options, output_dir=tmp_path / "runs" / "first").output
+    train(**options, output_dir=tmp_path / "second")
+    assert tiny.logged(tmp_path / "second") == tiny.logged(tmp_path / "runs" / "first")
+
+
+def test_a_dump_takes_the_place_only_of_an_earlier_dump(tmp_path, llama, rows):
+    def dump(data, path, status):
+        return tiny.run("data", model=llama, data=data, dump=path, status=status).output
+
+    scatter(tmp_path, ["thesis.tex"])
+    for _ in range(2):
+        dump(rows, tmp_path / "dump.jsonl", 0)
+    before = contents(tmp_path)
+    assert "not an earlier dump" in dump(rows, tmp_path / "thesis.tex", 2)
+    assert "which this run reads" in dump(tmp_path / "dump.jsonl", tmp_path / "dump.jsonl", 2)
+    assert "which this run reads" in dump((tmp_path / "dump.jsonl").as_uri(), tmp_path / "dump.jsonl", 2)
+    assert "would be read as part of" in dump(tmp_path, tmp_path / "another.jsonl", 2)
+    assert contents(tmp_path) == before
