@@ -144,7 +144,8 @@ def warn_of_rounding(before: Tensor, after: Tensor, dtype: torch.dtype) -> None:
     if by_rounding > 0.5 * by_training > 0:
         advice = "--save_dtype fp32 keeps it whole, as checkpoints and adapters do"
         ratio = by_rounding / by_training
-        log.warn(f"Rounding to {dtype} moves a matrix {ratio:.0%} as far as training did. {advice}.")
+        problem = f"Rounding to {dtype} moves a matrix {ratio:.0%} as far as training did"
+        log.warn(f"{problem}. {advice}.", any_rank=True)  # only the rank that writes the matrix gets here
 
 
 def write_from_files(blueprint: Blueprint, options: Options, folder: Path) -> list[str]:

@@ -114,7 +114,13 @@ def planned_steps(run: Run, first: int) -> Steps:
 # The loop
 
 
-def train(run: Run, record: dict[str, Any], resumed: Path | None, source: StepSource = planned_steps) -> int:
+def train(
+    run: Run,
+    record: dict[str, Any],
+    resumed: Path | None,
+    source: StepSource = planned_steps,
+    signals: list[int] | None = None,  # the stop signals that come are added to it
+) -> int:
     """Take the run from its start, or from a checkpoint, to its export. Returns the exit status."""
     options = run.options
     optimizer = build_optimizer(trained_parameters(run.model), options)
@@ -123,7 +129,7 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None, source: StepSo
         try_longest_example(run, scaler)
 
     progress = log.Progress()
-    with process.noting_signals() as signals:
+    with process.noting_signals(signals) as signals:
         reference_seconds = 0.0
         if run.objective.needs_reference:
             reference_seconds = evaluation.attach_reference(run, record, resumed, signals)
@@ -132,7 +138,7 @@ def train(run: Run, record: dict[str, Any], resumed: Path | None, source: StepSo
 
         if resumed:
             progress = checkpoint.restore(resumed, optimizer, trained_parameters(run.model), scaler)
-            best_model.restore(resumed, run.folder, progress, options)
+            best_model.restore(resumed, run.folder, progress, options, checkpoint.has_whole_best(resumed))
             log.say(f"Resuming from {resumed}, after step {progress.step}")
 
         with log.Log(record, progress.step, run.plan.steps) as journal:
@@ -164,17 +170,18 @@ def _loop(
 
     while True:
         is_last = progress.step == plan.steps
-        if is_last and plan.steps and not options.load_best_model_at_end:
-            # The export comes first, so that a failure in the last evaluation or samples costs no training.
-            export.publish(run.model, run.blueprint, options, run.folder)
+        if is_last:
+            _export_latest(run)
         if _evaluation_is_due(run, progress.step):
             figures = evaluation.evaluate(run)
             journal.write(progress.step, figures)
             best_model.consider(figures, progress, options, run.folder, run.save_model)
-        is_done = is_last or best_model.is_out_of_patience(progress, options)
-        if run.prompts and (is_done or _samples_are_due(run, progress.step)):
+        if not is_last and best_model.is_out_of_patience(progress, options):
+            is_last = True
+            _export_latest(run)
+        if run.prompts and (is_last or _samples_are_due(run, progress.step)):
             evaluation.sample(run, journal, progress.step)
-        if is_done:
+        if is_last:
             return True
 
         step_began = time.monotonic()
@@ -383,10 +390,16 @@ def _training_line(run: Run, progress: log.Progress, result: StepResult) -> dict
 def _save_checkpoint(
     run: Run, optimizer: Optimizer, scaler: GradScaler, progress: log.Progress, record: dict[str, Any]
 ) -> None:
+    best = best_model.weights_in(run.folder, progress, run.options)
     state = {"progress": asdict(progress), "scaler": scaler.state_dict(), "run": record}
     moments = checkpoint.optimizer_tensors(optimizer, trained_parameters(run.model))
-    best = best_model.weights_in(run.folder, progress, run.options)
     checkpoint.save(run.folder, state, moments, run.save_model, run.options.save_total_limit, best)
+
+
+def _export_latest(run: Run) -> None:
+    """It comes before the last evaluation and samples, so that a failure in them costs no training."""
+    if run.plan.steps and not run.options.load_best_model_at_end:
+        export.publish(run.model, run.blueprint, run.options, run.folder)
 
 
 def _stop(run: Run, what: str, signals: list[int]) -> int:
@@ -408,7 +421,7 @@ def _finish(run: Run, progress: log.Progress, journal: log.Log, record: dict[str
         return
 
     # Only now is it known which weights are wanted.
-    if options.load_best_model_at_end or progress.step < run.plan.steps:
+    if options.load_best_model_at_end:
         best = best_model.weights_in(run.folder, progress, options)
         if best:
             model_utils.go_back_to(run.model, best)
@@ -445,6 +458,7 @@ class Outcome:
     options: Options  # with those that were worked out at start-up filled in
     status: int  # to exit with
     model: Decoder | None  # None if the run had finished already
+    signals: tuple[int, ...] = ()  # that came to any rank, even too late to stop the run
 
 
 def tune(options: Options, source: StepSource = planned_steps) -> Outcome:
@@ -465,8 +479,9 @@ def tune(options: Options, source: StepSource = planned_steps) -> Outcome:
         # Only now, with nothing left to refuse, is anything in the folder changed.
         record["options"] = asdict(run.options)
         ranks.on_first(lambda: output_folder.begin(run.folder, record, fresh=options.overwrite_output_dir))
-        status = train(run, record, resumed, source)
-    return Outcome(run.options, status, run.model)
+        signals: list[int] = []
+        status = train(run, record, resumed, source, signals)
+    return Outcome(run.options, status, run.model, tuple(max(ranks.gather(signals))))
 
 
 def _prepare(options: Options, device: torch.device) -> Run:
@@ -591,9 +606,9 @@ def fit(**options: Any) -> Result:
         metrics = python_api.read_metrics(folder)
         model = outcome.model or _finished_model(outcome.options)
 
-    # The run was stopped and is saved. Its caller, a sweep perhaps, must hear of the signal too.
-    if outcome.status:
-        signal.raise_signal(outcome.status - process.KILLED_BY)
+    # The run is saved or finished. Its caller, a sweep perhaps, must hear of the signal too.
+    if outcome.signals:
+        signal.raise_signal(outcome.signals[0])
     return Result(folder, metrics, model.eval())
 
 

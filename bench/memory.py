@@ -2,6 +2,7 @@
 
 python bench/memory.py measure    # 500M random weights on 4 CPU ranks: load, step, save, resume, export
 python bench/memory.py growth     # a small model, then with ten times the vocabulary, and ten times the length
+python bench/memory.py export     # export.py on 500M random weights, and on three times as many
 python bench/memory.py calculate  # 8B and 70B on 8 to 64 GPUs
 """
 
@@ -76,6 +77,24 @@ def growth() -> None:
         print(f"| {vocab:,} | {length:,} | {peak:,} |", " | ".join(f"{x:+,.0f}" for x in now - first), "|", flush=True)
 
 
+def one_export() -> None:
+    import export
+
+    export.main()
+    log.say(f"{budget.peak_mib(torch.device('cpu')):,.0f}")
+
+
+def exports() -> None:
+    print("| layers | the export in fp32, MiB | peak, MiB |\n|---|---|---|")
+    for layers in (16, 60):
+        with tempfile.TemporaryDirectory() as folder:
+            write_run(Path(folder), MEDIUM | {"num_hidden_layers": layers}, [], torch.device("cpu"))
+            options = {"model": folder, "output_dir": f"{folder}/out", "save_dtype": "fp32"}
+            output = subprocess.check_output([sys.executable, __file__, "one export", *flags(options)], text=True)
+            size = sum(path.stat().st_size for path in Path(folder, "out").iterdir())
+        print(f"| {layers} | {size / budget.MIB:,.0f} | {output.split()[-1]} |", flush=True)
+
+
 def calculate() -> None:
     print("| model | training | checkpointing | 8 GPUs | 16 | 32 | 64 |\n|---|---|---|---|---|---|---|")
     for name, shape in (("8B", SHAPES["lora"]), ("70B", LARGE)):
@@ -97,5 +116,6 @@ def calculate() -> None:
 
 
 if __name__ == "__main__":
-    jobs = {"measure": measure, "growth": growth, "calculate": calculate, "rank": lambda: ranks.launch(one_rank)}
+    jobs = {"measure": measure, "growth": growth, "export": exports, "calculate": calculate}
+    jobs |= {"rank": lambda: ranks.launch(one_rank), "one export": one_export}
     jobs[sys.argv.pop(1)]() if sys.argv[1:2] and sys.argv[1] in jobs else sys.exit(__doc__)

@@ -7,10 +7,11 @@ a run that is resumed from any checkpoint, anywhere, knows just what the unbroke
 import math
 import os
 import shutil
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from support import UserError, drafts, log, ranks, written
+from support import UserError, drafts, log, output_folder, ranks, read_json, written
 from support.log import Metrics, Progress
 from support.options import BestOptions, LogOptions
 
@@ -36,10 +37,10 @@ def consider(figures: Metrics, progress: Progress, options: BestOptions, folder:
     if not is_wanted(options):
         return
     score = figures[_metric(figures, options)]
-    if not math.isfinite(score):
+    if progress.step == 0:  # it is only there to compare with: nobody trains in order to get the starting model
+        progress.start_score = score if math.isfinite(score) else None
+    elif not math.isfinite(score):
         progress.since_best += 1
-    elif progress.step == 0:  # it is only there to compare with: nobody trains in order to get the starting model
-        progress.start_score = score
     elif progress.best_score is None or _beats(score, progress.best_score, options):
         progress.best_score = score
         progress.best_step = progress.step
@@ -71,9 +72,31 @@ def is_out_of_patience(progress: Progress, options: BestOptions) -> bool:
 
 
 def weights_in(folder: Path, progress: Progress, options: BestOptions) -> Path | None:
-    if options.load_best_model_at_end and progress.best_step:
-        return folder / f"best-{progress.best_step}"
-    return None
+    """Where the best weights are, if they are kept. Every rank must call it."""
+    if not options.load_best_model_at_end or not progress.best_step:
+        return None
+    found = ranks.on_first(partial(_find, folder, progress.best_step))
+    if not found:
+        _forget(progress, "have been removed")
+    return found
+
+
+def _find(folder: Path, step: int) -> Path | None:
+    """Someone may take `best-STEP/` away to try it, and then a checkpoint may still have its files."""
+    places = [folder / f"best-{step}"]
+    for checkpoint in output_folder.checkpoints(folder):
+        with suppress(UserError):  # an older checkpoint may be damaged
+            saved = read_json(checkpoint / "state.json").get("progress", {})
+            if saved.get("best_step") == step:
+                places.append(checkpoint / _IN_CHECKPOINT)
+    return next((place for place in places if list(place.glob("*.safetensors"))), None)
+
+
+def _forget(progress: Progress, fate: str) -> None:
+    log.warn(f"The best weights, of step {progress.best_step}, {fate}. The best of the later evaluations is kept.")
+    progress.best_score = None
+    progress.best_step = 0
+    progress.since_best = 0
 
 
 def _keep(folder: Path, step: int, save: drafts.Writer) -> None:
@@ -92,22 +115,31 @@ def link_into(checkpoint: Path, best: Path) -> None:
     _link_files(best, checkpoint / _IN_CHECKPOINT)
 
 
-def restore(checkpoint: Path, folder: Path, progress: Progress, options: BestOptions) -> None:
+def restore(checkpoint: Path, folder: Path, progress: Progress, options: BestOptions, is_whole: bool) -> None:
     """Make the checkpoint's best the folder's own, in place of any that came after it. Every rank must call it."""
-    if weights_in(folder, progress, options):
-        link = partial(_link_files, checkpoint / _IN_CHECKPOINT)
-        _keep(folder, progress.best_step, lambda draft: ranks.on_first(partial(link, draft)))
+    if not options.load_best_model_at_end or not progress.best_step:
+        return
+    if not is_whole:
+        _forget(progress, f"are damaged in {checkpoint}")
+        return
+    link = partial(_link_files, checkpoint / _IN_CHECKPOINT)
+    _keep(folder, progress.best_step, lambda draft: ranks.on_first(partial(link, draft)))
 
 
 def _link_files(source: Path, target: Path) -> None:
-    """A hard link takes no room. Between file systems, and on some, the file must be copied."""
     target.mkdir(exist_ok=True)
     for path in source.iterdir():
         if written.NAMES.fullmatch(f"adapter/{path.name}"):  # and not a user's note, which would then be ours
-            try:
-                os.link(path, target / path.name)
-            except OSError:
-                shutil.copy(path, target)
+            _link_or_copy(path, target / path.name)
+
+
+def _link_or_copy(path: Path, new: Path) -> None:
+    """A hard link takes no room. But people edit the small files, and an edit would show through every link."""
+    if path.suffix == ".safetensors":
+        with suppress(OSError):  # there are no links between file systems, nor on some
+            os.link(path, new)
+            return
+    shutil.copy(path, new)
 
 
 def report(progress: Progress, options: BestOptions, steps: int) -> Metrics:
@@ -120,7 +152,7 @@ def report(progress: Progress, options: BestOptions, steps: int) -> Metrics:
             f"Stopped early, after step {progress.step}: {progress.since_best} evaluations brought no better {name}."
         )
     if progress.best_score is None:
-        log.warn(f"No evaluation had a finite {name}, so the export is the last step's.")
+        log.warn(f"No step is known to have the best {name}, so the export is the last step's.")
         return {}
 
     best = f"The best {name} was {progress.best_score:.4g}, after step {progress.best_step}"

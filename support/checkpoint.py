@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 from importlib import metadata
 from pathlib import Path
@@ -142,6 +142,8 @@ def require_same(old: Record, new: Record, where: Path) -> None:
     # An option that is newer than the old run counts as having had its default.
     was = _as_read_back(asdict(Options())) | old["options"]
     now = new["options"]
+    if was["warmup_steps"]:  # then the ratio had no effect
+        was["warmup_ratio"] = now["warmup_ratio"]
     changed = sorted(name for name in now if was[name] != now[name])
     found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in RECIPE]
 
@@ -186,6 +188,8 @@ def find_resume_point(record: Record, options: FolderOptions) -> tuple[Record, P
         record = record | {"id": earlier["id"], "finished": earlier["finished"]}
     if record["finished"]:
         return record, None
+    if earlier:
+        _note_trained_weights(folder)
 
     # The same command run again goes on from the run's own newest checkpoint, and not from the one that it names.
     if earlier and named in ("", earlier["options"]["resume_from_checkpoint"]):
@@ -207,6 +211,16 @@ def find_resume_point(record: Record, options: FolderOptions) -> tuple[Record, P
         for path in output_folder.checkpoints(folder, after=step):
             set_aside(path, "undone", f"comes after {named}")
     return record, source
+
+
+def _note_trained_weights(folder: Path) -> None:
+    """The run was cut short after its last step. Only a checkpoint can be resumed, but the user may need no more."""
+    ours = written.listed(folder)
+    for name, advice in (("config.json", ""), ("adapter/adapter_config.json", ", and export.py merges it")):
+        if name in ours and (folder / name).exists():
+            whole = f"The trained model in {(folder / name).parent} is whole{advice}"
+            log.warn(f"{whole}. To finish the run's logs too, this start repeats the steps that no checkpoint has.")
+            return
 
 
 def _checked(path: Path, record: Record) -> Path:
@@ -247,21 +261,28 @@ def find_damage(path: Path) -> str:
         return "state.json is missing or altered"
     output_folder.known_version(state, path)
 
-    found = checksums(path, list(state["files"]))
-    for name, wanted in state["files"].items():
-        if found.get(name) != wanted:
-            return f"{name} is missing or altered"
-    return ""
+    # The best weights are shared with other checkpoints, and the training can go on without them.
+    altered = _altered(path, lambda name: not name.startswith("best/"))
+    return f"{altered[0]} is missing or altered" if altered else ""
+
+
+def has_whole_best(path: Path) -> bool:
+    return not _altered(path, lambda name: name.startswith("best/"))
 
 
 def refuse_if_damaged(path: Path) -> None:
     """Of any folder of weights. Only a checkpoint has checksums, and its optimizer's state may have been deleted."""
+    altered = _altered(path, lambda name: name.startswith(("model", "adapter_model")))
+    if altered:
+        raise UserError(f"{path} is damaged: {altered[0]} is missing or altered. Use an earlier checkpoint.")
+
+
+def _altered(path: Path, matters: Callable[[str], bool]) -> list[str]:
+    """Among some of a checkpoint's files. Every rank must call it."""
     wanted = read_json(path / "state.json").get("files", {})
-    names = [name for name in wanted if not name.startswith(("optimizer", "best/")) and ".safetensors" in name]
+    names = list(filter(matters, wanted))
     found = checksums(path, names)
-    for name in names:
-        if found.get(name) != wanted[name]:
-            raise UserError(f"{path} is damaged: {name} is missing or altered. Use an earlier checkpoint.")
+    return [name for name in names if found.get(name) != wanted[name]]
 
 
 def seal(state: State) -> int:

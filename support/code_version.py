@@ -14,7 +14,8 @@ def describe() -> dict[str, Any]:
     """For run.json: a hash of all the code, one of each file, and the git commit, if the code is under git."""
     files = {}
     for path in sorted([*_ROOT.glob("[!_]*.py"), *_ROOT.glob("support/*.py")]):
-        files[path.relative_to(_ROOT).as_posix()] = _hash(path.read_bytes())
+        if not path.name.startswith("."):  # such as an editor's lock
+            files[path.relative_to(_ROOT).as_posix()] = _hash(path.read_bytes())
     return {"hash": _hash(repr(files).encode()), "commit": _commit(), "files": files}
 
 

@@ -86,8 +86,8 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
-def warn(text: str) -> None:
-    if ranks.rank() == 0:
+def warn(text: str, any_rank: bool = False) -> None:
+    if any_rank or ranks.rank() == 0:
         with suppress(BrokenPipeError):  # whatever read it may have been stopped by the signal that stops the run
             tqdm.write(f"warning: {text}", sys.stderr)
 

@@ -69,8 +69,14 @@ def make_blueprint(
     either = stored.get("embed.weight") or stored.get("head.weight")
     if config.tied and either:
         stored = {"embed.weight": either, "head.weight": either} | stored
+
+    # How the export is rounded goes by the base model's weights, since an adapter's are trained already.
+    first_rows = source_facts.first_rows(stored)
+    source = source_facts.survey(first_rows, origin.config)
     if origin.adapter:
-        stored |= stored_in(origin.adapter, config)
+        in_adapter = stored_in(origin.adapter, config)
+        stored |= in_adapter
+        first_rows |= source_facts.first_rows(in_adapter)
 
     # As in transformers, a config that says tied is not believed where the files hold two different tables.
     if config.tied and "embed.weight" in stored:
@@ -89,9 +95,6 @@ def make_blueprint(
             vocab = max(vocab, stored[name].shape[0])
     config = replace(config, vocab=vocab)
 
-    first_rows = source_facts.first_rows(stored)
-    from_base = [name for name in stored if stored[name].path.parent != origin.adapter]
-    source = source_facts.survey(first_rows, from_base, origin.config)
     plain = Blueprint(origin, tok, config, stored, [], [], {}, 0.0, first_rows, source)
     return with_lora(plain, options, used_tokens) if options.lora_rank else plain
 

@@ -54,7 +54,8 @@ def write_settings(folder: Path, blueprint: Blueprint, dtype: torch.dtype | None
     generation.setdefault("bos_token_id", origin.config.get("bos_token_id"))
     generation.pop("_from_model_config", None)  # it would let transformers rebuild these from config.json
     generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-    generation["pad_token_id"] = tok.pad_id
+    has_row = tok.pad_id < blueprint.config.vocab  # transformers feeds the pad to a reply that has ended
+    generation["pad_token_id"] = tok.pad_id if has_row else stops[0]
     write_json(folder / "generation_config.json", generation)
 
     if dtype is not None:

@@ -266,7 +266,7 @@ def write_run(folder: Path, record: Record) -> None:
 def begin(folder: Path, record: Record, fresh: bool) -> None:
     """On the first rank, once the model has loaded: clear what an earlier run left, and write run.json."""
     written.remove_drafts(folder)
-    written.add(folder, [])  # a folder of format 1 gets its list
+    written.renew(folder)  # and a folder of format 1 gets its list
     if fresh or _record_in(folder).get("clearing"):
         # After a kill in here, what is left must not pass for a run, nor for a model.
         write_run(folder, record | {"clearing": True})

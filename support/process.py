@@ -21,9 +21,9 @@ _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # torch reads this variable
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
-def catch_signals() -> list[int]:
+def catch_signals(into: list[int] | None = None) -> list[int]:
     """From now on a request to stop is only noted, in the list returned. A second Ctrl-C stops at once."""
-    caught: list[int] = []
+    caught = [] if into is None else into
 
     def note(number: int, frame: FrameType | None) -> None:
         is_second_ctrl_c = number == signal.SIGINT and number in caught
@@ -37,7 +37,7 @@ def catch_signals() -> list[int]:
 
 
 @contextmanager
-def noting_signals() -> Iterator[list[int]]:
+def noting_signals(into: list[int] | None = None) -> Iterator[list[int]]:
     """`catch_signals` for a while. Python gives signals only to its main thread, so in another the list stays empty."""
     if threading.current_thread() is not threading.main_thread():
         yield []
@@ -45,7 +45,7 @@ def noting_signals() -> Iterator[list[int]]:
 
     before = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:
-        yield catch_signals()
+        yield catch_signals(into)
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -33,14 +33,14 @@ def first_rows(stored: dict[str, Stored]) -> Tensors:
     return {name: tensor.read(0, _ROWS).clone() for name, tensor in stored.items()}
 
 
-def survey(rows: Tensors, from_base: list[str], config: dict[str, Any]) -> Facts:
-    """`rows` are `first_rows`, and are empty from scratch."""
+def survey(rows: Tensors, config: dict[str, Any]) -> Facts:
+    """`rows` are the base model's `first_rows`, and are empty from scratch."""
     if not rows:
         return Facts(_dtype_named_by(config))
     exact = {}
     for kind, dtype in rounding.HALF_TYPES.items():
         exact[kind] = [name for name in rows if rounding.is_exact(rows[name], dtype)]
-    checksums = {name: zlib.crc32(rows[name].float().numpy().tobytes()) for name in from_base}
+    checksums = {name: zlib.crc32(rows[name].float().numpy().tobytes()) for name in rows}
 
     probe = rows.get(_PROBE, torch.zeros(()))  # files that lack it are refused later, by name
     return Facts(str(probe.dtype).removeprefix("torch."), exact, checksums)

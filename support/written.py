@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from support import UserError, read_json, sync, write_json
 
@@ -39,22 +40,44 @@ _KEY_FILES = ("run.json", "state.json", "config.json", "adapter_config.json")  #
 def listed(folder: Path) -> set[str]:
     if (folder / LIST).exists():
         return set(read_json(folder / LIST).get("files", []))
-    if not is_output(folder):
+    return _in_checkpoints(folder) | _named_as_ours(folder)
+
+
+def _in_checkpoints(folder: Path) -> set[str]:
+    """Each checkpoint lists its own files."""
+    names = set()
+    for path in folder.glob("*checkpoint-*/state.json"):
+        state = _record(path)
+        if state and re.fullmatch(MODEL_FOLDERS, path.parent.name):
+            names |= {f"{path.parent.name}/{name}" for name in [path.name, *state.get("files", [])]}
+    return names
+
+
+def _named_as_ours(folder: Path) -> set[str]:
+    """Where there is a run.json, the files that a run with its options would have written."""
+    options = _record(folder / "run.json").get("options")
+    if not options:
         return set()
-    entries = [path for path in folder.iterdir() if re.fullmatch(f"{MODEL_FOLDERS}|tensorboard", path.name)]
-    entries += [path for path in folder.iterdir() if path.is_file()]
-    return {name for path in entries for name in _files_at(folder, path.name) if NAMES.fullmatch(name)}
+    entries = [path.name for path in folder.iterdir() if path.is_file() or re.fullmatch(r"best-\d+", path.name)]
+    if options.get("lora_rank"):
+        entries.append("adapter")
+    if "tensorboard" in options.get("report_to", []):
+        entries.append("tensorboard")
+    return {name for entry in entries for name in _files_at(folder, entry) if NAMES.fullmatch(name)}
+
+
+def _record(path: Path) -> dict[str, Any]:
+    """A run.json or a state.json of plaintune's. Another program's may be anything, and gives nothing."""
+    with suppress(UserError):
+        record = read_json(path)
+        if isinstance(record.get("format_version"), int):
+            return record
+    return {}
 
 
 def is_output(folder: Path) -> bool:
     """Whether plaintune has written in this folder."""
-    if (folder / LIST).exists():
-        return True
-    for path in [folder / "run.json", *folder.glob("checkpoint-*/state.json")]:
-        with suppress(UserError):  # another program's file may be anything
-            if isinstance(read_json(path).get("format_version"), int):
-                return True
-    return False
+    return (folder / LIST).exists() or bool(_record(folder / "run.json") or _in_checkpoints(folder))
 
 
 def _files_at(folder: Path, name: str) -> set[str]:
@@ -74,6 +97,11 @@ def _store(folder: Path, names: set[str]) -> None:
 
 def add(folder: Path, names: Iterable[str]) -> None:
     _store(folder, listed(folder).union(names))
+
+
+def renew(folder: Path) -> None:
+    """As a run starts. The name of a file that someone has taken away is free again, and may next be theirs."""
+    _store(folder, {name for name in listed(folder) if os.path.lexists(folder / name)})
 
 
 def claim(folder: Path, name: str) -> None:

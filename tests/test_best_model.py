@@ -1,10 +1,17 @@
 """--load_best_model_at_end and early stopping, against a plain run that keeps every checkpoint."""
 
+import math
+import shutil
+from functools import partial
+
 import pytest
 import torch
-from test_resume import assert_same_run, in_turn, names
+from test_export import fail_in
+from test_resume import assert_same_run, flip_last_byte, in_step, in_turn, names
 
 import tiny
+from support import best_model, log
+from support.options import BestOptions
 from tiny import logged, train, weights_in
 
 STEPS = 10
@@ -98,3 +105,43 @@ def test_mistakes_are_found_before_the_first_step(tmp_path, recipe, rows):
     assert "takes one of eval_loss" in refusal(recipe | {"metric_for_best_model": "bleu"})
     in_turn([(recipe | BEST | {"output_dir": tmp_path}, 2)])
     assert "the evaluation data differs" in refusal(recipe | {"eval_data": rows})
+
+
+def take_the_best_away_in_step(step, folder, out):
+    in_step(step, lambda: shutil.move(next(out.glob("best-*")), folder))
+
+
+def test_the_best_folder_may_be_edited_or_taken_away(tmp_path, recipe, plain):
+    out = tmp_path / "out"
+    options = recipe | BEST | {"output_dir": out, "save_steps": 1}
+    in_turn([(options, STEPS - 2)])
+    next(out.glob("best-*/generation_config.json")).write_text("{}")
+    output = train(**options, before=partial(take_the_best_away_in_step, STEPS, tmp_path / "mine", out)).output
+    assert "warning" not in output and f"after step {STEPS - 2}" in output
+    assert_exports(out, plain, best_step(plain))
+
+
+def test_damaged_best_weights_cost_no_training(tmp_path, recipe, plain):
+    options = recipe | BEST | {"output_dir": tmp_path, "save_steps": 1}
+    in_turn([(options, STEPS - 2)])
+    flip_last_byte(next(tmp_path.glob("best-*/model.safetensors")))
+    output = train(**options).output
+    assert "are damaged" in output and f"Resuming from {tmp_path}/checkpoint-{STEPS - 2}" in output
+    later = logged(plain, "eval_loss")[STEPS - 2 :]
+    assert_exports(tmp_path, plain, STEPS - 2 + later.index(min(later)))
+
+
+def test_a_start_that_is_not_finite_uses_no_patience(tmp_path):
+    progress, options = log.Progress(), BestOptions(early_stopping_patience=1)
+    best_model.consider({"eval_loss": math.inf}, progress, options, tmp_path, None)
+    assert not best_model.is_out_of_patience(progress, options)
+
+
+def test_an_early_stop_is_exported_before_the_last_samples(tmp_path, recipe, plain):
+    (tmp_path / "prompts.txt").write_text("red")
+    options = recipe | {"early_stopping_patience": 1, "prompt_file": tmp_path / "prompts.txt", "prompt_tokens": 1}
+    result = train(
+        **options, output_dir=tmp_path / "out", before=partial(fail_in, "evaluation", "sample", 1), status=None
+    )
+    assert "a late failure" in result.output
+    assert_exports(tmp_path / "out", plain, len(logged(tmp_path / "out")))

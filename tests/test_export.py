@@ -30,6 +30,7 @@ def runs(tmp_path_factory, half, rows):
     root = tmp_path_factory.mktemp("runs")
     train(model=half, data=rows, output_dir=root / "full", **GENTLE)
     lora = {"lora_rank": 4, "target_modules": "up_proj", "add_special_tokens": "stone", "learning_rate": 3e-4}
+    train(model=half, data=rows, output_dir=root / "saved", lora_rank=2, modules_to_save="down_proj", **GENTLE)
     train(model=half, data=rows, output_dir=root / "lora", **GENTLE | lora)
     return root
 
@@ -80,7 +81,9 @@ def test_a_merge_changes_only_adapted_weights_and_only_to_a_neighbour(half, runs
     assert not torch.equal(exported[NAME], exact[NAME].bfloat16())
 
 
-@pytest.mark.parametrize(("kind", "saved"), [("full", "checkpoint-2"), ("lora", "checkpoint-2"), ("lora", "adapter")])
+@pytest.mark.parametrize(
+    ("kind", "saved"), [("full", "checkpoint-2"), ("lora", "checkpoint-2"), ("lora", "adapter"), ("saved", "adapter")]
+)
 def test_export_py_writes_the_runs_own_file(tmp_path, runs, kind, saved):
     export(model=runs / kind / saved, output_dir=tmp_path)
     for name in ("config.json", "generation_config.json", "tokenizer.json"):
@@ -104,7 +107,7 @@ def test_the_rank_count_does_not_enter_the_draw(tmp_path, runs, kind):
 @pytest.mark.parametrize("scratch", [False, True])
 def test_weights_that_never_were_exact_go_to_the_nearest(tmp_path, llama, half, rows, scratch):
     options = {"model": half if scratch else llama, "from_scratch": scratch, "save_dtype": "bf16"}
-    output = train(data=rows, output_dir=tmp_path, **options, **GENTLE).output
+    output = train(data=rows, output_dir=tmp_path, ranks=3, before=in_small_files, **options, **GENTLE).output
     nearest = {name: value.bfloat16() for name, value in weights_in(tmp_path / "checkpoint-2").items()}
     same_bits(weights_in(tmp_path), nearest)
     assert ("--save_dtype fp32 keeps it whole" in output) != scratch
@@ -170,6 +173,7 @@ def test_trained_weights_are_on_the_disk_before_anything_else_can_fail(tmp_path,
     result = train(**options, output_dir=tmp_path, before=partial(fail_in, module, name, 2), status=None)
     assert "a late failure" in result.output
     same_bits(weights_in(tmp_path / kept), weights_in(runs / "lora" / kept))
+    assert f"The trained model in {tmp_path / kept} is whole" in train(**options, output_dir=tmp_path).output
 
 
 def a_hub_whose_branch_is_at(commit, snapshots, stop=None):

@@ -122,6 +122,18 @@ def test_ctrl_c_saves_the_step_and_then_reaches_the_caller(fit, monkeypatch):
     torch.testing.assert_close(*(tiny.weights_in(fit(output_dir=name).folder) for name in ("out", "whole")))
 
 
+def test_ctrl_c_in_the_last_evaluation_lets_the_run_finish_and_then_reaches_the_caller(fit, monkeypatch):
+    def interrupted(*arguments):
+        if not torch.is_grad_enabled():
+            signal.raise_signal(signal.SIGINT)
+        return losses.sft(*arguments)
+
+    monkeypatch.setitem(losses.OBJECTIVES, "sft", losses.Objective(interrupted))
+    with pytest.raises(KeyboardInterrupt):
+        fit(output_dir="out", val_size=1, eval_strategy="no")
+    assert tiny.logged("out", "train_loss") and tiny.weights_in("out")
+
+
 def sweep(model, rows, folder, source):
     """In each rank. The first mistake is met by all, the second by the first rank alone, the third by the last."""
     common = RECIPE | {"model": model, "data": tiny.read_lines(rows)[:1]}

@@ -243,6 +243,14 @@ def test_the_table_grows_only_for_a_token_that_is_asked_for_or_used(tmp_path, ro
     tiny.run("generate", model=tmp_path / "unused" / "adapter", prompt="red", prompt_tokens=2)
 
 
+def test_a_pad_that_has_no_row_is_not_the_exports_pad_for_sampling(tmp_path, rows):
+    source = with_a_token_past_the_embedding(tmp_path / "source")
+    settings = json.loads((source / "tokenizer_config.json").read_text())
+    (source / "tokenizer_config.json").write_text(json.dumps(settings | {"pad_token": "<image>"}))
+    train(model=source, data=rows, output_dir=tmp_path / "out", packing=False, max_steps=1)
+    assert tiny.oracle(tmp_path / "out").generation_config.pad_token_id == tiny.EOS
+
+
 def test_a_resumed_run_keeps_the_size_of_its_table(tmp_path, rows):
     source = with_a_token_past_the_embedding(tmp_path / "source")
     using = tiny.write_rows(tmp_path / "using.jsonl", [{"input_ids": [1, 257, 2]}])

@@ -51,11 +51,30 @@ def test_old_checkpoints_go_but_a_note_in_one_stays(tmp_path, base):
 
 def test_a_folder_of_format_1_is_overwritten_by_its_known_names(tmp_path, base):
     out = shutil.copytree(tiny.ROOT / "tests" / "stored" / "format-1" / "run", tmp_path / "out")
-    mine = ["reference-photos/cat.jpg", "adapter/notes.md", "tensorboard/notes.md"]
+    mine = ["reference-photos/cat.jpg", "adapter/notes.md", "tensorboard/events.out.tfevents.1.mine"]
     scatter(out, mine)
     train(**base, output_dir=out, overwrite_output_dir=True)
     assert names(out, "checkpoint-*") == ["checkpoint-1", "checkpoint-2"] and not names(out, "replaced")
     assert all((out / name).read_text() == f"my {name}" for name in mine)
+
+
+def test_a_checkpoint_that_is_copied_in_makes_no_other_file_ours(tmp_path, base):
+    train(**base, output_dir=tmp_path / "first")
+    shutil.copytree(tmp_path / "first" / "checkpoint-1", tmp_path / "out" / "checkpoint-1")
+    out, mine = tmp_path / "out", ["model.safetensors", "config.json", "checkpoint-2/model.safetensors"]
+    scatter(out, mine)
+    assert "after step 1" in train(**base, output_dir=out, save_total_limit=1).output
+    assert all((out / "replaced" / name).read_text() == f"my {name}" for name in mine)
+
+
+def test_the_name_of_a_file_that_was_taken_away_is_free_again(tmp_path, base):
+    options = base | {"output_dir": tmp_path, "overwrite_output_dir": True}
+    train(**options, lora_rank=2)
+    shutil.rmtree(tmp_path / "adapter")
+    train(**options)
+    scatter(tmp_path, ["adapter/adapter_model.safetensors"])
+    train(**options)
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").read_text().startswith("my ")
 
 
 def test_a_file_in_the_way_is_set_aside_and_hides_no_model(tmp_path, base, llama):

@@ -206,6 +206,7 @@ def test_a_resume_under_changed_code_names_the_file(tmp_path, stopped, base):
     in_the_copy, copy = copied(tmp_path), tmp_path / "copy"
     with (copy / "losses.py").open("a") as file:
         file.write("# an edit\n")
+    (copy / ".#train.py").symlink_to("an editor's lock")
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for command in ("init", "add .", "commit -m all", "rev-parse HEAD"):
         commit = subprocess.check_output([*git, *command.split()], cwd=copy, text=True).strip()
@@ -363,6 +364,7 @@ def test_paths_and_logging_may_change(tmp_path, stopped, base, unbroken):
     moved = {"model": shutil.copytree(base["model"], tmp_path / "model"), "data": shutil.copy(base["data"], tmp_path)}
     with (stopped / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')  # as a kill may leave it
+    moved["warmup_ratio"] = 0.5  # which does nothing beside warmup_steps
     changes = {"save_steps": 1, "cache_dir": tmp_path / "cache", "resume_from_checkpoint": True}
     assert "after step 5" in train(**base | moved | changes, output_dir=stopped).output
     assert_same_run(stopped, unbroken / "full")
