@@ -1,10 +1,11 @@
 """LoRA's loss curve beside peft with Trainer, in each precision, with and without the cast of the output to float.
 
-python bench/lora_curve.py [--steps 60] [--precision fp32 bf16 fp16] [--sides ours peft peft+cast] [--emulate]
+python bench/lora_curve.py [--steps 30] [--precision fp32 bf16 fp16] [--sides ours peft ...] [--emulate fp16]
 
 All sides start from one adapter. `peft+cast` is what Trainer does under --bf16: accelerate wraps the model's forward
-in autocast, and casts its output to float. `peft` has the same autocast, and no cast. --emulate is for a CPU that has
-no half-precision matmul of its own, where torch's stand-in is tens of times slower than this script's.
+in autocast, and casts its output to float. `peft` has the same autocast, and no cast. `peft+fused` is `peft`, but adds
+the adapter's output inside the frozen matmul, as plaintune does. --emulate is for a precision that the CPU has no
+matmul for, where torch's stand-in is tens of times slower than this script's.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 HERE = Path(__file__).resolve().parent
 MODEL, ROWS = "HuggingFaceTB/SmolLM2-135M", HERE / "alpaca20.jsonl"
-SIDES = ["ours", "peft", "peft+cast"]
+SIDES = ["ours", "peft", "peft+cast", "peft+fused"]
 sys.path.insert(0, str(HERE.parent))
 
 import train  # noqa: E402
@@ -88,6 +89,18 @@ def peer(folder: Path, out: Path, recipe: dict[str, Any], precision: str, casts:
     (out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
+def add_inside_the_matmul() -> None:
+    """peft rounds the frozen layer's output, adds the adapter's, and rounds again. This rounds only their sum."""
+    from peft.tuners.lora import Linear
+
+    def forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+        rows = x.flatten(0, -2)
+        update = layer.lora_B["default"](layer.lora_A["default"](rows)) * layer.scaling["default"]
+        return torch.addmm(update, rows, layer.base_layer.weight.T).unflatten(0, x.shape[:-1])
+
+    Linear.forward = forward
+
+
 def scale_the_loss(trainer: Any, scale: float) -> None:
     """A fixed scale, in place of GradScaler's."""
     backward = trainer.accelerator.backward
@@ -99,11 +112,11 @@ def scale_the_loss(trainer: Any, scale: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--learning_rate", type=float, default=5e-4)
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--learning_rate", type=float, default=2e-4)
     parser.add_argument("--precision", nargs="+", default=["fp32", "bf16", "fp16"], choices=weights.DTYPES)
     parser.add_argument("--sides", nargs="+", default=SIDES, choices=SIDES)
-    parser.add_argument("--emulate", action="store_true")
+    parser.add_argument("--emulate", nargs="+", default=[], choices=["bf16", "fp16"])
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)  # each curve has a process, and a peak, of its own
     options = parser.parse_args()
     recipe = {"max_steps": options.steps, "learning_rate": options.learning_rate}
@@ -112,9 +125,11 @@ def main() -> None:
     if options.one:
         side, precision, folder = *options.one[:2], Path(options.one[2])
         out = folder / f"{side}, {precision}"
-        with HalfMatmuls() if options.emulate and precision != "fp32" else nullcontext():
+        with HalfMatmuls() if precision in options.emulate else nullcontext():
             if side == "ours":
                 return ours(folder, out, recipe, precision)
+            if side == "peft+fused":
+                add_inside_the_matmul()
             return peer(folder, out, recipe, precision, casts=side == "peft+cast")
 
     with tempfile.TemporaryDirectory() as name:
@@ -122,7 +137,7 @@ def main() -> None:
         header = ""
         for precision in options.precision:
             for side in options.sides:
-                if (side, precision) == ("peft+cast", "fp32"):  # there it does nothing
+                if "+" in side and precision == "fp32":  # there it changes nothing
                     continue
                 command = [sys.executable, __file__, *sys.argv[1:], "--one", side, precision, name]
                 subprocess.run(command, check=True, stdout=sys.stderr)
