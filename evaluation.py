@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +44,23 @@ def without_gradients(
 def evaluate(run: "Run") -> dict[str, float]:
     """One line of metrics.jsonl: the objective's figures over all the held-out sources, and each one's own loss."""
     means = [_mean_figures(run, dataset) for dataset in run.held_out]
+    return _line_of(run, means)
 
+
+def figure_names(run: "Run") -> list[str]:
+    """The keys that `evaluate` will return. An objective may log anything, so it is tried on one example."""
+    dataset = run.held_out[0]
+    [example] = dataset.take([0])
+    example = replace(example, reference=data.FILLER.reference)  # the real one comes later
+    batch = data.collate([example], run.options, run.pad_id, run.device)
+    with model_utils.evaluating(run.model, run.device):
+        figures = run.forward(batch, losses.objective, dataset.all_totals, run.options)
+
+    zeros = dict.fromkeys(figures, 0.0)
+    return list(_line_of(run, [zeros] * len(run.held_out)))
+
+
+def _line_of(run: "Run", means: list[dict[str, float]]) -> dict[str, float]:
     # A source counts by what its mean was taken over.
     if run.objective.takes_pairs:
         sizes = [float(len(dataset)) for dataset in run.held_out]

@@ -1,12 +1,18 @@
 """Turn a checkpoint or an adapter into a whole model. Training ends with the same export.
 
-python export.py --model DIR --output_dir OUT [--save_dtype bf16|fp16|fp32] [--overwrite_output_dir]
+python export.py --model DIR --output_dir OUT
+
+  --model                  a checkpoint-N, a best-N or an adapter; with a hub id, --revision may name a commit
+  --output_dir             the folder to write the model in
+  --save_dtype             bf16, fp16 or fp32; by default the type of the model that training started from
+  --overwrite_output_dir   replace a model that is in that folder; its other files stay
+  --tokenizer              a folder or hub id, if not the model's
 """
 
-from support.command_line import before_torch, parse
+from support.command_line import before_torch, read_flags, resolve
 
 if __name__ == "__main__":
-    before_torch(__doc__)
+    before_torch(__doc__, list_options=False)
 
 import sys
 from collections.abc import Callable
@@ -40,6 +46,8 @@ from support import (
 from support.model_files import Blueprint
 from support.options import ExportOptions, LoraOptions, Options
 from support.weights import Tensors
+
+_FLAGS = ("model", "revision", "output_dir", "save_dtype", "overwrite_output_dir", "tokenizer", "config")
 
 
 def save(model: Decoder, blueprint: Blueprint, options: LoraOptions, folder: Path) -> list[str]:
@@ -163,11 +171,14 @@ def write_from_files(blueprint: Blueprint, options: Options, folder: Path) -> li
 
 
 def main() -> None:
-    given = parse(sys.argv[1:], demo=False)
+    flags = read_flags(sys.argv[1:])
+    given = resolve(flags, demo=False)
+    unused = [f"--{name}" for name in flags if name not in _FLAGS]
+    if unused:
+        log.warn(f"export.py ignores {', '.join(unused)}: the folder says what was trained.")
     if not given.output_dir:
         raise UserError("Give --output_dir: the folder to write the model in.")
 
-    # The folder says what was trained, so no option of training's applies.
     options = Options(model=given.model, revision=given.revision, save_dtype=given.save_dtype, precision="fp32")
     origin = hub.locate(replace(options, tokenizer=given.tokenizer), weights=True)
     options = hub.options_for(options, origin)

@@ -475,6 +475,8 @@ def tune(options: Options, source: StepSource = planned_steps) -> Outcome:
         run = fit_hardware(run, resumed)
         model_utils.distribute(run.model, run.options, device)
         model_utils.load(run.model, run.blueprint, options.seed, resumed)
+        if best_model.is_wanted(options):
+            _check_evaluations(run)
 
         # Only now, with nothing left to refuse, is anything in the folder changed.
         record["options"] = asdict(run.options)
@@ -509,6 +511,14 @@ def _prepare(options: Options, device: torch.device) -> Run:
     model = model_utils.build(blueprint, options, device)
     masks.refuse_unsuited(options.attention, model.config, model.dtype, device)
     return Run(options, device, blueprint, model, dataset, held_out, plan, prompts)
+
+
+def _check_evaluations(run: Run) -> None:
+    """For a run that picks its best model or stops early."""
+    best_model.metric_among(evaluation.figure_names(run), run.options)
+    before_the_last = range(1, run.plan.steps)
+    if before_the_last and not any(_evaluation_is_due(run, step) for step in before_the_last):
+        log.warn("Only the last step will be evaluated, so there is none to compare it with. Lower --eval_steps.")
 
 
 def _record_of(run: Run) -> dict[str, Any]:

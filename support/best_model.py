@@ -36,7 +36,7 @@ def consider(figures: Metrics, progress: Progress, options: BestOptions, folder:
     """Judge an evaluation, and keep the weights if it is the best yet. Every rank must call it."""
     if not is_wanted(options):
         return
-    score = figures[_metric(figures, options)]
+    score = figures[metric_among(list(figures), options)]
     if progress.step == 0:  # it is only there to compare with: nobody trains in order to get the starting model
         progress.start_score = score if math.isfinite(score) else None
     elif not math.isfinite(score):
@@ -51,13 +51,13 @@ def consider(figures: Metrics, progress: Progress, options: BestOptions, folder:
         progress.since_best += 1
 
 
-def _metric(figures: Metrics, options: BestOptions) -> str:
+def metric_among(names: list[str], options: BestOptions) -> str:
     """As in Trainer, the name may leave out its `eval_`."""
     wanted = options.metric_for_best_model
     for name in (wanted, f"eval_{wanted}", wanted.removeprefix("eval_")):
-        if name in figures:
+        if name in names:
             return name
-    raise UserError(f"--metric_for_best_model takes one of {', '.join(figures)} in this run, not '{wanted}'.")
+    raise UserError(f"--metric_for_best_model takes one of {', '.join(names)} in this run, not '{wanted}'.")
 
 
 def _beats(score: float, other: float, options: BestOptions) -> bool:

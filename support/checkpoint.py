@@ -145,11 +145,14 @@ def require_same(old: Record, new: Record, where: Path) -> None:
     if was["warmup_steps"]:  # then the ratio had no effect
         was["warmup_ratio"] = now["warmup_ratio"]
     changed = sorted(name for name in now if was[name] != now[name])
-    found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in RECIPE]
+
+    # Where evaluations pick the export or end the run, it matters at which steps they come.
+    compares_evaluations = was["load_best_model_at_end"] or was["early_stopping_patience"]
+    fixed = RECIPE | {"eval_strategy", "eval_steps"} if compares_evaluations else RECIPE
+    found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in fixed]
 
     if old["data_fingerprint"] != new["data_fingerprint"]:
         found.append(f"the training data's tokens differ ({_why_tokens_differ(changed)})")
-    compares_evaluations = was["load_best_model_at_end"] or was["early_stopping_patience"]
     if compares_evaluations and old.get("held_out_fingerprints") != new.get("held_out_fingerprints"):
         found.append("the evaluation data differs, so its scores cannot be compared with the best so far")
     if old["model_fingerprint"] != new["model_fingerprint"]:
@@ -200,6 +203,9 @@ def find_resume_point(record: Record, options: FolderOptions) -> tuple[Record, P
         return record, None
 
     source = Path(named)
+    if not (source / "state.json").exists():
+        advice = "Name a checkpoint-N folder. A model or an adapter starts a new run, as --model."
+        raise UserError(f"Cannot resume from {named}: it has no state.json. {advice}")
     fault = find_damage(source)
     if fault:
         raise UserError(f"Cannot resume from {named}: {fault}.")

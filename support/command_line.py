@@ -82,6 +82,7 @@ INSTEAD = {
     "group_by_length padding_free": "examples are packed with no padding already",
     "dataloader_num_workers dataset_num_proc preprocessing_num_workers": "data is prepared once, with all cores",
     "load_in_4bit load_in_8bit": "quantized training is not supported; --lora_rank and torchrun save memory",
+    "early_stopping_threshold": "any gain counts as better; a run stops by --early_stopping_patience alone",
     "trust_remote_code": "no model's own code is ever run",
 }
 # An option that has no effect unless one of some others is set.
@@ -335,29 +336,29 @@ def options_under(heading: str) -> list[Field]:
     return [FIELDS[name] for group in HEADINGS[heading] for name in inspect.get_annotations(group)]
 
 
-def before_torch(about: str | None) -> None:
+def before_torch(about: str | None, list_options: bool = True) -> None:
     """What a script does before it imports torch. If --help is on the command line, it prints that and exits."""
     gc.set_threshold(100_000)  # frequent collections slow the imports by a fifth, and would interrupt steps
     if "--help" not in sys.argv and "-h" not in sys.argv:
         return
 
-    print((about or "").strip())
-    for heading in HEADINGS:
-        print(f"\n{heading}:")
-        for option in options_under(heading):
-            _print_help(option)
-    print("\nAlso accepted:", ", ".join(f"--{name}" for name in SPELLINGS))
+    lines = [(about or "").strip()]
+    if list_options:
+        for heading in HEADINGS:
+            lines += [f"\n{heading}:", *map(_help_for, options_under(heading))]
+        lines.append("\nAlso accepted: " + ", ".join(f"--{name}" for name in SPELLINGS))
+    sys.stdout.write("\n".join(lines) + "\n")  # in one write, so that `| head` cannot close the pipe part-way
     sys.exit(0)
 
 
-def _print_help(option: Field) -> None:
+def _help_for(option: Field) -> str:
     names = [option.name, *option.metadata["aliases"]]
     spellings = ", ".join(f"--{name}" for name in names)
     choices = "|".join(option.metadata["choices"])
-    print(f"  {spellings} {choices}".rstrip())
+    title = f"  {spellings} {choices}".rstrip()
 
     text = option.metadata["help"]
     default = " ".join(option.default) if isinstance(option.default, tuple) else option.default
     if default not in ("", None):
         text += f" [{default}]"
-    print(textwrap.indent(textwrap.fill(text, 90), " " * 8))
+    return title + "\n" + textwrap.indent(textwrap.fill(text, 90), " " * 8)

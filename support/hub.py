@@ -134,6 +134,9 @@ def fetch(name: str, revision: str, weights: bool) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder.resolve()
+    if folder.parent.name and (folder.parent / "run.json").exists():  # such as a checkpoint that has been removed
+        others = sorted(path.name for path in folder.parent.glob("[!.]*/"))
+        raise UserError(f"There is no folder {name}. That run's folders are: {', '.join(others) or 'none'}.")
     if folder.exists() or not _HUB_ID.fullmatch(name):
         raise UserError(f"There is no folder {name}. A model is a folder that holds config.json, or a hub id.")
 

@@ -181,7 +181,8 @@ def check_weights(blueprint: Blueprint, parameters: Tensors) -> None:
     unexpected = [stored[name].key for name in stored if name not in parameters]
     if unexpected:
         listed = _some_of(unexpected)
-        raise UserError(f"The weights in {where} hold the unexpected {listed}. Is its config the right one?")
+        advice = "Is its config the right one? If an edited model.py trained it, use that copy."
+        raise UserError(f"The weights in {where} hold the unexpected {listed}. {advice}")
 
     for name, tensor in stored.items():
         shape = tuple(parameters[name].shape)

@@ -64,13 +64,22 @@ def locked_folder(options: Options, held: ExitStack) -> Path:
 
 @contextmanager
 def claim_for_model(options: FolderOptions, inputs: list[Path]) -> Iterator[Path]:
-    """For export.py, which writes only a model. A run's own folder will do, and the rest of it is left alone."""
+    """For export.py, which writes only a model, from the first of `inputs`.
+
+    The folder of the run that trained it will do, and the rest of that is left alone.
+    """
     folder = Path(options.output_dir).expanduser()
 
     def check_and_hold() -> None:
         if folder.resolve() in [path.resolve() for path in inputs]:
             raise UserError(f"The export would write over {folder}, which it reads. Choose another --output_dir.")
+        is_run = bool(_record_in(folder))
+        if is_run and not inputs[0].resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"{folder} holds a run whose logs are not of {inputs[0]}. Choose another --output_dir.")
         has_model = (folder / "config.json").exists()
+        if is_run and has_model and not options.overwrite_output_dir:
+            advice = "Choose another --output_dir, or add --overwrite_output_dir to replace only that model."
+            raise UserError(f"{folder} holds a run and its finished model. {advice}")
         if not options.overwrite_output_dir and (has_model or not written.is_output(folder)):
             _refuse_unless_empty(folder, "files already")
         _hold(folder, held)

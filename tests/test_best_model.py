@@ -105,6 +105,24 @@ def test_mistakes_are_found_before_the_first_step(tmp_path, recipe, rows):
     assert "takes one of eval_loss" in refusal(recipe | {"metric_for_best_model": "bleu"})
     in_turn([(recipe | BEST | {"output_dir": tmp_path}, 2)])
     assert "the evaluation data differs" in refusal(recipe | {"eval_data": rows})
+    assert "--eval_steps was 1.0 and is now 3.0" in refusal(recipe | {"eval_steps": 3})
+    assert "--eval_strategy was steps" in refusal(recipe | {"eval_strategy": "epoch"})
+    assert "it has no state.json" in refusal(recipe | {"resume_from_checkpoint": next(tmp_path.glob("best-*"))})
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_a_mistyped_metric_overwrites_nothing(tmp_path, recipe, plain, ranks):
+    folder = shutil.copytree(plain, tmp_path / "out")
+    options = recipe | BEST | {"metric_for_best_model": "reward_accuracy", "overwrite_output_dir": True}
+    output = train(**options, output_dir=folder, ranks=ranks, status=2).output
+    assert "takes one of eval_loss, eval_accuracy, perplexity in this run" in output
+    assert names(folder, "*") == names(plain, "*")
+    assert_exports(folder, plain, STEPS)
+
+
+def test_a_run_with_one_evaluation_to_choose_from_says_so(tmp_path, recipe):
+    output = train(**recipe | BEST | {"max_steps": 2, "eval_steps": 500}, output_dir=tmp_path).output
+    assert "Only the last step will be evaluated" in output
 
 
 def take_the_best_away_in_step(step, folder, out):

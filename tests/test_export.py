@@ -1,6 +1,7 @@
 """What is exported is what was trained: the rounding, export.py, and sources that change during a run."""
 
 import json
+import re
 import shutil
 from functools import partial
 
@@ -199,8 +200,13 @@ def test_export_py_refuses_what_would_lose_or_spoil_something(tmp_path, runs):
     saved = run / "checkpoint-2"
     assert "Give --output_dir" in export(model=saved, status=2).output
     assert "which it reads" in export(model=saved, output_dir=saved, overwrite_output_dir=True, status=2).output
-    assert "holds files already" in export(model=saved, output_dir=run, status=2).output
-    export(model=saved, output_dir=run, overwrite_output_dir=True, save_dtype="fp32")
+    assert "folders are: checkpoint-2." in export(model=run / "checkpoint-1", output_dir=tmp_path, status=2).output
+    assert "holds files already" in export(model=saved, output_dir=tmp_path, status=2).output
+    assert "holds a run and its finished model" in export(model=saved, output_dir=run, status=2).output
+    another = {"model": runs / "lora" / "adapter", "output_dir": run, "overwrite_output_dir": True}
+    assert "whose logs are not of" in export(**another, status=2).output
+    output = export(model=saved, output_dir=run, overwrite_output_dir=True, save_dtype="fp32", lr=1).output
+    assert re.search("ignores .*--learning_rate", output)
     same_bits(weights_in(run), weights_in(saved))
     flip_last_byte(saved / "model.safetensors")
     assert "is damaged" in export(model=saved, output_dir=tmp_path / "new", status=2).output
