@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 HERE = Path(__file__).resolve().parent
 MODEL, ROWS = "HuggingFaceTB/SmolLM2-135M", HERE / "alpaca20.jsonl"
 SIDES = ["ours", "peft", "peft+cast", "peft+fused"]
+# GradScaler starts at 65,536 and skips steps until that has fallen far enough, which would shift a short fp16 curve.
+LOSS_SCALE = 1024.0
 sys.path.insert(0, str(HERE.parent))
 
 import train  # noqa: E402
@@ -57,6 +60,7 @@ def write_start(folder: Path) -> None:
 
 def ours(folder: Path, out: Path, recipe: dict[str, Any], precision: str) -> None:
     process.keep_freed_memory = lambda: None  # the peers' peaks are with malloc's own settings, so ours is too
+    train.GradScaler = partial(train.GradScaler, init_scale=LOSS_SCALE)
     settings = {"batch_size": 2, "shuffle": False, "save_strategy": "no", "merge": False, "compile": False}
     train.fit(model=folder / "start", data=ROWS, output_dir=out, precision=precision, **settings, **recipe)
 
@@ -82,7 +86,7 @@ def peer(folder: Path, out: Path, recipe: dict[str, Any], precision: str, casts:
         if casts:
             model.forward = convert_outputs_to_fp32(model.forward)
     if precision == "fp16":
-        scale_the_loss(trainer, 1024.0)
+        scale_the_loss(trainer, LOSS_SCALE)
 
     trainer.train()
     lines = [line | {"peak_memory_mib": budget.peak_mib(model.device)} for line in trainer.state.log_history]
