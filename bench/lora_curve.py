@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
-from functools import partial
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ def write_start(folder: Path) -> None:
 
 def ours(folder: Path, out: Path, recipe: dict[str, Any], precision: str) -> None:
     process.keep_freed_memory = lambda: None  # the peers' peaks are with malloc's own settings, so ours is too
-    train.GradScaler = partial(train.GradScaler, init_scale=LOSS_SCALE)
+    torch.amp.GradScaler.__init__ = partialmethod(torch.amp.GradScaler.__init__, init_scale=LOSS_SCALE)
     settings = {"batch_size": 2, "shuffle": False, "save_strategy": "no", "merge": False, "compile": False}
     train.fit(model=folder / "start", data=ROWS, output_dir=out, precision=precision, **settings, **recipe)
 
