@@ -1,5 +1,6 @@
 """Named tensors in and out of Hugging Face folders, a slice or a bounded file at a time."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 FORMAT_VERSION = 1  # of exports and adapters; it is kept in each safetensors file's metadata
 FILE_BYTES = 2**30  # a rank holds one such file at a time while saving
 ROWS = 4096  # of an embedding, read at a time
+
+_HEADER_START = 8  # a safetensors file opens with its header's length
 
 
 @dataclass(frozen=True)
@@ -189,12 +192,26 @@ def _split_into_files(stem: str, sizes: dict[str, int]) -> dict[str, list[str]]:
 
 def save(tensors: Tensors, path: Path) -> None:
     """One file, which is on the disk when this returns."""
+    metadata = {"format": "pt", "plaintune_format_version": str(FORMAT_VERSION)}
     try:
-        save_file(tensors, path, {"format": "pt", "plaintune_format_version": str(FORMAT_VERSION)})
+        save_file(tensors, path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from None
+    _put_in_order(metadata, path)
 
     # safetensors lets only the owner read the file. The rest of a team gets the rights that it has to the folder.
     read_and_write = 0o666
     path.chmod(path.parent.stat().st_mode & read_and_write)
     sync(path)
+
+
+def _put_in_order(metadata: dict[str, str], path: Path) -> None:
+    """safetensors writes the metadata's keys in a random order, and the same weights should give the same file."""
+    before = b'{"__metadata__":'
+    ordered = json.dumps(metadata, separators=(",", ":")).encode()
+    with path.open("r+b") as file:
+        file.seek(_HEADER_START)
+        found = file.read(len(before + ordered))
+        if found.startswith(before) and sorted(found) == sorted(before + ordered):
+            file.seek(_HEADER_START)
+            file.write(before + ordered)
