@@ -12,7 +12,7 @@ from test_models import edit_weights, their_logits
 from test_resume import flip_last_byte, in_step, on_call, signal_in_step, throw
 
 import tiny
-from support import rounding
+from support import rounding, weights
 from tiny import train, weights_in
 
 NAME = "model.layers.1.mlp.up_proj.weight"
@@ -89,7 +89,14 @@ def test_export_py_writes_the_runs_own_file(tmp_path, runs, kind, saved):
     export(model=runs / kind / saved, output_dir=tmp_path)
     for name in ("config.json", "generation_config.json", "tokenizer.json"):
         assert json.loads((tmp_path / name).read_text()) == json.loads((runs / kind / name).read_text()), name
-    same_bits(weights_in(tmp_path), weights_in(runs / kind))
+    assert (tmp_path / "model.safetensors").read_bytes() == (runs / kind / "model.safetensors").read_bytes()
+
+
+def test_the_same_weights_give_the_same_bytes(tmp_path):
+    for number in range(20):
+        weights.save({"a": torch.ones(2), "b": torch.zeros(3)}, tmp_path / f"{number}.safetensors")
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+    assert weights_in(tmp_path, "0.*")["a"].tolist() == [1, 1]
 
 
 def in_small_files():
