@@ -573,7 +573,7 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
     held_out = [Dataset([source], options) for source in evaluation]
     plan = Plan(dataset, options)
 
-    log.say(data_report.summary(selection, tok, options, options.show))
+    log.say(data_report.summary(selection, tok, options, options.show), is_printable=True)
     if plan.steps:
         work = first_work(dataset, plan, options)
         saved = 1 - work.tokens / work.unshared_tokens
@@ -582,7 +582,7 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
     if options.dump:
         path = Path(options.dump).expanduser()
         output_folder.refuse_as_dump(path, options)
-        ranks.on_first(lambda: data_report.dump(training, evaluation, path, dataset.size))
+        ranks.on_first(lambda: data_report.dump(training, evaluation, path, dataset.size, options.dump_split))
     return PreparedData(options, tok, dataset, held_out, plan)
 
 

@@ -24,19 +24,20 @@ from model import Decoder
 from support import (
     BadRow,
     UserError,
-    chat,
     hardware,
     hub,
     log,
     model_files,
+    printable,
     process,
+    prompt_rows,
     ranks,
     readers,
     sources,
     tokenizer,
 )
 from support.families import Layer
-from support.options import Options, PromptOptions, SamplingOptions, cache_folder
+from support.options import Options, SamplingOptions, cache_folder
 from support.tokenizer import Tokenizer
 
 BATCH = 16  # prompts sampled at once
@@ -172,19 +173,13 @@ def generate(
 # Text
 
 
-def encode(prompt: Any, tok: Tokenizer, options: PromptOptions, origin: hub.Origin) -> list[int]:
-    """Of text, or of a chat in any shape that training takes."""
-    if isinstance(prompt, str) and options.chat:
-        prompt = [{"role": "user", "content": prompt}]
-
-    if isinstance(prompt, str):
-        ids = tok.encode(prompt) or [tok.eos_id]  # an empty prompt starts a document
-    else:
-        row = prompt if isinstance(prompt, dict) else {"messages": prompt}
-        ids, markers = chat.prompt_ids(tok, {"system": options.system} | row)
-        if markers:
-            log.warn(f"{markers} turn markers or end tokens inside a message are taken as plain text.")
-
+def encode(prompt: Any, tok: Tokenizer, options: Options, origin: hub.Origin) -> list[int]:
+    """Of text, or of a row of any shape that training takes."""
+    if options.chat:
+        options = replace(options, prompt_style="chat")
+    ids, markers = prompt_rows.ids_of(prompt, tok, options, options.system)
+    if markers:
+        log.warn(f"{markers} turn markers or end tokens inside a message are taken as plain text.")
     if len(ids) > origin.position_limit:
         raise UserError(f"The prompt has {len(ids):,} tokens, and this model has {origin.position_limit:,} positions.")
     return ids
@@ -200,10 +195,10 @@ def read_prompts(tok: Tokenizer, options: Options, origin: hub.Origin) -> list[l
     by_line = replace(options, text_split="line")
     for row in readers.rows(files, by_line, end_token="\0"):  # a prompt may spell the real end token
         try:
-            prompt = _prompt_in(row.value)
-            is_blank = isinstance(prompt, str) and not prompt.strip()
-            if not is_blank:
-                prompts.append(encode(prompt, tok, options, origin))
+            if isinstance(row.value, BadRow):
+                raise row.value
+            if not _is_blank(row.value):
+                prompts.append(encode(row.value, tok, options, origin))
         except UserError as error:
             raise UserError(f"{row.file}, line {row.line}: {error}") from None
     if not prompts:
@@ -211,12 +206,8 @@ def read_prompts(tok: Tokenizer, options: Options, origin: hub.Origin) -> list[l
     return prompts
 
 
-def _prompt_in(row: Any) -> Any:
-    if isinstance(row, BadRow):
-        raise row
-    if isinstance(row, dict):
-        return row.get("text", row.get("prompt", row))
-    return row
+def _is_blank(row: Any) -> bool:
+    return isinstance(row, dict) and all(isinstance(value, str) and not value.strip() for value in row.values())
 
 
 def _text_of(reply: list[int], prompt: list[int], stops: list[int], tok: Tokenizer) -> str:
@@ -240,6 +231,11 @@ def sample(
             }
 
 
+def _show(text: str, end: str = "\n") -> None:
+    """A model may write anything. A pipe gets it as it is, but a terminal would obey it."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
 def stream(model: Decoder, prompt: list[int], stops: list[int], tok: Tokenizer, options: SamplingOptions) -> str:
     """Print one reply as it comes, and return it."""
     shown = ""
@@ -247,21 +243,22 @@ def stream(model: Decoder, prompt: list[int], stops: list[int], tok: Tokenizer, 
     for [reply] in generate(model, [prompt], [0], stops, tok.size, options):
         text = _text_of(reply, prompt, stops, tok)
         if not text.endswith("\ufffd"):  # else a character's other bytes are still to come
-            print(text[len(shown) :], end="", flush=True)
+            _show(text[len(shown) :], end="")
             shown = text
-    print(text[len(shown) :], flush=True)
+    _show(text[len(shown) :])
     return text
 
 
 def _converse(model: Decoder, stops: list[int], tok: Tokenizer, options: Options, origin: hub.Origin) -> None:
     """Each line of the standard input is a prompt, or with --chat the user's next turn."""
     sign = "> " if sys.stdin.isatty() else ""
+    is_chat = options.chat or options.prompt_style == "chat"
     history = []
     print(sign, end="", flush=True)
     for line in sys.stdin:
         text = line.rstrip("\r\n")
         history.append({"role": "user", "content": text})
-        ids = encode(history if options.chat else text, tok, options, origin)
+        ids = encode(history if is_chat else text, tok, options, origin)
         reply = stream(model, ids, stops, tok, options)
         history.append({"role": "assistant", "content": reply})
         print(sign, end="", flush=True)
@@ -274,7 +271,7 @@ def main() -> None:
     tok = tokenizer.load(origin.tokenizer, origin.config, options)
     stops = model_files.stop_ids(origin, tok)
     prompts = read_prompts(tok, options, origin)
-    if options.chat:
+    if options.chat or options.prompt_style == "chat":
         encode("Hello", tok, options, origin)  # a missing template is found before the weights are loaded
 
     if not options.max_seq_length:  # the length chooses LongRoPE's frequencies
@@ -290,7 +287,7 @@ def main() -> None:
             stream(model, prompts[0], stops, tok, options)
         else:
             for result in sample(model, prompts, stops, tok, options):
-                print(f"--- {result['prompt']!r} ---\n{result['sample']}", flush=True)
+                _show(f"--- {result['prompt']!r} ---\n{result['sample']}")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from support import (
     UserError,
     adapter_writer,
     arrays,
+    batches,
     cache,
     command_line,
     corpus,
@@ -42,16 +43,19 @@ from support import (
     model_writer,
     output_folder,
     process,
+    prompt_rows,
     ranks,
     readers,
     reference_file,
     rotary,
     rows,
+    sandbox,
     sources,
     summary,
     table_files,
     text_files,
     token_files,
+    values,
     written,
 )
 from support.model_files import Blueprint
@@ -114,13 +118,16 @@ _moved("support.sources", table_files, "read_table find_header read_arrow withou
 _moved("support.formats", detection, "renames read_keys spellings_in best_fit advice WRITTEN_MESSAGES")
 _moved("support.formats", encoding, "Sequence Encoded encode attempt tokenize to_sequence add_turn within_limits")
 
-_moved("support.chat", messages, "lower_keys as_list parse_json as_json Message USUAL ROLES KEYS")
-_moved("support.chat", messages, "read_message read_messages read_call read_tools text_part")
+_moved("support.chat", values, "lower_keys as_list parse_json")
+_moved("support.chat", sandbox, "compile_template Namespace TODAY")
+_moved("support.chat", messages, "Message USUAL ROLES KEYS read_messages")
+_moved("support.chat", messages, "read_message text_part")
 
 _moved("support.cache", sources, "HASH_WHOLE")
 _moved("support.cache", arrays, "Prepared write FORMAT_VERSION SEQUENCE COUNTS EXAMPLE ARRAYS")
 _moved("support.cache", token_files, "token_type token_rows")
-_moved("support.cache", encoding, "cut_long_documents encode_rows Results BATCH_ROWS BATCH_SIZE THREADS")
+_moved("support.cache", encoding, "cut_long_documents Results")
+_moved("support.cache", batches, "encode_rows BATCH_ROWS BATCH_SIZE THREADS")
 
 _moved("support.corpus", data_report, "describe with_targets_marked dump")
 
@@ -128,6 +135,11 @@ _moved("support.corpus", data_report, "describe with_targets_marked dump")
 def _takes_pairs(objective: str | None) -> bool | None:
     """As released, every objective but sft took pairs."""
     return None if objective is None else objective != "sft"
+
+
+@_was("support.chat.prompt_ids")
+def _prompt_ids(tok: Tokenizer, row: object) -> prompt_rows.Prompt:
+    return prompt_rows.ids_of(row, tok, Options(prompt_style="chat"))
 
 
 @_was("support.formats.detect")

@@ -11,7 +11,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from support import UserError, need, read_json
+from support import UserError, need, printable, read_json
 
 Curve = dict[int, float]  # a metric, by step
 
@@ -139,7 +139,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     try:
-        print(table(arguments.runs))
+        print(printable(table(arguments.runs)))
         draw(arguments.runs, arguments.out)
     except (UserError, OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -506,7 +506,7 @@ def _prepare(options: Options, device: torch.device) -> Run:
         least_vocab = max(least_vocab, earlier.get("vocab_size", tok.size))
 
     origin = hub.locate(options, weights=not options.from_scratch, commits=commits)
-    markers = corpus.marker_ids(dataset.sources, tok, options, options.add_special_tokens)
+    markers = corpus.marker_ids(dataset.sources, tok, options, options.add_special_tokens + options.add_tokens)
     blueprint = model_files.make_blueprint(origin, tok, options, markers, least_vocab)
     model = model_utils.build(blueprint, options, device)
     masks.refuse_unsuited(options.attention, model.config, model.dtype, device)

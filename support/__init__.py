@@ -3,15 +3,26 @@
 import importlib
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 VERSION = "0.1.0"
 
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # but not the tab or the newline
+
+
+def printable(text: str) -> str:
+    """Data must not be able to steer a terminal. So all that is printed has its control characters spelled out."""
+    return _CONTROL_CHARACTER.sub(lambda found: repr(found[0]).strip("'"), text)
+
 
 class UserError(Exception):
     """A mistake that the user can mend. It is printed once, with no traceback, and the exit status is 2."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class BadRow(UserError):

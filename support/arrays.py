@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from support import BadRow, UserError
+from support import BadRow, UserError, printable
 from support.encoding import Result, Results, Sequence
 from support.formats import Shape
 from support.options import EncodingOptions
@@ -166,7 +166,7 @@ def write(
             streams[name] = stack.enter_context((folder / name).open("wb", _BUFFER))
 
         writer = _Writer(streams, files, shape, options, notes)
-        progress = tqdm(results, f"Preparing {files[0].name}", unit=" rows", delay=2, disable=None)
+        progress = tqdm(results, printable(f"Preparing {files[0].name}"), unit=" rows", delay=2, disable=None)
         for row, result in progress:
             writer.add(row, result)
 

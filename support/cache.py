@@ -10,10 +10,22 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from support import BadRow, UserError, _released_names, arrays, encoding, read_json, readers, sources, write_json
+from support import (
+    BadRow,
+    UserError,
+    _released_names,
+    arrays,
+    batches,
+    encoding,
+    read_json,
+    readers,
+    sources,
+    workers,
+    write_json,
+)
 from support.arrays import ARRAYS, FORMAT_VERSION, Prepared
-from support.detection import find_shape
-from support.formats import Shape
+from support.detection import find_among
+from support.job import Shape
 from support.options import ENCODING, DataOptions, EncodingOptions, cache_folder
 from support.row_store import RowStore
 from support.sources import File
@@ -33,16 +45,26 @@ ENCODING_MODULES = (
     "text_files",
     "token_files",
     "detection",
+    "values",
+    "job",
     "formats",
+    "conversations",
     "messages",
+    "contents",
     "chat",
+    "turns",
+    "spelling",
+    "sandbox",
     "tokenizer",
     "encoding",
+    "batches",
+    "workers",
     "arrays",
     "row_store",
     "cache",
 )
-_ROWS_TRIED = 1000  # for a shape, under --skip_bad_rows
+_ROWS_TRIED = 1000  # for a shape
+_SIZE_TRIED = 1 << 21  # characters
 
 
 def source_shape(
@@ -58,13 +80,21 @@ def source_shape(
             raise UserError(f"{token_files[0].name} lies among files of another kind. Give them as separate sources.")
         return Shape("tokens", "sft")
 
+    first_rows = []
+    size = 0
+    for row in islice(readers.rows(files, options, end_token), _ROWS_TRIED):
+        first_rows.append(row)
+        size += row.size
+        is_fatal = isinstance(row.value, BadRow) and not options.skip_bad_rows
+        if is_fatal or (size > _SIZE_TRIED and not isinstance(row.value, BadRow)):
+            break
+
     problems = []
-    tries = _ROWS_TRIED if options.skip_bad_rows else 1
-    for row in islice(readers.rows(files, options, end_token), tries):
+    for index, row in enumerate(first_rows if options.skip_bad_rows else first_rows[:1]):
         try:
             if isinstance(row.value, BadRow):
                 raise row.value
-            return find_shape(row.value, options, takes_pairs)
+            return find_among([later.value for later in first_rows[index:]], options, takes_pairs)
         except UserError as error:
             problems.append(f"{row.file}, line {row.line}: {error}")
     if problems:
@@ -82,7 +112,8 @@ def prepare(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Data
         if not is_whole(folder):
             with sources.locked(folder.with_suffix(".lock"), f"preparing {name}") as is_alone:
                 if not is_whole(folder):  # the process that this one waited for may have built it
-                    publish(folder, is_alone, files, shape, tokenizer, keyed_options)
+                    count = options.dataset_num_proc or workers.default_count()
+                    publish(folder, is_alone, files, shape, tokenizer, keyed_options, count)
     except OSError as error:
         raise UserError(f"Cannot prepare {name}: {error}. --cache_dir names where it is written.") from None
 
@@ -154,7 +185,7 @@ def key(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Encoding
 
 def _key(contents_hash: str, shape: Shape, tokenizer: Tokenizer, options: EncodingOptions) -> str:
     settings = [(name, getattr(options, name)) for name in sorted(ENCODING)]
-    inputs = (FORMAT_VERSION, contents_hash, shape, settings, tokenizer.fingerprint())
+    inputs = (FORMAT_VERSION, contents_hash, shape, settings, tokenizer.fingerprint(), sorted(tokenizer.own))
     digest = sha256(repr(inputs).encode())
     for module in ENCODING_MODULES:
         digest.update(Path(__file__).with_name(f"{module}.py").read_bytes())
@@ -180,6 +211,7 @@ def publish(
     shape: Shape,
     tokenizer: Tokenizer,
     options: EncodingOptions,
+    processes: int = 1,
 ) -> None:
     """Build in a draft folder and rename it, so that a cache is whole or absent. `alone` says that a lock is held."""
     if folder.exists() and not is_whole(folder):
@@ -192,7 +224,7 @@ def publish(
     draft.mkdir()
     try:
         times_before = _modification_times(files)
-        _build(draft, files, shape, tokenizer, options)
+        _build(draft, files, shape, tokenizer, options, processes)
         if _modification_times(files) != times_before:
             raise UserError(f"{files[0].name} changed while it was being read. Run again once it is complete.")
         draft.rename(folder)
@@ -207,7 +239,9 @@ def _modification_times(files: list[File]) -> list[int]:
     return [file.path.stat().st_mtime_ns for file in files]
 
 
-def _build(folder: Path, files: list[File], shape: Shape, tokenizer: Tokenizer, options: EncodingOptions) -> None:
+def _build(
+    folder: Path, files: list[File], shape: Shape, tokenizer: Tokenizer, options: EncodingOptions, processes: int
+) -> None:
     notes: Counter[str] = Counter()
     # An error's traceback would keep these generators alive, with their open file and their threads.
     with ExitStack() as stack:
@@ -217,7 +251,7 @@ def _build(folder: Path, files: list[File], shape: Shape, tokenizer: Tokenizer, 
             rows = readers.rows(files, options, tokenizer.eos_token, notes)
             stack.callback(rows.close)
             pieces = encoding.cut_long_documents(rows, shape, options)
-            results = encoding.encode_rows(pieces, shape, tokenizer, options)
+            results = batches.encode_rows(pieces, shape, tokenizer, options, processes)
         stack.callback(results.close)
         about = arrays.write(folder, results, files, shape, options, notes)
     write_json(folder / "about.json", about)

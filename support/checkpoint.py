@@ -18,6 +18,7 @@ from support import (
     _released_names,
     best_model,
     code_version,
+    corrections,
     drafts,
     log,
     output_folder,
@@ -121,6 +122,7 @@ def record_of(options: Options, data: str, model: str, config: dict[str, Any], *
         "id": os.urandom(8).hex(),
         "finished": False,
         "ranks": ranks.size(),
+        "reading": corrections.READING,
         "versions": {"plaintune": VERSION} | versions,
         "data_fingerprint": data,
         "model_fingerprint": model,
@@ -152,7 +154,7 @@ def require_same(old: Record, new: Record, where: Path) -> None:
     found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in fixed]
 
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        found.append(f"the training data's tokens differ ({_why_tokens_differ(changed)})")
+        found.append(f"the training data's tokens differ ({_why_tokens_differ(changed, old, new)})")
     if compares_evaluations and old.get("held_out_fingerprints") != new.get("held_out_fingerprints"):
         found.append("the evaluation data differs, so its scores cannot be compared with the best so far")
     if old["model_fingerprint"] != new["model_fingerprint"]:
@@ -166,11 +168,15 @@ def require_same(old: Record, new: Record, where: Path) -> None:
         raise UserError(f"{where} holds another run: {'; '.join(found)}. {advice}")
 
 
-def _why_tokens_differ(changed: list[str]) -> str:
+def _why_tokens_differ(changed: list[str], old: Record, new: Record) -> str:
     groups = fields(ModelOptions) + fields(TokenOptions) + fields(DataOptions)
-    deciding = {option.name for option in groups} - {"cache_dir"}
+    deciding = {option.name for option in groups} - {"cache_dir", "dataset_num_proc"}
     causes = [f"--{name} changed" for name in changed if name in deciding]
-    return ", ".join(causes) or "its files changed"
+    if causes:
+        return ", ".join(causes)
+    if old.get("reading", 1) < corrections.READING:
+        return corrections.explain(Options(**new["options"]))
+    return "its files changed"
 
 
 def _differing_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -80,7 +80,7 @@ INSTEAD = {
     "torch_compile": "use --compile",
     "optim": "the optimizer is fused AdamW; train.py is the place to change it",
     "group_by_length padding_free": "examples are packed with no padding already",
-    "dataloader_num_workers dataset_num_proc preprocessing_num_workers": "data is prepared once, with all cores",
+    "dataloader_num_workers": "data is prepared once, by --dataset_num_proc processes",
     "load_in_4bit load_in_8bit": "quantized training is not supported; --lora_rank and torchrun save memory",
     "early_stopping_threshold": "any gain counts as better; a run stops by --early_stopping_patience alone",
     "trust_remote_code": "no model's own code is ever run",
@@ -90,6 +90,7 @@ NEEDS = {
     "top_k": ["temperature"],
     "top_p": ["temperature"],
     "prompt_samples": ["temperature"],
+    "dump_split": ["dump"],
     "prompt_every": ["prompt_file"],
     "system": ["chat", "prompt_file"],
     "metric_for_best_model": ["load_best_model_at_end", "early_stopping_patience"],
@@ -113,7 +114,7 @@ _RIVALS = {
 # These mean something only with LoRA, so a flag that turns it off puts them aside too.
 _OF_LORA = ("lora_alpha", "lora_dropout", "target_modules", "modules_to_save")
 HEADINGS: dict[str, list[type]] = {
-    "Model": [groups.ModelOptions, groups.TokenOptions],
+    "Model": [groups.ModelOptions, groups.TokenOptions, groups.TemplateOption],
     "Data": [groups.DataOptions, groups.EncodingOptions],
     "Recipe": [groups.LossOptions, groups.PlanOptions, groups.OptimizerOptions, groups.SeedOption],
     "LoRA": [groups.LoraOptions],
@@ -307,6 +308,8 @@ def validate(options: Options) -> Options:
         raise UserError("Give only one of --eval_data and --val_size.")
     if options.instruction_template and not options.response_template:
         raise UserError("--instruction_template needs --response_template.")
+    for name in groups.template_kwargs(options).keys() & {"messages", "add_generation_prompt"}:
+        raise UserError(f"--chat_template_kwargs cannot set {name}, which changes from turn to turn.")
 
     is_first_rank = os.environ.get("RANK", "0") == "0"
     for name, needed in NEEDS.items():

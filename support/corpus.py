@@ -177,7 +177,7 @@ def check_pairs(shapes: dict[str, Shape], objective: str | None, takes_pairs: bo
 
 
 def warn_of_idle_options(shapes: list[Shape], options: EncodingOptions) -> None:
-    unused_keys = set(detection.renames(options).values())
+    unused_keys = set(filter(None, detection.renames(options).values()))
     for shape in shapes:
         unused_keys.difference_update(shape.mapped)
     for key in sorted(unused_keys):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import UserError, detection
+from support import UserError, detection, printable
 from support.corpus import ALL_BLOCKS, Selection, Source
 from support.encoding import Sequence
 from support.formats import NO_LABEL
@@ -23,11 +23,10 @@ _HEAD = 300
 _TAIL = 100
 _GREEN = ("\033[32m", "\033[0m")
 _BRACKETS = ("[[", "]]")
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
 
 
 def summary(selection: Selection, tokenizer: Tokenizer, options: DataOptions, show: int) -> str:
-    """Each source's counts, and then `show` examples of each with their targets marked."""
+    """Each source's counts, and then `show` examples of each with their targets marked. It is safe to print."""
     lines = []
     for source in selection.training:
         title, *details = describe(source, tokenizer, options)
@@ -42,6 +41,7 @@ def summary(selection: Selection, tokenizer: Tokenizer, options: DataOptions, sh
         elif source.blocks == ALL_BLOCKS:
             lines.append(counts)
 
+    lines = list(map(printable, lines))
     for source in selection.training or selection.evaluation:
         for index in source.kept[:show]:
             lines += _shown_example(source, index, tokenizer, options.max_seq_length or 0)
@@ -86,7 +86,7 @@ def _shown_example(source: Source, index: int, tokenizer: Tokenizer, limit: int)
         place = source.place(index)
         if source.shape.kind == "pairs":
             place += f", {_SIDES[sequence.side]}"
-        lines.append(f"--- {place}; targets are marked ---")
+        lines.append(f"--- {printable(place)}; targets are marked ---")
         lines.append(with_targets_marked(sequence, tokenizer))
     return lines
 
@@ -112,24 +112,27 @@ def _printable(ids: np.ndarray, after: np.ndarray, tokenizer: Tokenizer) -> str:
     if left_out > 0:
         text += f" ... {left_out:,} tokens ... "
     text += tokenizer.decode(ids[_HEAD:][-_TAIL:])
-
-    # Data must not be able to steer the terminal, so a control character is spelled out, as in \x1b.
-    return _CONTROL_CHARACTER.sub(lambda found: repr(found[0]).strip("'"), text)
+    return printable(text)
 
 
-def dump(training: list[Source], evaluation: list[Source], path: Path, block: int) -> None:
-    """Each training sequence's ids and labels, as `transformers` takes them. `block` is plain text's block size."""
+def dump(training: list[Source], evaluation: list[Source], path: Path, block: int, split: str = "train") -> None:
+    """Each sequence's ids and labels, as `transformers` takes them. `block` is plain text's block size."""
     for source in training + evaluation:
         if path.exists() and _reads(source, path):
             raise UserError(f"--dump would overwrite {path}, which this run reads. Name another file.")
-
     if path.is_file() and not _is_a_dump(path):
         raise UserError(f"--dump would overwrite {path}, which is not an earlier dump. Name another file.")
+    if split == "eval" and not evaluation:
+        raise UserError("--dump_split eval needs held-out rows. Give --eval_data or --val_size.")
 
     with path.open("w", encoding="utf-8") as file:
-        for source in training:
-            for line in _dumped_lines(source, block):
-                print(json.dumps(line), file=file)
+        for name, chosen in (("train", training), ("eval", evaluation)):
+            if split not in (name, "all"):
+                continue
+            mark = {} if split == "train" else {"split": name}
+            for source in chosen:
+                for line in _dumped_lines(source, block):
+                    print(json.dumps(line | mark), file=file)
 
 
 def _is_a_dump(path: Path) -> bool:
@@ -146,14 +149,23 @@ def _reads(source: Source, path: Path) -> bool:
 
 def _dumped_lines(source: Source, block: int) -> Iterator[dict[str, object]]:
     # Text whose last blocks are held out is cut where they start. The token after a block is its last target.
-    _, block_count = source.blocks
-    room = sys.maxsize if block_count is None else block_count * block + 1
+    first_block, stop_block = source.blocks
+    skip = first_block * block
+    room = sys.maxsize if stop_block is None else stop_block * block + 1
 
     for index in source.kept:
         if room <= 1:  # a lone token has no target
             return
         for ids, weights, side in source.prepared.example(index, limit=room):
             room -= len(ids)
+            if skip:
+                skipped = min(skip, len(ids))
+                skip -= skipped
+                ids = ids[skipped:]
+                weights = weights[skipped:]
+                weights[:1] = 0
+                if len(ids) <= 1:
+                    continue
             labels = np.where(weights != 0, ids, np.int64(NO_LABEL))
             line: dict[str, object] = {
                 "row": int(source.prepared.examples[index]["row"]),

@@ -1,28 +1,24 @@
 """Rows to token sequences with targets.
 
 `encode` has each row's shape draft it, tokenizes the texts of all the drafts in one batch, joins their ids, and applies
-the rules on length. `encode_rows` does that for a whole source, a batch at a time.
+the rules on length. batches.py does that for a whole source.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from support import BadRow, text_files
-from support.detection import CHAT_ONLY_KEYS, read_keys, renames, spellings_in
-from support.formats import IDENTICAL, SHAPES, Draft, Dropped, Job, Part, Shape, has_label, is_alpaca, supervised
+from support.detection import CHAT_ONLY_KEYS, read_keys, refuse_unread, renames, spellings_in, variable_keys
+from support.formats import IDENTICAL, SHAPES, has_label, is_alpaca, supervised, uses_template
+from support.job import CONTEXT, Draft, Dropped, Job, Part, Shape
 from support.options import EncodingOptions
 from support.rows import NOT_UNICODE, Row, is_unicode
 from support.tokenizer import ESCAPE, Tokenizer
 
-# A batch ends at either limit. The tokenizer spreads each over all cores, so two threads are enough to keep it busy.
-BATCH_ROWS = 512
-BATCH_SIZE = 1 << 19  # characters
-THREADS = 2
-
+_TOKENIZED_AT_ONCE = 1 << 20  # characters
 _IGNORED_KEYS_NOTED = 3  # of one row
 
 
@@ -40,12 +36,13 @@ class Encoded(NamedTuple):
 T = TypeVar("T")
 Result = Encoded | BadRow
 Results = Generator[tuple[Row, Result], None, None]
-KnownIds = dict[tuple[str, bool], list[int]]  # by a Part's text, and whether it is joined
+Key = tuple[str, bool, str]  # a Part's text, whether it is joined, and what it comes after
+KnownIds = dict[Key, list[int]]
 
 
 def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: EncodingOptions) -> list[Result]:
     """One result for each row. Safe to call from several threads."""
-    drafter = _Drafter(shape, tok, options)
+    drafter = Drafter(shape, tok, options)
     drafted = [attempt(drafter.job_for, row) for row in rows]
 
     parts = []
@@ -53,7 +50,7 @@ def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: EncodingO
         if isinstance(job, Job):
             for draft in job.drafts:
                 parts += draft.parts
-    known = tokenize(parts, tok)
+    known = tokenize(parts, tok, _limit_of(shape, options))
 
     results = []
     for job in drafted:
@@ -62,6 +59,10 @@ def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: EncodingO
         else:
             results.append(job)  # it was dropped, or is bad
     return results
+
+
+def _limit_of(shape: Shape, options: EncodingOptions) -> int | None:
+    return None if shape.kind == "text" else options.max_seq_length  # plain text is cut in blocks later
 
 
 def attempt(step: Callable[..., T], *arguments: object) -> T | Result:
@@ -74,7 +75,12 @@ def attempt(step: Callable[..., T], *arguments: object) -> T | Result:
         return error
 
 
-class _Drafter:
+class _Keys(NamedTuple):
+    spellings: dict[str, str]  # the row's own for each key of its shape that it has
+    unread: set[str]
+
+
+class Drafter:
     """Hands each row to its shape's function, with the keys that the function expects."""
 
     def __init__(self, shape: Shape, tok: Tokenizer, options: EncodingOptions) -> None:
@@ -83,67 +89,112 @@ class _Drafter:
         self.options = options
         self.names = renames(options)
         self.needs, self.may_have, self.function = SHAPES[shape.name]
-        self.spellings: dict[tuple[str, ...], dict[str, str]] = {}  # by a row's keys, which seldom vary
+        self.is_chat = uses_template(shape, tok, options)
+        if self.is_chat:
+            self.may_have += f" {variable_keys(options)}"
+        self.keys: dict[tuple[str, ...], _Keys] = {}  # by a row's keys, which seldom vary
 
         # The report lists the first row's ignored keys already, so only those of later rows are noted.
         self.reported = {key.strip().lower() for key in shape.ignored}
         self.reported.update(self.names.values())
-        self.has_raw_prompts = not shape.chat and not is_alpaca(shape.name)
 
-    def job_for(self, row: Row) -> Job:
-        columns = read_keys(row.value, self.names)
-        job = Job(columns, self.shape, self.tok, self.options, row.first, row.last)
+    def job_for(self, row: Row, is_prompt: bool = False) -> Job:
+        columns = read_keys(row.value, self.names, self.shape.chat)
+        job = Job(columns, self.shape, self.tok, self.options, row.first, row.last, is_prompt=is_prompt)
         if self.needs:  # else it is the user's own template, which may read any key
-            spellings = self._spellings_in(columns)
+            spellings, unread = self._keys_of(columns)
             job.row = {key: columns[spelling] for key, spelling in spellings.items()}
-            job.notes += self._notes_on_ignored(columns, spellings)
+            if self.function is supervised and has_label(columns):
+                job.row["label"] = columns["label"]
+                unread = unread - {"label"}
+            if unread:
+                refuse_unread(columns, unread - set(self.names.values()), self.shape)
+                ignored = sorted(unread - self.reported)[:_IGNORED_KEYS_NOTED]
+                job.notes += [f"ignored the key '{key:.30}'" for key in ignored]
         job.drafts = self.function(job)
         return job
 
-    def _spellings_in(self, columns: dict[str, Any]) -> dict[str, str]:
+    def _keys_of(self, columns: dict[str, Any]) -> _Keys:
         keys = tuple(columns)
-        if keys not in self.spellings:
-            for key, spelling in spellings_in(self.needs, columns).items():
-                if not spelling:
-                    raise BadRow(f"'{key}' is missing or null, and this source's rows are '{self.shape.name}'")
-            found = spellings_in(f"{self.needs} {self.may_have}", columns)
-            self.spellings[keys] = {key: spelling for key, spelling in found.items() if spelling}
+        if keys in self.keys:
+            return self.keys[keys]
 
-        if self.function is supervised and has_label(columns):
-            return self.spellings[keys] | {"label": "label"}
-        return self.spellings[keys]
+        found = spellings_in(f"{self.needs} {self.may_have}", columns)
+        spellings = {key: spelling for key, spelling in found.items() if spelling}
+        for key in spellings_in(self.needs, columns).keys() - spellings.keys():
+            has_input_instead = key == "instruction" and is_alpaca(self.shape.name) and "input" in spellings
+            if not has_input_instead:
+                raise BadRow(f"'{key}' is missing or null, and this source's rows are '{self.shape.name}'")
 
-    def _notes_on_ignored(self, columns: dict[str, Any], spellings: dict[str, str]) -> list[str]:
-        used = set(spellings.values())
-        if self.has_raw_prompts:
-            used -= CHAT_ONLY_KEYS
-        ignored = sorted(columns.keys() - used - self.reported)
-        return [f"ignored the key '{key:.30}'" for key in ignored[:_IGNORED_KEYS_NOTED]]
+        read = set(spellings.values())
+        if not self.is_chat:
+            read -= CHAT_ONLY_KEYS
+        self.keys[keys] = _Keys(spellings, columns.keys() - read)
+        return self.keys[keys]
 
 
-def tokenize(parts: Iterable[Part], tok: Tokenizer) -> KnownIds:
-    """The ids of each distinct text, but for those that are not valid Unicode."""
-    distinct = {(text, joined) for text, _, joined, _ in parts if isinstance(text, str)}
+def tokenize(parts: Iterable[Part], tok: Tokenizer, limit: int | None = None) -> KnownIds:
+    """The ids of each distinct text, but for those that are not valid Unicode. Far past `limit` ids, a text is cut."""
+    distinct = {(part.text, part.joined, part.after) for part in parts if isinstance(part.text, str)}
+    keys = [key for key in distinct if is_unicode(key[0]) and is_unicode(key[2])]
+    longest = 2 * text_files.PIECE
+    known = {key: _piece_by_piece(key, tok, limit) for key in keys if len(key[0]) > longest}
 
-    # Joined text and escaped text each need a variant of the tokenizer, and so a call of their own.
+    # What a tokenizer makes of a text may depend on what is before it: a marker may swallow the space after it, or a
+    # word may get one. So a text that follows another is encoded after the end of that one. If the ids of that end are
+    # still there, the rest are the text's. If not, a token spans the two, as in sun + set, and it is encoded apart.
+    following = [key for key in keys if key[2] and key not in known]
+    ends = {(after, False) for _, _, after in following}
+    wholes = {(after + text, False) for text, _, after in following}
+    found = _ids_of(ends | wholes, tok)
+    for key in following:
+        text, _, after = key
+        start = found[after, False]
+        whole = found[after + text, False]
+        if whole[: len(start)] == start:
+            known[key] = whole[len(start) :]
+
+    others = [key for key in keys if key not in known]
+    found = _ids_of({(text, joined) for text, joined, _ in others}, tok)
+    return known | {key: found[key[:2]] for key in others}
+
+
+def _ids_of(texts: set[tuple[str, bool]], tok: Tokenizer) -> dict[tuple[str, bool], list[int]]:
+    """Of each text, joined or not. Joined text and escaped text each need a variant of the tokenizer."""
     groups = defaultdict(list)
-    for text, joined in distinct:
-        if is_unicode(text):
-            groups[joined, ESCAPE in text].append(text)
+    size = 0
+    for text, joined in texts:
+        size += len(text)
+        groups[joined, ESCAPE in text, size // _TOKENIZED_AT_ONCE].append(text)
 
-    known = {}
-    for (joined, escaped), texts in groups.items():
-        for text, ids in zip(texts, tok.encode_parts(texts, joined, escaped)):
-            known[text, joined] = ids
-    return known
+    found = {}
+    for (joined, escaped, _), group in groups.items():
+        for text, ids in zip(group, tok.encode_parts(group, joined, escaped)):
+            found[text, joined] = ids
+    return found
+
+
+def _piece_by_piece(key: Key, tok: Tokenizer, limit: int | None) -> list[int]:
+    """Encoding takes some 135 bytes of memory a character, so a long text is cut between words."""
+    text, joined, after = key
+    ids: list[int] = []
+    start = 0
+    while start < len(text) and not (limit and len(ids) > limit + 1):  # one id may be skipped
+        stop = text_files.between_words(text, start + text_files.PIECE)
+        [piece_ids] = tokenize([Part(text[start:stop], joined=joined, after=after)], tok).values()
+        ids += piece_ids
+        joined = True
+        after = text[stop - CONTEXT : stop]
+        start = stop
+    return ids
 
 
 def to_sequence(job: Job, draft: Draft, known: KnownIds) -> Sequence:
     """The ids of a draft's parts, end to end, each with its part's weight."""
     ids: list[int] = []
     trained_spans = []
-    for text, weight, joined, skip in draft.parts:
-        part_ids = known.get((text, joined)) if isinstance(text, str) else text
+    for text, weight, joined, skip, after in draft.parts:
+        part_ids = known.get((text, joined, after)) if isinstance(text, str) else text
         if part_ids is None:
             raise BadRow(NOT_UNICODE)
         ids += part_ids[skip:]
@@ -191,7 +242,7 @@ def within_limits(job: Job, known: KnownIds) -> Encoded:
     """A row's sequences, within the limits on length."""
     options = job.options
     is_text = job.shape.kind == "text"
-    limit = None if is_text else options.max_seq_length  # plain text is cut in blocks later
+    limit = _limit_of(job.shape, options)
 
     sequences: list[Sequence] = []
     is_cut = False
@@ -234,7 +285,7 @@ def _drop_if_useless(job: Job, sequences: list[Sequence], is_cut: bool) -> None:
 
 
 def cut_long_documents(rows: Iterator[Row], shape: Shape, options: EncodingOptions) -> Iterator[Row]:
-    """Encoding takes some 135 bytes of memory a character, so a long document is cut between words."""
+    """A document may be of any length, so it goes through in pieces, which are cut between words."""
     are_documents = shape.name == "plain text" and shape.kind == "text"
     longest = 2 * text_files.PIECE
     for row in rows:
@@ -260,42 +311,3 @@ def _pieces(row: Row, text: str, longest: int) -> Iterator[Row]:
         row = row._replace(first=False)
         start = stop
     yield row._replace(value={"text": text[start:]})
-
-
-def encode_rows(rows: Iterator[Row], shape: Shape, tokenizer: Tokenizer, options: EncodingOptions) -> Results:
-    """Rows with what they become, in order. One batch is read and rendered while another is in the tokenizer."""
-    pending: deque[tuple[list[Row], Future[list[Result]]]] = deque()
-    with ThreadPoolExecutor(THREADS) as pool:
-        while True:
-            batch = _next_batch(rows)
-            sound_rows = [row for row in batch if not isinstance(row.value, BadRow)]
-            pending.append((batch, pool.submit(encode, sound_rows, shape, tokenizer, options)))
-
-            # At the end everything is waited for. So it is after a huge row, so that two are never in memory at once.
-            size = sum(row.size for row in batch)
-            may_be_pending = THREADS if 0 < size < 2 * BATCH_SIZE else 0
-            while len(pending) > may_be_pending:
-                oldest, future = pending.popleft()
-                yield from _with_results(oldest, future.result())
-            if not batch:
-                return
-
-
-def _next_batch(rows: Iterator[Row]) -> list[Row]:
-    batch = []
-    size = 0
-    for row in rows:
-        batch.append(row)
-        size += row.size
-        if len(batch) >= BATCH_ROWS or size >= BATCH_SIZE:
-            break
-    return batch
-
-
-def _with_results(batch: list[Row], results_of_sound_rows: list[Result]) -> Results:
-    results = iter(results_of_sound_rows)
-    for row in batch:
-        if isinstance(row.value, BadRow):
-            yield row, row.value
-        else:
-            yield row, next(results)

@@ -1,19 +1,22 @@
 """The shapes that a row may have, and which of its text is trained on in each.
 
-A shape's function turns a row into drafts: lists of texts, each with a weight. detection.py picks a source's shape, and
-encoding.py makes tokens of the drafts. To add a shape, write its function and list it in SHAPES, at the end.
+A shape's function turns a row into drafts: lists of texts, each with a weight (see job.py). detection.py picks a
+source's shape, and encoding.py makes tokens of the drafts. To add a shape, write its function and list it in SHAPES.
 """
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from itertools import accumulate, pairwise
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from support import BadRow, _released_names, chat
-from support.messages import USUAL, Message, as_list, lower_keys, read_messages, read_tools
+from support import BadRow, _released_names, contents
+from support.conversations import VARIABLES, conversation, is_empty
+from support.job import Draft, Dropped, Job, Part, Shape, join_texts
+from support.messages import Message, read_messages
 from support.options import EncodingOptions
 from support.tokenizer import Tokenizer
+from support.values import as_list, as_text, is_blank, lower_keys
 
 if not TYPE_CHECKING:
     __getattr__ = _released_names(__name__)
@@ -24,64 +27,14 @@ IDENTICAL = "chosen and rejected are identical"
 FLAGS = ("true", "false")
 WORD = re.compile(r"[^\s\u3000-\u9fff\uff00-\uffef]*")  # Chinese and Japanese need no space to end one
 NO_LABEL = -100  # how `transformers` labels a token that is not a target
+MASKS = "completion_mask assistant_masks assistant_tokens_mask loss_mask"  # each is 1 at the targets
 
-_MAX_WEIGHT = 1e30  # well within float32
-_LONG_TOKEN = 8  # characters. A text with no more than this for each token of the limit is not worth measuring
 _LAST_SPEAKER = "\n\nAssistant:"  # in pairs that are whole transcripts
-
-
-class Shape(NamedTuple):
-    """What a source's first row has shown about all of its rows."""
-
-    name: str  # its key in SHAPES
-    kind: str  # "text" is cut in blocks, "sft" makes an example of each row, and "pairs" one with two sides
-    ignored: tuple[str, ...] = ()  # the keys that it does not read
-    chat: bool = False  # its rows go through the chat template
-    mapped: tuple[str, ...] = ()  # the keys that --columns names and that it has
-
-
-class Part(NamedTuple):
-    text: str | list[int]  # or ids, which need no tokenizer
-    weight: float | list[float] = 0.0  # or one for each id. A token is a target unless this is 0
-    joined: bool = False  # it continues other text, so the tokenizer must not put a space before it
-    skip: int = 0  # leading ids that are there only as context
-
-
-class Draft(NamedTuple):
-    """A sequence that is yet to be tokenized."""
-
-    parts: list[Part]
-    bos: bool = True  # start with the tokenizer's BOS; a template writes its own
-    side: int = 0  # 1 for a pair's rejected reply
 
 
 class Pair(NamedTuple):
     prompt: Any  # text or messages, as each reply is
     replies: list[Any]  # the chosen, then the rejected
-
-
-class Dropped(Exception):
-    """A sound row with nothing to train on. The message is the reason under which it is counted."""
-
-
-@dataclass
-class Job:
-    """One row on its way through `encoding.encode`."""
-
-    row: dict[str, Any]  # under the first of the names that SHAPES gives each key
-    shape: Shape
-    tok: Tokenizer
-    options: EncodingOptions
-    first: bool = True  # false in the later pieces of a long document
-    last: bool = True  # false in its earlier pieces
-    notes: list[str] = field(default_factory=list)  # the report counts the rows that have each
-    drafts: list[Draft] = field(default_factory=list)
-
-    def text(self, key: str) -> str:
-        value = self.row.get(key, "")
-        if not isinstance(value, str | int | float):
-            raise BadRow(f"'{key}' should be text, not {value!r:.60}")
-        return str(value)
 
 
 def is_alpaca(shape_name: str) -> bool:
@@ -94,32 +47,13 @@ def uses_template(shape: Shape, tok: Tokenizer, options: EncodingOptions) -> boo
     return is_alpaca(shape.name) and options.prompt_style == "auto" and bool(tok.template)
 
 
-def join_texts(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, bos: bool = True) -> Draft:
-    """Texts and their weights, one after another; then one end token, with the last text's weight."""
-    parts = []
-    has_begun = not bos
-    for text, weight in texts:
-        parts.append(Part(text, weight, has_begun))
-        if text:
-            has_begun = True
-    if not end:
-        return Draft(parts, bos)
-
-    # The last text may spell the end token itself, which must not make two.
-    trimmed = text.rstrip()
-    if trimmed.endswith(job.tok.eos_token):
-        parts[-1] = parts[-1]._replace(text=trimmed.removesuffix(job.tok.eos_token))
-    parts.append(Part([job.tok.eos_id], weight))
-    return Draft(parts, bos)
-
-
 # Plain text
 
 
 def plain_text(job: Job) -> list[Draft]:
     """All of it is trained on; or with --response_template, what follows that marker."""
     if job.shape.name == "your own template":
-        job.row["text"] = _filled_in(job, _with_newlines(job.options.data_formatter_template))
+        job.row["text"] = _filled_in(job, with_newlines(job.options.data_formatter_template))
     text = job.text("text")
 
     is_whole = job.first and job.last
@@ -128,8 +62,8 @@ def plain_text(job: Job) -> list[Draft]:
     if not job.options.response_template:
         return [join_texts(job, [(text, 1.0)], end=job.last, bos=job.first)]
 
-    reply_marker = _with_newlines(job.options.response_template)
-    prompt_marker = _with_newlines(job.options.instruction_template)
+    reply_marker = with_newlines(job.options.response_template)
+    prompt_marker = with_newlines(job.options.instruction_template)
     if not is_whole:
         raise Dropped("too long")
     if reply_marker not in text:
@@ -137,7 +71,7 @@ def plain_text(job: Job) -> list[Draft]:
     return [join_texts(job, _split_at_markers(text, reply_marker, prompt_marker))]
 
 
-def _with_newlines(option: str) -> str:
+def with_newlines(option: str) -> str:
     """A newline is hard to type in a shell, so \\n stands for one."""
     return option.replace("\\n", "\n")
 
@@ -151,104 +85,18 @@ def _filled_in(job: Job, pattern: str) -> str:
 
 def _split_at_markers(text: str, reply_marker: str, prompt_marker: str) -> list[tuple[str, float]]:
     """Texts and their weights. A reply runs from the end of its marker to the next prompt marker, or to the end."""
-    reply_end = r"\Z"
-    if prompt_marker:
-        reply_end = rf"(?={re.escape(prompt_marker)})|\Z"
-    exchange = rf"(.*?{re.escape(reply_marker)})(.*?)(?:{reply_end})"
-
     texts = []
     done = 0
-    for prompt, reply in re.findall(exchange, text, re.DOTALL):
-        texts += [(prompt, 0.0), (reply, 1.0)]
-        done += len(prompt) + len(reply)
+    while (marker := text.find(reply_marker, done)) >= 0:
+        start = marker + len(reply_marker)
+        stop = text.find(prompt_marker, start) if prompt_marker else -1
+        if stop < 0:
+            stop = len(text)
+        texts += [(text[done:start], 0.0), (text[start:stop], 1.0)]
+        done = stop
     if done < len(text):
         texts.append((text[done:], 0.0))
     return texts
-
-
-# Chats
-
-
-def conversation(job: Job, messages: list[Message], start: int = 0) -> list[Draft]:
-    """A draft for each assistant turn from `start` on. `encoding.add_turn` joins those that continue one another."""
-    template = chat.template(job.tok)
-    tools = read_tools(job.row.get("tools"))
-    messages, tools, markers = template.escaped(messages, tools)
-    if markers:
-        job.notes.append("markers kept as text")
-
-    drafts = []
-    for index, message in enumerate(messages):
-        role = message["role"]
-        weight = _weight_of(message)
-        if role not in USUAL:
-            job.notes.append(f"unknown role '{role:.20}', kept as context")
-        if role != "assistant" or index < start or weight == 0:
-            continue
-        if index == 0:
-            job.notes.append("an opening reply, with no prompt, kept as context")
-            continue
-        if is_empty([message]):
-            job.notes.append("empty reply")
-
-        prompt, reply = template.turn(messages[:index], tools, message)
-        parts = _prompt_parts(prompt, template)
-        parts.append(Part(reply, weight, joined=True))
-        parts.append(Part([template.end_id], weight))
-        drafts.append(Draft(parts, bos=False))
-        if _is_far_too_long(job, prompt):
-            break  # this turn cannot fit, so the later ones need not be rendered
-
-    if messages and messages[-1]["role"] != "assistant":
-        job.notes.append("messages after the last reply left out")
-    return drafts
-
-
-def _weight_of(message: Message) -> float:
-    weight = message.get("weight", 1.0)
-    if not isinstance(weight, int | float) or not 0 <= weight < _MAX_WEIGHT:
-        raise BadRow(f"a message's weight should be a number, 0 or more, not {weight!r:.60}")
-    return weight
-
-
-def _prompt_parts(prompt: str, template: chat.Template) -> list[Part]:
-    """Cut at the ends of turns, so that a turn is tokenized once however many prompts of the batch hold it."""
-    end = template.end
-    if not template.splits or end not in prompt:
-        return [Part(prompt)]
-
-    # A tokenizer treats the start of a text specially. So each later piece is encoded after the end token, as it is
-    # in the whole prompt, and that token's id is then skipped: the piece before has it.
-    first, *middle, last = prompt.split(end)
-    parts = [Part(first + end)]
-    for piece in middle:
-        parts.append(Part(end + piece + end, skip=1))
-    parts.append(Part(end + last, skip=1))
-    return parts
-
-
-def _is_far_too_long(job: Job, prompt: str) -> bool:
-    limit = job.options.max_seq_length
-    if not limit or len(prompt) <= _LONG_TOKEN * limit:
-        return False
-    return len(job.tok.encode(prompt)) > limit
-
-
-def as_messages(job: Job, value: object, role: str) -> list[Message]:
-    """Messages, from messages or from one speaker's text."""
-    if isinstance(value, dict) and "messages" in value:  # OpenAI's preference rows
-        job.row.setdefault("tools", value.get("tools"))
-        value = value["messages"]
-    if not isinstance(value, list | dict):
-        value = [{"role": role, "content": value}]
-    system = job.text("system") if role == "user" else ""
-    return read_messages(value, system)
-
-
-def is_empty(reply: str | list[Message]) -> bool:
-    if isinstance(reply, str):
-        return not reply.strip()
-    return not any(message["content"].strip() or "tool_calls" in message for message in reply)
 
 
 # A prompt and its reply
@@ -259,18 +107,17 @@ def supervised(job: Job) -> list[Draft]:
     row = job.row
     if "label" in row and not read_label(row["label"]):
         raise Dropped("labelled false")
-    if "instruction" in row:
-        return completion(job, alpaca_prompt(job), job.text("output"))
+    if is_alpaca(job.shape.name):
+        return completion(job, alpaca_prompt(job), row["output"])
 
     if "messages" in row:
         messages = read_messages(row["messages"], job.text("system"))
         start = _last_reply(messages) if "label" in row else 0
         return conversation(job, messages, start)
 
-    spaced = "input" in row
     if "prompt" in row:
-        return completion(job, row["prompt"], row["completion"], spaced)
-    return completion(job, row["input"], row["output"], spaced)
+        return completion(job, row["prompt"], row["completion"])
+    return completion(job, _with_context(job, "input"), row["output"], spaced=True)
 
 
 def _last_reply(messages: list[Message]) -> int:
@@ -278,22 +125,60 @@ def _last_reply(messages: list[Message]) -> int:
     return max(replies, default=0)
 
 
+def _with_context(job: Job, key: str) -> Any:
+    """A question, after the passage that it is about."""
+    if is_blank(job.row.get("context")):
+        return job.row.get(key)
+    job.notes.append("'context' put before the question")
+    return "\n\n".join(filter(None, [job.text("context"), job.text(key)]))
+
+
 def completion(job: Job, prompt: object, reply: object, spaced: bool = False) -> list[Draft]:
     """Each of the two is text or messages. `spaced` puts a space between texts that would run together."""
+    history = as_list(job.row.get("history", []), "history")
     if uses_template(job.shape, job.tok, job.options):
         context = as_messages(job, prompt, "user")
+        has_system = bool(context) and context[0]["role"] == "system"
+        opening = 1 if has_system else 0
+        context[opening:opening] = read_messages(history)
         messages = context + as_messages(job, reply, "assistant")
-        return conversation(job, messages, start=len(context))
 
-    if isinstance(prompt, list | dict) or isinstance(reply, list | dict):
-        raise BadRow("its prompt and reply should be text, as in the first row; or give --prompt_style chat")
-    prompt = str(prompt)
-    reply = str(reply)
+        # As in LLaMA-Factory, the replies of a history are trained too, unless the row judges only its last reply.
+        trains_history = history and "label" not in job.row and "chosen" not in job.row and not job.is_prompt
+        return conversation(job, messages, start=0 if trains_history else len(context))
+
+    if history:
+        raise BadRow("it has a history, which only a chat can hold; give --prompt_style chat")
+    prompt = _raw_text(prompt)
+    reply = _raw_text(reply)
+    system = job.text("system")
+    if system.strip() and system.strip() not in prompt:
+        prompt = f"{system}\n\n{prompt}"
+        job.notes.append("'system' put before the raw prompt")
     if not reply.strip():
         job.notes.append("empty reply")
     if spaced and _run_together(prompt, reply):
         reply = " " + reply
     return [join_texts(job, [(prompt, 0.0), (reply, 1.0)])]
+
+
+def as_messages(job: Job, value: object, role: str) -> list[Message]:
+    """Messages, from messages or from one speaker's content."""
+    if isinstance(value, dict) and "messages" in value:  # OpenAI's preference rows
+        job.row.setdefault("tools", value.get("tools"))
+        value = value["messages"]
+    if not isinstance(value, list | dict) or contents.are_parts(value):
+        value = [{"role": role, "content": value}]
+    system = job.text("system") if role == "user" else ""
+    return read_messages(value, system)
+
+
+def _raw_text(value: object) -> str:
+    if not isinstance(value, list | dict):
+        return as_text(value)
+    if not contents.are_parts(value):
+        raise BadRow("its prompt and reply should be text, as in the first row; or give --prompt_style chat")
+    return contents.only_text(value, "a raw prompt or reply")
 
 
 def _run_together(before: str, after: str) -> bool:
@@ -304,6 +189,9 @@ def alpaca_prompt(job: Job) -> str:
     system = job.text("system")
     instruction = job.text("instruction")
     given = job.text("input")
+    if not instruction:  # some rows of a source may have only an input
+        instruction = given
+        given = ""
     has_input = bool(given.strip())
     if uses_template(job.shape, job.tok, job.options):
         return f"{instruction}\n\n{given}" if has_input else instruction
@@ -335,9 +223,12 @@ def has_label(row: dict[str, Any]) -> bool:
 def preference(job: Job) -> list[Draft]:
     """Drafts of both replies; or of the chosen one alone, where the objective takes no pairs."""
     row = job.row
-    given_prompt = row.get("prompt", row.get("question"))
-    if "instruction" in row:
+    if is_alpaca(job.shape.name):
         given_prompt = alpaca_prompt(job)
+    elif "prompt" in row:
+        given_prompt = row["prompt"]
+    else:
+        given_prompt = _with_context(job, "question")
     prompt, (chosen, rejected) = split_pair(job, given_prompt)
 
     takes_both = job.shape.kind == "pairs"
@@ -424,23 +315,61 @@ def segments(job: Job) -> list[Draft]:
 
 
 def tokenized(job: Job) -> list[Draft]:
-    ids = as_list(job.row["input_ids"], "input_ids")
-    labels = as_list(job.row.get("labels", ids), "labels")
-    mask = as_list(job.row.get("attention_mask", [1] * len(ids)), "attention_mask")
-    types = set(map(type, ids + labels + mask))
-    if not len(ids) == len(labels) == len(mask) or not types <= {int, bool}:
-        raise BadRow("input_ids, labels and attention_mask should be lists of whole numbers, all of one length")
-
-    ids = [token for token, is_real in zip(ids, mask) if is_real]
-    labels = [label for label, is_real in zip(labels, mask) if is_real]
-    for token in ids:
-        if not 0 <= token < job.tok.size:
-            raise BadRow(f"id {token} is outside the vocabulary of {job.tok.size:,}; is it from another tokenizer?")
-    if any(label not in (token, NO_LABEL) for token, label in zip(ids, labels)):
+    ids = _whole_numbers(job, "input_ids")
+    labels = _whole_numbers(job, "labels") if "labels" in job.row else ids
+    if any(label not in (token, NO_LABEL) for token, label in _unpadded(job, list(zip(ids, labels)))):
         raise BadRow("each label should be its own input id or -100; labels must not be shifted")
 
     weights = [0.0 if label == NO_LABEL else 1.0 for label in labels]
-    return [Draft([Part(ids, weights)], bos=False)]
+    for key in MASKS.split():
+        if key in job.row:
+            weights = [weight if is_on else 0.0 for weight, is_on in zip(weights, _mask(job, key))]
+
+    ids = _unpadded(job, ids)
+    weights = _unpadded(job, weights)
+    for token in ids:
+        if not 0 <= token < job.tok.size:
+            raise BadRow(f"id {token} is outside the vocabulary of {job.tok.size:,}; is it from another tokenizer?")
+    edges = [*_document_starts(job), len(ids)]
+    return [Draft([Part(ids[start:stop], weights[start:stop])], bos=False) for start, stop in pairwise(edges)]
+
+
+def _whole_numbers(job: Job, key: str) -> list[int]:
+    """One for each id. A table of floats has 1.0 for 1."""
+    values = job.row[key] = as_list(job.row[key], key)
+    if not set(map(type, values)) <= {int, bool}:
+        if not all(isinstance(value, int | float) and value % 1 == 0 for value in values):
+            raise BadRow(f"{key} should be a list of whole numbers")
+        values = list(map(int, values))
+    if key != "seq_lengths" and len(values) != len(job.row["input_ids"]):
+        raise BadRow(f"input_ids and {key} should be of one length")
+    return values
+
+
+def _mask(job: Job, key: str) -> list[int]:
+    values = _whole_numbers(job, key)
+    if not set(values) <= {0, 1}:
+        raise BadRow(f"{key} should have only 0 and 1")
+    return values
+
+
+def _unpadded(job: Job, values: list[Any]) -> list[Any]:
+    if "attention_mask" not in job.row:
+        return values
+    return [value for value, is_real in zip(values, _whole_numbers(job, "attention_mask")) if is_real]
+
+
+def _document_starts(job: Job) -> list[int]:
+    """A row that was packed already says where its documents start, and they must not see each other."""
+    if "seq_lengths" in job.row:
+        lengths = _whole_numbers(job, "seq_lengths")
+        if sum(lengths) != len(_unpadded(job, job.row["input_ids"])) or min(lengths, default=0) < 1:
+            raise BadRow("seq_lengths should be above 0, and add up to the count of ids")
+        return [0, *accumulate(lengths[:-1])]
+    if "position_ids" in job.row:
+        positions = _unpadded(job, _whole_numbers(job, "position_ids"))
+        return [0] + [index for index, position in enumerate(positions) if index and position == 0]
+    return [0]
 
 
 class Rule(NamedTuple):
@@ -451,23 +380,36 @@ class Rule(NamedTuple):
     function: Callable[[Job], list[Draft]]
 
 
+def _sides(name: str) -> str:
+    return "|".join(
+        f"{name}_{what}" for what in ("messages", "conversation", "conversations", "response", "completion")
+    )
+
+
 MESSAGES = "messages|conversations|conversation"
 PROMPT = "prompt|context"
 REPLY = "completion|response|target"
-PAIR = "chosen|preferred_output rejected|non_preferred_output"
+QUESTION = "input|question|query"
+ANSWER = "output|answer"
+PAIR = f"chosen|preferred_output|{_sides('chosen')} rejected|non_preferred_output|{_sides('rejected')}"
+OF_A_CHAT = f"system|system_prompt|instructions tools|functions|toolconfig {VARIABLES}"
+OF_A_PROMPT = f"history {OF_A_CHAT}"
 
 # The first that fits wins.
 SHAPES = {
-    "tokenized": Rule("input_ids", "labels attention_mask", tokenized),
-    "Alpaca preference": Rule(f"instruction {PAIR}", "input|context system", preference),
-    "preference": Rule(PAIR, f"prompt|{MESSAGES} question|input system tools", preference),
-    "labelled": Rule(f"{PROMPT} {REPLY} label", "system tools", supervised),
-    "labelled chat": Rule(f"{MESSAGES} label", "system tools", supervised),
+    "tokenized": Rule("input_ids", f"labels attention_mask {MASKS} seq_lengths position_ids", tokenized),
+    "Alpaca preference": Rule(f"instruction {PAIR}", f"input|context {OF_A_PROMPT}", preference),
+    "preference": Rule(PAIR, f"prompt|{MESSAGES} question|input|query context {OF_A_PROMPT}", preference),
+    "labelled": Rule(f"{PROMPT} {REPLY} label", OF_A_PROMPT, supervised),
+    "labelled chat": Rule(f"{MESSAGES} label", OF_A_CHAT, supervised),
     "segments": Rule("segments", "", segments),
-    "chat": Rule(MESSAGES, "system tools", supervised),
-    "Alpaca": Rule("instruction output|response", "input|context system", supervised),
-    "prompt and reply": Rule(f"{PROMPT} {REPLY}", "system tools", supervised),
-    "input and output": Rule("input|question output|answer", "system", supervised),
+    "chat": Rule(MESSAGES, OF_A_CHAT, supervised),
+    "Alpaca": Rule("instruction output|response", f"input|context|question|query {OF_A_PROMPT}", supervised),
+    "prompt and reply": Rule(f"{PROMPT} {REPLY}", OF_A_PROMPT, supervised),
+    "Alpaca with an answer": Rule(f"instruction {ANSWER}|{REPLY}", f"{QUESTION}|context {OF_A_PROMPT}", supervised),
+    "input and output": Rule(f"{QUESTION} {ANSWER}|{REPLY}", f"context {OF_A_PROMPT}", supervised),
+    "prompt and answer": Rule(f"input|{PROMPT} {ANSWER}", OF_A_PROMPT, supervised),
     "plain text": Rule("text", "", plain_text),
     "your own template": Rule("", "", plain_text),
 }
+AS_WRITTEN = dict(SHAPES)

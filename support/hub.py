@@ -30,6 +30,7 @@ _OTHER_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
 ]
 SMALL_FILES = _NEEDED_FILES + _OTHER_FILES
 # Many repositories hold their weights in both formats. The second is fetched only where the first is absent.
@@ -161,7 +162,7 @@ def _download(name: str, revision: str, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     def snapshot(patterns: list[str]) -> Path:
-        download = partial(snapshot_download, name, revision=revision or None, ignore_patterns="*/*")
+        download = partial(snapshot_download, name, revision=revision or None, ignore_patterns="*model*/*")
         try:
             return Path(download(allow_patterns=SMALL_FILES + patterns))
         except errors.LocalEntryNotFoundError:  # there is no network, and the cache lacks one of them

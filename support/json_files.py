@@ -6,9 +6,10 @@ from typing import TextIO
 
 from support import BadRow, text_files
 from support.rows import MAX_ROW, TOO_BIG, TOO_DEEP, Value, Values, is_message
+from support.values import Number
 
 # A raw tab inside a string can only mean a tab, and NaN is how pandas writes a missing cell.
-JSON = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
+JSON = json.JSONDecoder(strict=False, parse_constant=lambda _: None, parse_float=Number)
 
 _BOM = "\ufeff"  # files that were joined with `cat` have one in the middle
 _BLANK = f"{_BOM}\x1a \t\n"  # \x1a is how DOS ends a file

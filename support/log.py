@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from support import first_line, need, ranks, written
+from support import first_line, need, printable, ranks, written
 
 Metrics = dict[str, float]
 Line = dict[str, Any]  # of a JSON Lines file
@@ -80,16 +80,17 @@ class Progress:
         }
 
 
-def say(text: str) -> None:
+def say(text: str, is_printable: bool = False) -> None:
+    """`is_printable` is for text that has been through `printable` already, and then been given colours."""
     if ranks.rank() == 0:
-        tqdm.write(text)  # print would break up a bar
+        tqdm.write(text if is_printable else printable(text))  # print would break up a bar
         sys.stdout.flush()
 
 
 def warn(text: str, any_rank: bool = False) -> None:
     if any_rank or ranks.rank() == 0:
         with suppress(BrokenPipeError):  # whatever read it may have been stopped by the signal that stops the run
-            tqdm.write(f"warning: {text}", sys.stderr)
+            tqdm.write(f"warning: {printable(text)}", sys.stderr)
 
 
 class _Bar(tqdm):

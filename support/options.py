@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from support import _released_names
+from support.values import as_object
 
 if not TYPE_CHECKING:
     __getattr__ = _released_names(__name__)
@@ -51,12 +52,18 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
-class TokenOptions:
+class TemplateOption:
+    chat_template_kwargs: str = encoding("", """the chat template's variables, as JSON: '{"enable_thinking": false}'""")
+
+
+@dataclass(frozen=True)
+class TokenOptions(TemplateOption):
     """These need no tag: the cache's key holds the tokenizer that they make."""
 
     eot: str = opt("", "the end token; else the model's own, else <|endoftext|>")
     pad: str = opt("", "the pad token; else the model's own, else <|endoftext|>, else the end token")
-    add_special_tokens: tuple[str, ...] = opt((), "tokens to add to the vocabulary")
+    add_special_tokens: tuple[str, ...] = opt((), "special tokens to add to the vocabulary")
+    add_tokens: tuple[str, ...] = opt((), "ordinary tokens to add, which decoding keeps")
     reuse_reserved_tokens: bool = opt(True, "give added tokens the model's unused reserved slots first")
     chat_template: str = opt("", "a Jinja file, or chatml; else the model's own, else chatml")
 
@@ -74,7 +81,7 @@ class CompileOption:
 
 
 @dataclass(frozen=True)
-class EncodingOptions:
+class EncodingOptions(TemplateOption):
     max_seq_length: int | None = encoding(
         None,
         "the longest sequence, and plain text's block size; by default the model's, at most 4096",
@@ -87,7 +94,7 @@ class EncodingOptions:
         "what to do with a row that is too long; by default it is dropped, unless over a tenth of the rows are",
         choices="drop truncate error",
     )
-    columns: tuple[str, ...] = encoding((), "map your keys to known ones: prompt=Q completion=A")
+    columns: tuple[str, ...] = encoding((), "map your keys to known ones: prompt=Q completion=A; history= ignores one")
     dataset_text_field: str = encoding("text", "the key of plain text")
     data_formatter_template: str = encoding("", "make plain text of each row: 'Q: {{question}} A: {{answer}}'")
     response_template: str = encoding("", "in plain text, train only on what follows this marker")
@@ -113,6 +120,12 @@ class DataOptions(EncodingOptions, SeedOption):
     val_size: float = opt(0.0, "a fraction or a count of rows to hold out for evaluation")
     dedup: bool = opt(False, "remove duplicates, and training rows that are in the evaluation set")
     cache_dir: str = opt("", "where prepared data is kept; by default ~/.cache/plaintune")
+    dataset_num_proc: int | None = opt(
+        None,
+        "processes that prepare a large source; by default one for each core, at most 16",
+        aliases="preprocessing_num_workers",
+        low=1,
+    )
 
 
 @dataclass(frozen=True)
@@ -254,7 +267,8 @@ class SamplingOptions(SeedOption, CompileOption):
 @dataclass(frozen=True)
 class InspectOptions:
     show: int = opt(1, "examples to print in the report, with their targets marked")
-    dump: str = opt("", "data.py: write the training set's ids and labels to this file")
+    dump: str = opt("", "data.py: write each sequence's ids and labels to this file")
+    dump_split: str = opt("train", "which rows --dump writes; eval is the held-out ones", choices="train eval all")
     download: bool = opt(False, "data.py: also fetch the weights")
 
 
@@ -293,3 +307,7 @@ PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 def cache_folder(options: DataOptions) -> Path:
     users_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(options.cache_dir or users_cache / "plaintune").expanduser()
+
+
+def template_kwargs(options: TemplateOption) -> dict[str, Any]:
+    return as_object(options.chat_template_kwargs, "--chat_template_kwargs")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from support import UserError, _released_names
+from support import UserError, _released_names, printable
 
 if not TYPE_CHECKING:
     __getattr__ = _released_names(__name__)
@@ -190,7 +190,7 @@ def fail(error: Exception, store: Any) -> NoReturn:
         raise error
     sys.stdout.flush()
     if is_first:
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
     if store is None:
         sys.exit(2)
 

@@ -60,7 +60,7 @@ def read(
             return read_text(file, text, options, end_token)
         values = read_table(file, text, options, notes)  # as spreadsheets save "Text"
     elif kind in ("csv", "tsv"):
-        values = read_table(file, open_text(stream, notes), options, notes)
+        values = read_table(file, open_text(stream, notes, newline=""), options, notes)
     elif "json" in kind or _JSON_START.match(head):
         values = read_json_lines(open_text(stream, notes))
     elif kind in ("parquet", "arrow") or head.startswith(b"PAR1"):

@@ -74,5 +74,5 @@ def is_unicode(text: str) -> bool:
 def is_message(value: object) -> bool:
     if not isinstance(value, dict):
         return False
-    keys = {key.strip().lower() for key in value}
+    keys = {str(key).strip().lower() for key in value}
     return {"role", "content"} <= keys or {"from", "value"} <= keys

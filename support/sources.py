@@ -20,7 +20,7 @@ from urllib import parse, request
 
 import filelock
 
-from support import UserError, _released_names, need, read_json, write_json, written
+from support import UserError, _released_names, need, printable, read_json, write_json, written
 
 if not TYPE_CHECKING:
     __getattr__ = _released_names(__name__)
@@ -197,7 +197,7 @@ def locked(path: Path, task: str) -> Iterator[bool]:
             try:
                 stack.enter_context(lock.acquire(timeout=0))
             except filelock.Timeout:
-                sys.stderr.write(f"Waiting for another process that is {task}.\n")
+                sys.stderr.write(f"Waiting for another process that is {printable(task)}.\n")
                 stack.enter_context(lock.acquire())
         yield lock.is_locked
 

@@ -16,13 +16,16 @@ from support.sources import File, container
 
 # Column names that tell a header from a title or a row.
 HEADERS = "text prompt completion response instruction input output question answer context target chosen rejected"
+HEADERS += " query messages conversations input_ids"
 NO_DELIMITER = "\x1f"  # for a table of one column: a control character that no text has
 
 _HEADER_WITHIN = 30  # records
 _RECORDS_COMPARED = 200
-_BLANK = " \t\n\x1a"  # \x1a is how DOS ends a file
+_SPANS_NOTED = 3
+_BLANK = " \t\r\n\x1a"  # \x1a is how DOS ends a file
 # A cell that only starts with a quotation, as in: "Yes," she said
-_QUOTE_AS_TEXT = re.compile(r'(^|\t)"([^"\t\n]|"")*+"[^\t\n]', re.MULTILINE)
+_QUOTE_AS_TEXT = re.compile(r'(^|\t)"([^"\t\n]|"")*+"[^\t\r\n]', re.MULTILINE)
+_BARE_NEWLINE = re.compile(r"(?<!\r)\n")
 _ARROW_BATCH = 64  # rows
 _CELL_LIMIT_LOCK = threading.Lock()
 
@@ -48,7 +51,8 @@ class _Record(NamedTuple):
 
 def read_table(file: File, text: TextIO, options: EncodingOptions, notes: Counter[str]) -> Values:
     delimiters = "\t,;|" if container(file) == "tsv" else ",;\t|"  # the first wins a tie
-    header = find_header(text.read(text_files.BLOCK), delimiters, options)
+    head = text.read(text_files.BLOCK)
+    header = find_header(head, delimiters, options)
     for setting, value in header.dialect.items():
         if value not in (",", NO_DELIMITER, False):
             notes[f"read with {setting} {value!r}"] += 1
@@ -60,6 +64,10 @@ def read_table(file: File, text: TextIO, options: EncodingOptions, notes: Counte
     reader = csv.reader(lines, strict=True, **header.dialect)
     names = _column_names(_next_cells(reader) or [])
 
+    # A cell keeps the line ends that it was written with. But where no line at all ends in a plain \n, an editor or git
+    # has changed them all, those inside the cells too.
+    was_converted = not _BARE_NEWLINE.search(head)
+    spans_noted = 0
     while True:
         line = header.titles + reader.line_num + 1
         try:
@@ -69,6 +77,17 @@ def read_table(file: File, text: TextIO, options: EncodingOptions, notes: Counte
             continue
         if cells is None:
             return
+
+        if reader.dialect.delimiter == NO_DELIMITER:
+            cells = [NO_DELIMITER.join(cells)]
+        last_line = header.titles + reader.line_num
+        if last_line > line:
+            if was_converted and any("\r" in cell for cell in cells):
+                cells = [re.sub(r"\r\n?", "\n", cell) for cell in cells]
+                notes["line ends inside a cell read as \\n, since all the file's are of another kind"] += 1
+            if spans_noted < _SPANS_NOTED and _is_like_several_rows(cells, reader.dialect.delimiter):
+                spans_noted += 1
+                notes[f"a quote on line {line} makes one row of lines {line} to {last_line}; is it a stray one?"] += 1
 
         surplus = "".join(cells[len(names) :])
         contents = "".join(cells)
@@ -82,6 +101,12 @@ def read_table(file: File, text: TextIO, options: EncodingOptions, notes: Counte
                 notes["fewer cells than columns"] += 1
             row = {name: cell for name, cell in zip(names, cells) if name}
             yield Value(line, row, len(contents))
+
+
+def _is_like_several_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether each line of a record would be a whole row by itself, if its quotes were text."""
+    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
+    return len(cells) > 1 and len(lines) > 1 and all(line.count(delimiter) == len(cells) - 1 for line in lines)
 
 
 def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
@@ -118,6 +143,10 @@ def is_tabbed_header(line: str) -> bool:
 def find_header(head: str, delimiters: str, options: EncodingOptions) -> Header:
     """The header and the dialect are found together, since each is known only by how well the other then fits."""
     known = _known_names(options)
+    plain = _as_written_by_csv(head, delimiters, known)
+    if plain:
+        return plain
+
     best = Header(0, {})
     best_score = None
     for delimiter in delimiters:
@@ -126,9 +155,47 @@ def find_header(head: str, delimiters: str, options: EncodingOptions) -> Header:
                 best = header
                 best_score = score
 
-    if best.dialect.get("delimiter") == "\t" and _QUOTE_AS_TEXT.search(head):
+    if best.dialect.get("delimiter") == "\t" and _QUOTE_AS_TEXT.search(head) and not _strict_records(head, "\t"):
         best.dialect["quoting"] = csv.QUOTE_NONE
     return best
+
+
+def _as_written_by_csv(head: str, delimiters: str, known: set[str]) -> Header | None:
+    """There is nothing to guess where the first line has known names, and each record has as many cells as it."""
+    for delimiter in delimiters:
+        names, *rows = _strict_records(head, delimiter) or [[]]
+        has_known_name = any(name.strip().lower() in known for name in names)
+        if not has_known_name or any(len(row) != len(names) for row in rows):
+            continue
+
+        # Any text is one column under a delimiter that it lacks. So one name may be a title, with a header below it.
+        if len(names) == 1 and rows and _is_a_header(rows[0][0], delimiters, known):
+            continue
+        return Header(0, _dialect(names, delimiter))
+    return None
+
+
+def _is_a_header(line: str, delimiters: str, known: set[str]) -> bool:
+    cells = re.split(f"[{delimiters}]", line)
+    return "\n" not in line and len(cells) > 1 and any(cell.strip(' "').lower() in known for cell in cells)
+
+
+def _strict_records(head: str, delimiter: str) -> list[list[str]]:
+    """All those of the head that are whole and not empty; or none, if a quote is out of place."""
+    lines = io.StringIO(head, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    is_cut = len(head) >= text_files.BLOCK
+    records: list[list[str]] = []
+    while True:
+        try:
+            cells = _next_cells(reader)
+        except csv.Error:
+            is_at_the_cut = is_cut and lines.tell() == len(head)
+            return records if is_at_the_cut else []
+        if cells is None:
+            return records[:-1] if is_cut else records
+        if cells:
+            records.append(cells)
 
 
 def _known_names(options: EncodingOptions) -> set[str]:
@@ -157,7 +224,7 @@ def _candidates(head: str, delimiter: str, known: set[str]) -> Iterator[tuple[_S
 
 
 def _first_records(head: str, delimiter: str) -> list[_Record]:
-    reader = csv.reader(io.StringIO(head), delimiter=delimiter)
+    reader = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter)
     records = []
     for _ in range(_RECORDS_COMPARED):
         lines_above = reader.line_num

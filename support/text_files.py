@@ -41,14 +41,14 @@ _WORD_EDGES = (
 )
 
 
-def open_text(stream: Bytes, notes: Counter[str]) -> TextIO:
-    """Text with \\n for every line end. The first block that is not plain ASCII decides the encoding."""
+def open_text(stream: Bytes, notes: Counter[str], newline: str | None = None) -> TextIO:
+    """`newline` is as for `open`. The first block that is not plain ASCII decides the encoding."""
     encoding = _other_encoding(_first_foreign_block(stream), notes)
     if encoding:
         notes[f"not UTF-8: read as {encoding}"] += 1
     stream.seek(0)
     # A damaged byte becomes a lone surrogate, and so makes one bad row and not an unreadable file.
-    return io.TextIOWrapper(stream, encoding or "utf-8-sig", errors="surrogateescape")
+    return io.TextIOWrapper(stream, encoding or "utf-8-sig", errors="surrogateescape", newline=newline)
 
 
 def _first_foreign_block(stream: Bytes) -> bytes:
@@ -88,7 +88,7 @@ def lines(text: TextIO) -> Iterator[str]:
     text.seek(0)
     while line := text.readline(MAX_ROW + 1):
         yield line
-        while line and not line.endswith("\n"):
+        while line and not line.endswith(("\n", "\r")):
             line = text.readline(BLOCK)
 
 

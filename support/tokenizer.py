@@ -9,14 +9,14 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from support import UserError, read_json, write_json
-from support.options import TokenOptions
+from support.options import TokenOptions, template_kwargs
 
 Spec = dict[str, Any]  # the contents of a tokenizer.json
 
@@ -31,6 +31,13 @@ RESERVED = re.compile(r"[<\[]\|?(reserved|unused|control|dummy|placeholder|extra
 NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 ESCAPE = "\ufdd0\ufdd1"  # Unicode noncharacters. Put inside a token's spelling, they keep it plain text: see `variant`
 
+# Settings that the export leaves out. They would make `transformers` rebuild or cut what tokenizer.json has settled, or
+# they name code, files and tokens that may no longer be there. All the others are kept.
+_STALE = re.compile(
+    r"add_(bos_token|eos_token|prefix_space)|legacy|from_slow|split_special_tokens|max_length|stride|truncation_strategy"
+    r"|pad_to_multiple_of|added_tokens_decoder|additional_special_tokens|chat_template|auto_map|backend|is_local"
+    r"|local_files_only|_?name_or_path|.*_file"
+)
 _IS_VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
 _SPECIAL = dict.fromkeys(_FLAGS, False) | {"special": True}
@@ -70,6 +77,9 @@ class Tokenizer:
     memo: dict[Any, Any] = field(default_factory=dict)  # whatever is derived from the vocabulary or the template
     spec: Spec = field(default_factory=dict, repr=False)
     rows_wanted: int = 0  # by the tokens that were asked for. Its own may lie past the embedding, and never be used
+    other_templates: dict[str, str] = field(default_factory=dict)  # by name, beside the default one
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    own: set[str] = field(default_factory=set)  # the tokens that the user added
 
     def __post_init__(self) -> None:
         self.memo.clear()
@@ -83,6 +93,19 @@ class Tokenizer:
         self.eos_id: int = self.backend.token_to_id(self.eos_token)
         self.pad_id: int = self.backend.token_to_id(self.named["pad_token"])
         self.prefix = _leading_ids(self.backend)  # BOS, if the tokenizer adds it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process makes its own backend and memo."""
+        values = {one.name: getattr(self, one.name) for one in fields(self) if one.name not in ("backend", "memo")}
+        return _rebuilt, (values,)
+
+    @property
+    def other_named(self) -> dict[str, str]:
+        """Such as `mask_token`, which a template may write too."""
+        extra = self.settings.get("extra_special_tokens")
+        tokens = self.settings | (extra if isinstance(extra, dict) else {})
+        spellings = {name: _spelling(token) for name, token in tokens.items() if name.endswith("_token")}
+        return {name: token for name, token in spellings.items() if isinstance(token, str) and name not in NAMES}
 
     def _change(self, **changes: Any) -> None:
         self.spec = self.spec | changes
@@ -123,19 +146,26 @@ class Tokenizer:
             self.memo[joined, escaped] = self.backend if spec == self.spec else _backend_of(spec)
         return self.memo[joined, escaped]
 
-    def add(self, tokens: list[str]) -> None:
-        """Make each string one special token. A new one takes a reserved slot, or else the next id."""
+    def add(self, tokens: list[str], special: bool = True) -> None:
+        """Make each string one token. A new one takes a reserved slot, or else the next id.
+
+        Decoding may skip a special token, and always keeps an ordinary one.
+        """
         if any(not token.strip() for token in tokens):
-            raise UserError("A special token cannot be empty, or only whitespace.")
-        wanted = [token for token in dict.fromkeys(tokens) if token not in self.special]
+            raise UserError("An added token cannot be empty, or only whitespace.")
+        present = self.special if special else self.added
+        wanted = [token for token in dict.fromkeys(tokens) if token not in present]
         new = [token for token in wanted if self.backend.token_to_id(token) is None]
 
         if wanted:
-            in_use = " ".join([self.template, *self.named.values(), *tokens, self.decode(self.new_ids)])
+            templates = [self.template, *self.other_templates.values()]
+            names = [*self.named.values(), *self.other_named.values(), *tokens]
+            in_use = " ".join([*templates, *names, self.decode(self.new_ids)])
             slots = [name for name in self.added if RESERVED.fullmatch(name) and name not in in_use]
             renames = dict(zip(slots, new)) if self.reuse_reserved else {}
             spec = _with_tokens_renamed(self.spec, renames)
-            self._change(**_with_added_tokens(spec, [{"content": token, **_SPECIAL} for token in wanted]))
+            flags = _SPECIAL | {"special": special}
+            self._change(**_with_added_tokens(spec, [{"content": token, **flags} for token in wanted]))
 
         self.new_ids = sorted({*self.new_ids, *map(self.backend.token_to_id, new)})
         self.rows_wanted = max([self.rows_wanted] + [self.added[token] + 1 for token in tokens])
@@ -145,12 +175,14 @@ class Tokenizer:
         # Models that are trained with a BOS need it, and `apply_chat_template` adds none of its own.
         opener = "".join(map(self.backend.id_to_token, self.prefix))
         self.template = CHATML
+        self.other_templates = {}
         if opener:
             self.template = "{{ " + json.dumps(opener) + " }}" + CHATML
         self.add(["<|im_start|>", "<|im_end|>"])
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps([self.spec, self.named, self.template]).encode()).hexdigest()
+        templates = [self.template, self.other_templates]
+        return hashlib.sha256(json.dumps([self.spec, self.named, self.other_named, templates]).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(json.dumps(self.spec, ensure_ascii=False), encoding="utf-8")
@@ -164,14 +196,23 @@ class Tokenizer:
             "model_input_names": ["input_ids", "attention_mask"],
             "additional_special_tokens": [token for token in unnamed if not RESERVED.fullmatch(token)],
         }
+        if isinstance(settings.get("extra_special_tokens"), list):  # transformers 5's name for the same list
+            settings["extra_special_tokens"] = settings["additional_special_tokens"]
         if self.pieces:  # llama.cpp converts from this file, and then takes the added tokens from the settings
             (folder / "tokenizer.model").write_bytes(self.pieces)
             entries = map(dict, self.spec["added_tokens"])
             settings["added_tokens_decoder"] = {entry.pop("id"): entry for entry in entries}
-        if self.template:  # older readers look in the settings, and newer ones in the file
+        if self.other_templates:  # a chat_template.jinja would hide them
+            templates = {"default": self.template} | self.other_templates
+            settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
+        elif self.template:  # older readers look in the settings, and newer ones in the file
             settings["chat_template"] = self.template
             (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8", newline="")
         write_json(folder / "tokenizer_config.json", settings)
+
+
+def _rebuilt(values: dict[str, Any]) -> Tokenizer:
+    return Tokenizer(_backend_of(values["spec"]), **values)
 
 
 def load(folder: Path, config: dict[str, Any], options: TokenOptions) -> Tokenizer:
@@ -184,14 +225,21 @@ def load(folder: Path, config: dict[str, Any], options: TokenOptions) -> Tokeniz
     named["pad_token"] = options.pad or named.get("pad_token", usual_pad)
 
     template = read_template(folder, settings, options.chat_template)
-    kept: dict[str, Any] = {key: settings[key] for key in ("model_max_length", "padding_side") if key in settings}
+    kept = {key: value for key, value in settings.items() if not _STALE.fullmatch(key)}
     tok = Tokenizer(backend, named, template, kept, options.reuse_reserved_tokens, spec=spec)
+    tok.template_kwargs = template_kwargs(options)
+    if not options.chat_template:
+        tok.other_templates = {name: text for name, text in _templates(folder, settings).items() if name != "default"}
     if (folder / "tokenizer.model").is_file():
         tok.pieces = (folder / "tokenizer.model").read_bytes()
     tok.new_ids = list(range(config.get("vocab_size", tok.size), tok.size))
-    asked = {options.eot, options.pad, *options.add_special_tokens}
+    tok.own = {*options.add_special_tokens, *options.add_tokens}
+    for token in set(options.add_special_tokens) & set(options.add_tokens):
+        raise UserError(f"{token} is in both --add_special_tokens and --add_tokens. Leave it out of one.")
+    asked = {options.eot, options.pad, *tok.own}
     asked |= {token for token in named.values() if backend.token_to_id(token) is None}
     tok.add([*named.values(), *options.add_special_tokens])
+    tok.add(list(options.add_tokens), special=False)
     tok.rows_wanted = max((tok.added[token] + 1 for token in asked if token), default=0)
     if options.chat_template.lower() == "chatml":
         tok.use_chatml()
@@ -206,10 +254,7 @@ def _named_tokens(settings: dict[str, Any], config: dict[str, Any], backend: Any
     """BOS, EOS and their kin: as the tokenizer's settings spell them, else by the ids in the model's config."""
     named = {}
     for name in NAMES:
-        token = settings.get(name)
-        if isinstance(token, dict):
-            token = token.get("content")
-
+        token = _spelling(settings.get(name))
         token_id = config.get(f"{name}_id")
         if isinstance(token_id, list) and token_id:
             token_id = token_id[0]
@@ -221,6 +266,11 @@ def _named_tokens(settings: dict[str, Any], config: dict[str, Any], backend: Any
         if token:
             named[name] = token
     return named
+
+
+def _spelling(token: Any) -> Any:
+    """The settings give a token as a string, or as an object with its flags."""
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _read(folder: Path, settings: dict[str, Any]) -> tuple[Spec, Any]:
@@ -277,18 +327,30 @@ def read_template(folder: Path, settings: dict[str, Any], choice: str) -> str:
     if choice.lower() == "chatml":
         return ""
 
-    path = Path(choice).expanduser() if choice else folder / "chat_template.jinja"
-    if choice or path.is_file():
-        try:
-            return path.read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot read the chat template ({error}). Give a Jinja file, or chatml.") from None
+    if choice:
+        return _read_jinja(Path(choice).expanduser())
+    return _templates(folder, settings).get("default", "")
 
-    template = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(template, list):
-        by_name = {entry["name"]: entry["template"] for entry in template}
-        return by_name.get("default", "")
-    return template or ""
+
+def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """A model's own, by name. As in `transformers`, any file of Jinja hides those in the settings."""
+    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (folder / "chat_template.jinja").is_file():
+        paths["default"] = folder / "chat_template.jinja"
+    if paths:
+        return {name: _read_jinja(path) for name, path in paths.items()}
+
+    given = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(given, list):
+        return {entry["name"]: entry["template"] for entry in given}
+    return given if isinstance(given, dict) else {"default": given or ""}
+
+
+def _read_jinja(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the chat template ({error}). Give a Jinja file, or chatml.") from None
 
 
 def _leading_ids(backend: Any) -> list[int]:

@@ -14,7 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from support import UserError, read_json, sync, write_json
+from support import UserError, printable, read_json, sync, write_json
 
 LIST = ".written"
 REPLACED = "replaced"  # a user's files go here when a run needs their names
@@ -171,7 +171,8 @@ def set_aside(folder: Path, name: str) -> None:
     home = next(home for home in homes if not home.is_file() and not os.path.lexists(home / name))
     (home / name).parent.mkdir(parents=True, exist_ok=True)
     move(folder / name, home / name)
-    print(f"warning: {folder / name} was in the way, and no run wrote it. It is now {home / name}.", file=sys.stderr)
+    warning = f"warning: {folder / name} was in the way, and no run wrote it. It is now {home / name}."
+    print(printable(warning), file=sys.stderr)
 
 
 # Drafts. No list is needed for them, since no user would choose such a name.

@@ -14,7 +14,7 @@ import pytest
 import tokenizers
 
 import tiny
-from support import UserError, cache, encoding, sources, text_files, tokenizer
+from support import UserError, batches, cache, encoding, sources, text_files, tokenizer
 from support.options import ENCODING, EncodingOptions, Options
 
 END, ROOT = "<|endoftext|>", Path(__file__).resolve().parent.parent
@@ -63,7 +63,7 @@ def ids_of(data):
 
 
 def test_the_arrays_hold_every_row_in_order(bench, monkeypatch):
-    monkeypatch.setattr(encoding, "BATCH_ROWS", 3)
+    monkeypatch.setattr(batches, "BATCH_ROWS", 3)
     bench.write(PAIRS[:5], "part1.jsonl")
     bench.write(PAIRS[5:], "part2.jsonl")
     data, reply = bench.prepare(name="part*"), [*bench.ids(" jumps over"), 0]
@@ -95,12 +95,12 @@ def test_a_document_cut_in_pieces_has_the_ids_of_the_whole(bench, monkeypatch, n
     monkeypatch.setattr(text_files, "PIECE", 300)
     encode, longest = encoding.encode, []
 
-    def watched(rows, *rest):
+    def watched(rows, **rest):
         longest.extend(len(text) for row in rows for text in row.value.values())
-        return encode(rows, *rest)
+        return encode(rows, **rest)
 
     monkeypatch.setattr(encoding, "encode", watched)
-    data = bench.prepare(content, name)
+    data = bench.prepare(content, name, dataset_num_proc=1)
     assert ids_of(data) == [[[*bench.ids(text), 0]] for text in documents] and max(longest) <= 600
     assert data.weights is None and data.read == 4 and data.examples["hash"][0] == data.examples["hash"][3]
     assert (data.examples["targets"] == data.examples["tokens"] - 1).all()
@@ -228,11 +228,11 @@ folder, pause, locks = pathlib.Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 owner = {"write": arrays, "encode": encoding, "fsync": os, "rename": pathlib.Path}[pause]
 real, paused = getattr(owner, pause), []
 
-def pausing(*arguments):
+def pausing(*arguments, **named):
     if not paused:
         paused.append(os.write(2, b"building\\n"))
         sys.stdin.read()
-    return real(*arguments)
+    return real(*arguments, **named)
 
 def no_locks(*_):
     raise OSError(getattr(errno, locks), "no locks here")

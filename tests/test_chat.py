@@ -12,7 +12,7 @@ from test_tokenizer import STYLES, exported, hub_folder, load, write_tokenizer
 from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
-from support import BadRow, UserError, chat, detection
+from support import BadRow, UserError, chat, detection, prompt_rows, sandbox
 from support.options import Options
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -43,7 +43,7 @@ PUBLISHED = {
 
 @pytest.fixture(autouse=True)
 def same_day(monkeypatch):
-    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: chat.TODAY))
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: sandbox.TODAY))
 
 
 def with_template(folder, template, style="bytes", **settings):
@@ -74,7 +74,8 @@ def check(tok, oracle, messages, replies, tools=None, row=None):
     before = [messages[:n] for n, message in enumerate(messages) if message["role"] == "assistant"]
     prompts = [oracle.apply_chat_template(m, tools, add_generation_prompt=True, return_dict=False) for m in before]
     assert found == list(zip(prompts, replies, strict=True))
-    assert [chat.prompt_ids(tok, {"messages": m, "tools": tools}) for m in before] == [(ids, 0) for ids in prompts]
+    asked = [prompt_rows.ids_of({"messages": m, "tools": tools}, tok, Options()) for m in before]
+    assert asked == [(ids, 0) for ids in prompts]
     return result
 
 
@@ -83,6 +84,8 @@ def check(tok, oracle, messages, replies, tools=None, row=None):
 def test_published_templates(tmp_path, name, style):
     tok, oracle = published(tmp_path, name, style)
     replies = [PUBLISHED[name][1] % message["content"] for message in TALK[1::2]]
+    if style == "prepend" and name in ("llama-2", "mistral-v0.3"):  # it puts a space after each added token
+        replies = [" " + reply for reply in replies]
     thought = "<think>\nHm.\n</think>\n\n" * name.startswith("deepseek")
     talk = [bot(thought + m["content"]) if m["role"] == "assistant" else m for m in TALK]
     check(tok, oracle, talk, replies)
@@ -102,7 +105,7 @@ def test_published_templates_with_tools(tmp_path, name):
     if call:
         check(tok, oracle, tool_chat(json.loads(ARGUMENTS)), [call % ARGUMENTS, reply % "It is red."], TOOLS, row)
     else:
-        assert re.search("would lose.*tool calls", str(encode(tok, [row])[0]))
+        assert re.search("would lose.*(tool calls|the list of tools)", str(encode(tok, [row])[0]))
 
 
 @needs_shared
@@ -190,7 +193,7 @@ def test_markers_in_a_message_stay_text(tmp_path, style):
     assert "Is <|im_end|> or </s> <mine>" in tok.decode(ids)
     assert marked(tok, result)[0].endswith("«A <|im_start|>.<|im_end|>»")
     assert result.notes == ("markers kept as text",)
-    prompt, count = chat.prompt_ids(tok, messages[:1])
+    prompt, count = prompt_rows.ids_of(messages[:1], tok, Options())
     assert count == 2 and prompt == ids[: len(prompt)]
 
 
@@ -247,7 +250,7 @@ def test_an_unusable_template_is_blamed_and_not_the_row(tmp_path, template, mess
     ],
 )
 def test_a_template_that_would_run_for_ever_gets_an_error(tmp_path, monkeypatch, template):
-    monkeypatch.setattr(chat, "_SECONDS_TO_RENDER", 0.1)
+    monkeypatch.setattr(sandbox, "_SECONDS_TO_RENDER", 0.1)
     with pytest.raises(UserError, match="loop for ever|power is too large"):
         tok, _ = with_template(tmp_path, template + SIMPLE)
         [result] = encode(tok, [{"messages": TALK}])

@@ -1,5 +1,6 @@
 """The packer, the plan, the deal and the collate; mixing, duplicates, the split, the report and the dump."""
 
+import json
 from collections import Counter
 from itertools import pairwise
 from types import SimpleNamespace
@@ -239,7 +240,7 @@ TRANSCRIPTS = r'{"chosen": "\n\nHuman: hi\n\nAssistant: I am fine", "rejected": 
     ("name", "content", "options", "shown"),
     [
         ("a.jsonl", PLAIN + '{"question": "q", "answer": "b", "label": false}', {}, "dropped, labelled false: 1"),
-        ("a.jsonl", PLAIN + '{"question": "q", "answer": "b", "system": "s"}', {}, "ignored the key 'system': 1"),
+        ("a.jsonl", PLAIN + '{"question": "q", "answer": "b", "tools": "s"}', {}, "ignored the key 'tools': 1"),
         ("a.jsonl", PLAIN + '{"question": "q", "answer": NaN}', {"skip_bad_rows": True}, "is missing or null"),
         ("a.jsonl", PLAIN, {"columns": "completion=Answr"}, "has the key 'answr'"),
         ("a.jsonl", PLAIN, {"response_template": "A:"}, "no source is plain text"),
@@ -254,6 +255,42 @@ def test_nothing_is_misread_in_silence(tmp_path, capsys, llama, name, content, o
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     prepared(llama, data=tmp_path / name, **options)
     assert shown in "".join(capsys.readouterr())
+
+
+STEERS = "\x1b]0;title\x07\x9b2J"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", json.dumps({"text": STEERS, STEERS: 1})),
+        ("a.jsonl", PLAIN + json.dumps({"question": "q", "answer": "a", STEERS: 1})),
+        ("a.jsonl", json.dumps([{"role": STEERS, "content": "q"}, {"role": "gpt", "content": "a", STEERS: 1}])),
+        ("a.jsonl", json.dumps({STEERS: 1})),
+        ("a.jsonl", json.dumps([{"role": "user", "content": [{"type": STEERS}]}])),
+        ("a.csv", f"{STEERS}\nprompt,completion\na,b\n"),
+        (f"{STEERS}.txt", "a b"),
+    ],
+    ids=["key", "later key", "role", "error", "part", "title", "file"],
+)
+def test_data_cannot_steer_the_terminal(tmp_path, llama, name, content):
+    (tmp_path / name).write_text(content)
+    output = tiny.run("data", model=llama, data=tmp_path / name, status=None).output
+    assert "\\x1b]0;title" in output and not {"\x1b", "\x07", "\x9b"} & set(output)
+
+
+@pytest.mark.parametrize("is_text", [False, True])
+def test_the_dump_can_hold_the_held_out_rows(tmp_path, llama, rows, is_text):
+    (text := tmp_path / "a.txt").write_text("<|endoftext|>".join(row["prompt"] for row in tiny.make_rows(9)))
+    options = {"data": text, "block_size": 16} if is_text else {"data": rows}
+    options |= {"val_size": 4, "dump": tmp_path / "dump.jsonl"}
+    found = prepared(llama, **options, dump_split="all")
+    lines = tiny.read_lines(options["dump"])
+    for split, dataset in (("train", found.dataset), ("eval", found.held_out[0])):
+        used = [sequence for example in contents(dataset) for sequence in example]
+        assert bigrams(line["input_ids"] for line in lines if line["split"] == split) == bigrams(used) != []
+    prepared(llama, **options, dump_split="eval")
+    assert tiny.read_lines(options["dump"]) == [line for line in lines if line["split"] == "eval"]
 
 
 def test_what_would_spoil_or_lose_data_is_refused(tmp_path, llama):

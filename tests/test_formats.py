@@ -244,15 +244,15 @@ def test_a_bad_row_leaves_its_neighbours_alone(instruct, good, bad, message):
 
 
 def test_detection_and_advice(base, instruct):
-    shape = detection.find_shape(GOOD | {"ID": 1, "system": "s"}, Options())
-    assert shape[:3] == ("prompt and reply", "sft", ("ID", "system"))
+    shape = detection.find_shape(GOOD | {"ID": 1, "tools": "[]"}, Options())
+    assert shape[:3] == ("prompt and reply", "sft", ("ID", "tools"))
     assert "--prompt_style chat" in detection.advice(shape, instruct, Options())[0]
     assert detection.advice(shape, base, Options()) == []
     assert detection.find_shape(GOOD | {"completion": None}, Options()).name == "prompt and reply"
     assert detection.find_shape({"text": "a"}, Options()).kind == "text"
     assert detection.find_shape({"text": "a"}, Options(response_template="a")).kind == "sft"
     assert detection.find_shape({"chosen": "a", "rejected": "b"}, Options()).kind == "pairs"
-    with pytest.raises(BadRow, match="keys Q, the A.*--columns prompt=Q 'completion=the A'"):
+    with pytest.raises(BadRow, match="keys Q, the A.*--columns prompt=KEY completion=KEY"):
         detection.find_shape({"Q": "a", "the A": "b"}, Options())
     with pytest.raises(UserError, match="--columns takes"):
         detection.find_shape(GOOD, Options(columns=("promt=Q",)))

@@ -81,6 +81,17 @@ def test_a_base_model_learns_to_chat_and_to_stop(tmp_path, llama):
     assert "no chat template" in tiny.run("generate", model=llama, prompt="hi", chat=True, status=2).output
 
 
+def test_a_file_that_trains_is_a_prompt_file_too(tmp_path, llama):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"instruction": "Add", "input": "1, 2", "output": "3"}])
+    (lines := tmp_path / "prompts.txt").write_text("hi\n\n")
+    options = {"model": llama, "chat_template": "chatml", "prompt_style": "chat", "prompt_tokens": 1}
+    tiny.train(**options, data=data, prompt_file=data, max_steps=1, output_dir=tmp_path / "out")
+    asked = {line["prompt"] for line in tiny.read_lines(tmp_path / "out" / "samples.jsonl")}
+    assert asked == {"<|im_start|>user\nAdd\n\n1, 2<|im_end|>\n<|im_start|>assistant\n"}
+    options |= {"model": tmp_path / "out", "prompt_file": lines, "prompt_samples": 2}
+    assert tiny.run("generate", **options).output.count("--- '<|im_start|>user\\nhi<|im_end|>") == 2
+
+
 def test_the_models_own_end_token_stops_a_reply_even_with_the_id_zero(tmp_path):
     model = tiny.make_model(tmp_path, eos_token_id=0)
     blueprint = tiny.loaded(model)[1]

@@ -268,6 +268,17 @@ def test_the_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     assert_same_run(Path("run"), Path("whole"), atol=1e-5)
 
 
+def test_a_resume_names_the_corrected_reading_that_has_changed_its_tokens(tmp_path, monkeypatch):
+    """The stored run's rows, with a key that its own version passed over."""
+    monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests" / "stored" / "format-1", tmp_path / "moved"))
+    [path] = Path().glob("*.jsonl")
+    first, second, *others = tiny.read_lines(path)
+    tiny.write_rows(path, [first, second | {"system": "Be brief."}, *others])
+    output = train(config="recipe.toml", output_dir="run", status=2).output
+    assert f"has corrected how they are read: a system text is put before a raw prompt, as in {path}, line 2" in output
+    assert Path("run/checkpoint-3").is_dir()
+
+
 def test_the_stored_checkpoint_of_format_2_resumes_with_its_best_model(tmp_path, monkeypatch):
     """Never make these files anew. The model and the rows are those of format 1."""
     shutil.copytree(tiny.ROOT / "tests" / "stored", tmp_path / "moved")

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import random
 import re
 import tracemalloc
 from collections import Counter
@@ -216,6 +217,54 @@ def test_a_title_is_skipped_and_the_guesses_are_noted(tmp_path, title):
 )
 def test_headers_and_dialects(tmp_path, content, rows):
     assert values(tmp_path, "a.csv", content) == rows
+
+
+PIECES = [
+    "a",
+    "é",
+    " ",
+    '"',
+    '""',
+    ",",
+    ";",
+    "\t",
+    "|",
+    "\n",
+    "\r\n",
+    "\\",
+    "'",
+    "NA",
+    "| Input | Output |\n",
+    "text",
+    "\x1f",
+]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("writer", ["csv", "csv, all quoted", "pandas"])
+def test_what_csv_or_pandas_wrote_comes_back_unchanged(tmp_path, delimiter, writer):
+    rng = random.Random(0)
+    for _ in range(150):
+        columns = rng.choice([["prompt", "completion"], ["id", "text"], ["Q", "question", "answer"], ["text"]])
+        cells = [["".join(rng.choices(PIECES, k=rng.randint(0, 6))) for _ in columns] for _ in range(rng.randint(1, 5))]
+        rows = [dict(zip(columns, [*row[:-1], row[-1] + rng.choice('x"')])) for row in cells]
+        rows.append(dict.fromkeys(columns, "a\nb"))  # which shows that no editor has changed the file's line ends
+
+        out = io.StringIO()
+        if writer == "pandas":
+            pytest.importorskip("pandas").DataFrame(rows).to_csv(out, sep=delimiter, index=len(columns) > 1)
+        else:
+            quoting = csv.QUOTE_MINIMAL if writer == "csv" else csv.QUOTE_ALL
+            csv.writer(out, delimiter=delimiter, quoting=quoting).writerows([columns, *map(dict.values, rows)])
+        assert values(tmp_path, "a.tsv" if delimiter == "\t" else "a.csv", out.getvalue()) == rows, out.getvalue()
+
+
+def test_a_quote_that_may_be_stray_is_named_by_its_line(tmp_path):
+    notes = Counter()
+    assert len(values(tmp_path, "a.tsv", 'prompt\tcompletion\na\t"b\nc\td\ne\t2"\nf\t"g\nh"\n', notes)) == 2
+    assert [note for note in notes if "stray" in note] == [
+        "a quote on line 2 makes one row of lines 2 to 4; is it a stray one?"
+    ]
 
 
 @pytest.mark.parametrize("line", ["a,b,c", '"a,b', '"a" b,c'])

@@ -1,0 +1,88 @@
+"""A row to the ids of its prompt, for sampling. The row takes the road that it takes in training, up to its reply."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from support import BadRow, detection, encoding, formats
+from support.formats import FIELD
+from support.job import Dropped
+from support.options import EncodingOptions
+from support.rows import Row
+from support.tokenizer import Tokenizer
+from support.values import as_text, lower_keys
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    markers: int  # how many were kept as text
+
+
+def ids_of(value: Any, tok: Tokenizer, options: EncodingOptions, system: str = "") -> Prompt:
+    """`value` is text, messages, or any row, with or without its reply. `system` opens a chat that has none."""
+    options = replace(options, train_on_inputs=False)
+    row, options = _as_training_row(value, options)
+    shape = detection.find_shape(row, options, takes_pairs=False)
+    if system and formats.uses_template(shape, tok, options):
+        row = {"system": system} | row
+    try:
+        job = encoding.Drafter(shape, tok, options).job_for(Row("", 0, row), is_prompt=True)
+    except Dropped as reason:
+        raise BadRow(f"it has no prompt: {reason}") from None
+
+    draft = job.drafts[-1]
+    job.first = False  # so that the first token is a target too, where the prompt is empty
+    ids, weights, _ = encoding.to_sequence(job, draft, encoding.tokenize(draft.parts, tok))
+
+    # The prompt is all that comes before the last stretch of targets. Ids that are all targets are all prompt.
+    context = np.flatnonzero(weights == 0)
+    if len(context):
+        ids = ids[: context[-1] + 1]
+    elif shape.name not in ("tokenized", "segments"):
+        ids = ids[:0]
+    return Prompt(ids.tolist() or [tok.eos_id], job.markers)  # an empty prompt starts a document
+
+
+def _as_training_row(value: Any, options: EncodingOptions) -> tuple[dict[str, Any], EncodingOptions]:
+    """With an empty reply where it has none, and with the options under which it is then to be read."""
+    plain = replace(options, columns=(), dataset_text_field="text", data_formatter_template="", response_template="")
+    if isinstance(value, str):
+        return {"prompt": value, "completion": ""}, plain
+
+    row = {"messages": value} if isinstance(value, list) else lower_keys(value)
+    row.pop("label", None)
+    try:
+        shape = detection.find_shape(row, options)
+    except BadRow as error:
+        if not detection.has_a_prompt(row, options):
+            raise error from None
+        return row | {"completion": ""}, options
+
+    if formats.SHAPES[shape.name].function is not formats.plain_text:
+        return row, options
+    columns = detection.read_keys(row, detection.renames(options))
+    if shape.name == "plain text":
+        text = as_text(columns["text"])
+    else:
+        text = _filled_in_part_way(formats.with_newlines(options.data_formatter_template), columns)
+    return {"prompt": _before_the_last_reply(text, options), "completion": ""}, plain
+
+
+def _filled_in_part_way(pattern: str, columns: dict[str, Any]) -> str:
+    """Up to the first key that the row lacks, which is what the model is to write."""
+    for found in FIELD.finditer(pattern):
+        if found[1].lower() not in columns:
+            pattern = pattern[: found.start()].rstrip(" ")  # tokenizers join a space to the word after it
+            break
+    return FIELD.sub(lambda found: as_text(columns[found[1].lower()]), pattern)
+
+
+def _before_the_last_reply(text: str, options: EncodingOptions) -> str:
+    reply_marker = formats.with_newlines(options.response_template)
+    prompt_marker = formats.with_newlines(options.instruction_template)
+    if not reply_marker:
+        return text
+    last_question = max(text.rfind(prompt_marker), 0) if prompt_marker else 0
+    marker = text.find(reply_marker, last_question)
+    return text if marker < 0 else text[: marker + len(reply_marker)]

@@ -1,0 +1,98 @@
+"""The few things that templates spell differently: a tool's role, the key of reasoning, and a call's arguments.
+
+A message is given to the template as its row spelled it. Only where the template would lose that spelling, as a small
+trial chat shows, does it get another.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from support.messages import REASONING_KEYS, SPELLED, Message
+from support.values import as_json
+
+CALL_ID = "123456789"  # Mistral's template insists on nine characters
+
+_WORD = "Zq1Zq"  # no template has it of its own
+_TOOL_ROLES = ("tool", "observation", "ipython")
+_PLAIN_ROLES = ("system", "user", "assistant")
+
+
+def _call(arguments: Any, content: str | None = "") -> Message:
+    call = {"id": CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+
+class Spelling:
+    def __init__(self, trial: Callable[[list[Message]], str], has_tool_role: bool) -> None:
+        """`trial` renders some messages after a question. `has_tool_role` says that the template means to write one."""
+        self.trial = trial
+        self.has_tool_role = has_tool_role
+        self.role = cache(self._role)
+        self.reasoning_key = cache(self._reasoning_key)
+        self.call_form = cache(self._call_form)
+
+    def of(self, message: Message) -> Message:
+        if len(message) == 2 and message["role"] in _PLAIN_ROLES:
+            return message
+
+        message = dict(message)
+        spelled = message.pop(SPELLED, {})
+        if message["role"] in ("tool", "developer"):
+            message["role"] = self.role(spelled.get("role", message["role"]), spelled.get("is_translated", False))
+        if message.get("reasoning_content"):
+            key = self.reasoning_key(spelled.get("reasoning", "reasoning_content"))
+            message[key] = message.pop("reasoning_content")
+        if "tool_calls" in message:
+            self._respell_calls(message, spelled.get("arguments"))
+        return message
+
+    def _respell_calls(self, message: Message, strings: list[str | None] | None) -> None:
+        calls = []
+        for index, call in enumerate(message["tool_calls"]):
+            string = strings[index] if strings else None
+            takes_string, no_content = self.call_form(string is not None)
+            if takes_string:
+                function = call["function"]
+                call = call | {"function": function | {"arguments": string or as_json(function["arguments"])}}
+            calls.append(call)
+            message["content"] = message["content"] or no_content
+        message["tool_calls"] = calls
+
+    def _role(self, spelled: str, is_translated: bool) -> str:
+        roles = [spelled, "system"] if spelled == "developer" else [spelled, *_TOOL_ROLES]
+
+        # Many templates write any role that they are given. That does not show that the model knows ShareGPT's.
+        if is_translated and self.has_tool_role:
+            roles.insert(0, "tool")
+
+        for role in roles:
+            message = {"role": role, "content": _WORD, "tool_call_id": CALL_ID, "name": "f"}
+            chats = [[message]]
+            if spelled != "developer":
+                call = self.of(_call({}))
+                chats = [[call, message], [{"role": "assistant", "content": "a"}, message]]
+            if any(_WORD in self.trial(chat) for chat in chats):
+                return role
+        return spelled
+
+    def _reasoning_key(self, spelled: str) -> str:
+        replies = [{"role": "assistant", "content": "a"}, self.of(_call({}))]  # some write it only before a call
+        for key in (spelled, *REASONING_KEYS):
+            if any(_WORD in self.trial([reply | {key: _WORD}]) for reply in replies):
+                return key
+        return spelled
+
+    def _call_form(self, is_string: bool) -> tuple[bool, str | None]:
+        """Whether arguments are to be a string, and the content of a message that has only calls."""
+        arguments = {"x": _WORD}
+        string = as_json(arguments)
+        for as_string in (is_string, not is_string):
+            for no_content in ("", None):
+                text = self.trial([_call(string if as_string else arguments, no_content)])
+
+                # A template that wants an object may quote a string again, or put it between braces of its own.
+                keeps_string = string in text and f"{{{string}}}" not in text
+                if keeps_string if as_string else _WORD in text:
+                    return as_string, no_content
+        return False, ""
