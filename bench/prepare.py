@@ -2,6 +2,7 @@
 
 python bench/prepare.py chats --data gsm8k_train.jsonl   # beside TRL's SFTTrainer and bare encode_batch_fast
 python bench/prepare.py text --data wikitext2_valid.txt  # 100 MB to 1 GB, as one document and as many rows
+python bench/prepare.py growth                           # one row of 1.4 MB, and one of 14
 python bench/prepare.py warm --rows 10000000             # a second start, the step plan included
 """
 
@@ -9,12 +10,17 @@ import argparse
 import json
 import multiprocessing
 import os
-import resource
+import re
+import shutil
+import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from hashlib import sha256
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -36,16 +42,40 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def plaintune(model: Path, path: Path) -> tuple[float, int, float]:
-    """Seconds from a path to the arrays, their tokens, and the process's peak memory in MiB."""
-    options = Options(cache_dir=str(path.parent / "cache"), max_seq_length=MAX_LENGTH)
+def plaintune(model: Path, path: Path, processes: int, more: dict[str, Any]) -> tuple[float, int, float, str]:
+    """Seconds from a path to the arrays; their tokens and their hash; and all the processes' peaks, in MiB."""
+    settings = {"cache_dir": str(path.parent / f"cache-{processes}"), "max_seq_length": MAX_LENGTH} | more
+    options = Options(dataset_num_proc=processes, **settings)
     tok = tokenizer.load(model, read_json(model / "config.json"), options)
+    peaks: dict[str, int] = {}
+    threading.Thread(target=watch_memory, args=[peaks], daemon=True).start()
     start = time.perf_counter()
     files = sources.locate(str(path), path.parent)
     prepared = cache.prepare(files, cache.source_shape(files, options, tok.eos_token), tok, options)
     seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return seconds, len(prepared.tokens), peak
+    note_peaks(peaks)
+    peak = sum(peaks.values()) / 1024
+    return seconds, len(prepared.tokens), peak, sha256(prepared.examples.tobytes()).hexdigest()[:8]
+
+
+def note_peaks(peaks: dict[str, int]) -> None:
+    """Of this process and of its children, in KiB. It needs Linux."""
+    with suppress(OSError, IndexError):  # a process may have just ended
+        children = [path.read_text() for path in Path("/proc/self/task").glob("*/children")]
+        for process in ["self", *" ".join(children).split()]:
+            peaks[process] = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc", process, "status").read_text())[0])
+
+
+def watch_memory(peaks: dict[str, int]) -> None:
+    while True:
+        note_peaks(peaks)
+        time.sleep(0.2)
+
+
+def elsewhere(python: str, model: Path, path: Path, processes: int, **more: Any) -> Any:
+    """`plaintune`, in a process of that Python. `transformers` needs tokenizers 0.2x, so 1.x is in another one."""
+    job = json.dumps([str(model), str(path), processes, more])
+    return json.loads(subprocess.check_output([python, __file__, "--one", job]))
 
 
 def bare(model: Path, path: Path) -> tuple[float, int]:
@@ -95,12 +125,45 @@ def chats(model: Path, arguments: argparse.Namespace) -> None:
                 turns = {"user": pair["prompt"], "assistant": pair["completion"]}
                 messages = [{"role": role, "content": f"{number}. {text.strip()}"} for role, text in turns.items()]
                 print(json.dumps({"messages": messages}), file=out)
-        runs: dict[str, Any] = {"plaintune": [plaintune], "plaintune, warm": [plaintune], "encode_batch_fast": [bare]}
-        runs |= {f"TRL, dataset_num_proc {count}": [trl, count] for count in arguments.processes}
-        print("| preparation | seconds | rows/s | tokens |\n|---|---|---|---|")
-        for name, (function, *rest) in runs.items():
-            seconds, tokens, *_ = alone(function, model, path, *rest)
-            print(f"| {name} | {seconds:.2f} | {arguments.rows / seconds:,.0f} | {tokens:,} |", flush=True)
+
+        def line(name: str, seconds: float, tokens: int, peak: float = 0, digest: str = "") -> None:
+            print(f"| {name} | {seconds:.2f} | {arguments.rows / seconds:,.0f} | {tokens:,} | {digest} |", flush=True)
+
+        print("| preparation | seconds | rows/s | tokens | hash of the examples |\n|---|---|---|---|---|")
+        for count in arguments.processes:
+            for python in arguments.python:
+                name = f"plaintune, tokenizers {version_in(python)}, dataset_num_proc {count}"
+                line(name, *elsewhere(python, model, path, count))
+                shutil.rmtree(path.parent / f"cache-{count}")
+            line(f"TRL, dataset_num_proc {count}", *alone(trl, model, path, count))
+        line("encode_batch_fast", *alone(bare, model, path))
+
+
+def version_in(python: str) -> str:
+    return subprocess.check_output(
+        [python, "-c", "import tokenizers; print(tokenizers.__version__)"], text=True
+    ).strip()
+
+
+def growth(model: Path, arguments: argparse.Namespace) -> None:
+    """One large row of each kind, and then one ten times as large. Each is kept whole."""
+    words = "The quick brown fox jumps over the lazy dog. "
+    question = {"role": "user", "content": "Say it."}
+    markers = {"response_template": "A:", "instruction_template": "Q:"}
+    kinds: dict[str, tuple[Callable[[int], Any], dict[str, str]]] = {
+        "a reply": (lambda n: {"prompt": "Say it.", "completion": words * n}, {}),
+        "a chat's reply": (lambda n: {"messages": [question, {"role": "assistant", "content": words * n}]}, {}),
+        "many marked replies": (lambda n: {"text": "".join(f"Q: {i}? A: {words[:28]}" for i in range(n))}, markers),
+        "a long last question": (lambda n: {"text": "Q: So? A: Yes. Q: " + words * n}, markers),
+    }
+    print("| one row of | MB | seconds | peak MiB |\n|---|---|---|---|")
+    for name, (row, options) in kinds.items():
+        for count in (31_000, 310_000):
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, "row.jsonl")
+                size = path.write_text(json.dumps(row(count)))
+                seconds, _, peak, _ = elsewhere(arguments.python[0], model, path, 1, max_seq_length=10**8, **options)
+            print(f"| {name} | {size / 1e6:.1f} | {seconds:.1f} | {peak:.0f} |", flush=True)
 
 
 def text(model: Path, arguments: argparse.Namespace) -> None:
@@ -114,7 +177,9 @@ def text(model: Path, arguments: argparse.Namespace) -> None:
                 with path.open("wb") as out:
                     while out.tell() < megabytes * 1e6:
                         out.write(next(endless).encode())
-                (seconds, tokens, peak), (warm, _, _) = alone(plaintune, model, path), alone(plaintune, model, path)
+                job = arguments.python[0], model, path, arguments.processes[-1]
+                seconds, tokens, peak, _ = elsewhere(*job)
+                warm, *_ = elsewhere(*job)
             figures = f"{seconds:.1f} | {megabytes / seconds:.2f} | {tokens:,} | {peak:.0f} | {warm:.2f}"
             print(f"| {name} | {megabytes:g} | {figures} |", flush=True)
 
@@ -153,22 +218,28 @@ def warm(model: Path, arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["--one"]:
+        model_name, path, processes, more = json.loads(sys.argv[2])
+        print(json.dumps(plaintune(Path(model_name), Path(path), processes, more)))
+        return
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["chats", "text", "warm"])
+    parser.add_argument("what", choices=["chats", "text", "growth", "warm"])
     parser.add_argument("--data", type=Path, help="prompt/completion JSON Lines, or text; repeated")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or hub id")
     parser.add_argument("--rows", type=int, default=30_000)
-    parser.add_argument("--processes", type=int, nargs="+", default=sorted({1, cores}), help="TRL's dataset_num_proc")
+    parser.add_argument("--processes", type=int, nargs="+", default=sorted({1, cores}), help="dataset_num_proc")
+    parser.add_argument("--python", nargs="+", default=[sys.executable], help="for plaintune, such as one with 1.x")
     parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 300, 1000])
     arguments = parser.parse_args()
-    if arguments.what != "warm" and not arguments.data:
+    if arguments.what in ("chats", "text") and not arguments.data:
         parser.error(f"{arguments.what} needs --data")
     model = Path(arguments.model)
     if not model.is_dir():
-        model = Path(snapshot_download(arguments.model, allow_patterns=["config.json", "*token*.json", "*.jinja"]))
+        model = Path(snapshot_download(arguments.model, allow_patterns=hub.SMALL_FILES))
     print(f"{cores} cores, {arguments.model}\n")
-    {"chats": chats, "text": text, "warm": warm}[arguments.what](model, arguments)
+    {"chats": chats, "text": text, "growth": growth, "warm": warm}[arguments.what](model, arguments)
 
 
 if __name__ == "__main__":

@@ -279,7 +279,8 @@ class _Writer:
         ids = np.ascontiguousarray(sequence.ids, "<u4")
         example.spans[-1].length += len(ids)
         example.tokens += len(ids)
-        self.largest_id = max(self.largest_id, int(ids.max(initial=0)))
+        if len(ids):
+            self.largest_id = max(self.largest_id, int(ids[ids.argmax()]))  # on few ids, far faster than max
         example.digest.update(ids.data)
         if not self.in_place:
             self.streams["tokens"].write(ids.data)

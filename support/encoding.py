@@ -19,6 +19,7 @@ from support.rows import NOT_UNICODE, Row, is_unicode
 from support.tokenizer import ESCAPE, Tokenizer
 
 _TOKENIZED_AT_ONCE = 1 << 20  # characters
+_COMPARED_AT_ONCE = 4096  # texts
 _IGNORED_KEYS_NOTED = 3  # of one row
 
 
@@ -26,6 +27,14 @@ class Sequence(NamedTuple):
     ids: np.ndarray  # uint32
     weights: np.ndarray  # float32; a token is a target unless its weight is 0, and a weight may be negative
     side: int = 0  # 1 for a pair's rejected reply
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker sends millions of these, and bytes are pickled several times faster than small arrays."""
+        return _from_bytes, (self.ids.astype(np.uint32).tobytes(), self.weights.astype(np.float32).tobytes(), self.side)
+
+
+def _from_bytes(ids: bytes, weights: bytes, side: int) -> Sequence:
+    return Sequence(np.frombuffer(ids, np.uint32), np.frombuffer(weights, np.float32), side)
 
 
 class Encoded(NamedTuple):
@@ -45,12 +54,15 @@ def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: EncodingO
     drafter = Drafter(shape, tok, options)
     drafted = [attempt(drafter.job_for, row) for row in rows]
 
+    limit = _limit_of(shape, options)
     parts = []
     for job in drafted:
         if isinstance(job, Job):
             for draft in job.drafts:
+                if limit and len(draft.parts) > limit:
+                    _drop_parts_past(limit, draft.parts)
                 parts += draft.parts
-    known = tokenize(parts, tok, _limit_of(shape, options))
+    known = tokenize(parts, tok, limit)
 
     results = []
     for job in drafted:
@@ -63,6 +75,13 @@ def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: EncodingO
 
 def _limit_of(shape: Shape, options: EncodingOptions) -> int | None:
     return None if shape.kind == "text" else options.max_seq_length  # plain text is cut in blocks later
+
+
+def _drop_parts_past(limit: int, parts: list[Part]) -> None:
+    """A part that is not blank is a token at least. So what is left is still too long, and the rest need no ids."""
+    filled = [index for index, part in enumerate(parts) if part.text and str(part.text).strip() and not part.skip]
+    if len(filled) > limit + 1:
+        del parts[filled[limit + 1] :]
 
 
 def attempt(step: Callable[..., T], *arguments: object) -> T | Result:
@@ -140,23 +159,32 @@ def tokenize(parts: Iterable[Part], tok: Tokenizer, limit: int | None = None) ->
     longest = 2 * text_files.PIECE
     known = {key: _piece_by_piece(key, tok, limit) for key in keys if len(key[0]) > longest}
 
-    # What a tokenizer makes of a text may depend on what is before it: a marker may swallow the space after it, or a
-    # word may get one. So a text that follows another is encoded after the end of that one. If the ids of that end are
-    # still there, the rest are the text's. If not, a token spans the two, as in sun + set, and it is encoded apart.
     following = [key for key in keys if key[2] and key not in known]
-    ends = {(after, False) for _, _, after in following}
-    wholes = {(after + text, False) for text, _, after in following}
-    found = _ids_of(ends | wholes, tok)
-    for key in following:
-        text, _, after = key
-        start = found[after, False]
-        whole = found[after + text, False]
-        if whole[: len(start)] == start:
-            known[key] = whole[len(start) :]
+    for start in range(0, len(following), _COMPARED_AT_ONCE):
+        known |= _in_context(following[start : start + _COMPARED_AT_ONCE], tok)
 
     others = [key for key in keys if key not in known]
     found = _ids_of({(text, joined) for text, joined, _ in others}, tok)
     return known | {key: found[key[:2]] for key in others}
+
+
+def _in_context(keys: list[Key], tok: Tokenizer) -> KnownIds:
+    """What a tokenizer makes of a text depends on what is before it: a marker may swallow a space, or a word get one.
+
+    So a text that follows another is encoded after the end of that one. If the ids of that end are still there, the
+    rest are the text's. If not, a token spans the two, as in sun + set. That text is left out, to be encoded apart.
+    """
+    ends = {(after, False) for _, _, after in keys}
+    wholes = {(after + text, False) for text, _, after in keys}
+    found = _ids_of(ends | wholes, tok)
+
+    known = {}
+    for text, joined, after in keys:
+        start = found[after, False]
+        whole = found[after + text, False]
+        if whole[: len(start)] == start:
+            known[text, joined, after] = whole[len(start) :]
+    return known
 
 
 def _ids_of(texts: set[tuple[str, bool]], tok: Tokenizer) -> dict[tuple[str, bool], list[int]]:
@@ -197,7 +225,7 @@ def to_sequence(job: Job, draft: Draft, known: KnownIds) -> Sequence:
         part_ids = known.get((text, joined, after)) if isinstance(text, str) else text
         if part_ids is None:
             raise BadRow(NOT_UNICODE)
-        ids += part_ids[skip:]
+        ids += part_ids[skip:] if skip else part_ids
         if weight:
             trained_spans.append((len(ids) - len(part_ids), len(ids), weight))
 
@@ -211,7 +239,7 @@ def to_sequence(job: Job, draft: Draft, known: KnownIds) -> Sequence:
         weights[:] = 1
     if job.first:
         weights[:1] = 0  # nothing comes before the first token to predict it
-    return Sequence(np.array(whole, np.uint32), weights, draft.side)
+    return Sequence(np.fromiter(whole, np.uint32, len(whole)), weights, draft.side)
 
 
 def _trains_on_inputs(job: Job) -> bool:

@@ -247,7 +247,7 @@ class ExportOptions(LoraOptions, SeedOption):
 
 @dataclass(frozen=True)
 class PromptOptions:
-    prompt_file: str = opt("", "sample during training: one prompt a line, or JSON Lines of chats")
+    prompt_file: str = opt("", "sample during training: one prompt a line, or rows as in --data")
     prompt_every: int = opt(0, "steps between samples, beside the start and the end")
     prompt: tuple[str, ...] = opt((), "generate.py: prompts; with none, they are read from the terminal")
     chat: bool = opt(False, "apply the chat template to plain prompts")

@@ -1,6 +1,5 @@
 """What every reader yields, and the limits that keep one row from taking all the memory."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,8 +12,6 @@ MAX_DEPTH = 64
 TOO_BIG = "the row is over 16 MiB"
 TOO_DEEP = "the row is nested over 64 levels deep"
 NOT_UNICODE = "the text has a lone surrogate, or bytes that do not fit the file's encoding"
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Row(NamedTuple):
@@ -46,6 +43,10 @@ def check_limits(value: Any, size: int) -> Any:
     if not isinstance(value, dict | list):
         return BadRow(f"a row is an object or a list, not {value!r:.40}")
 
+    # Most rows are only texts, and preparation is faster for seeing that at once.
+    if type(value) is dict and all(type(item) is str for item in value.values()):
+        return value if is_unicode("".join([*value, *value.values()])) else BadRow(NOT_UNICODE)
+
     # One level of nesting at a time, since recursion is what a deep row would break.
     level = [value]
     for _ in range(MAX_DEPTH):
@@ -68,7 +69,10 @@ def check_limits(value: Any, size: int) -> Any:
 
 def is_unicode(text: str) -> bool:
     """A tokenizer cannot take a lone surrogate. JSON can spell one, and a damaged byte is read as one."""
-    return text.isascii() or not _SURROGATE.search(text)
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
 
 
 def is_message(value: object) -> bool:

@@ -94,7 +94,7 @@ def lines(text: TextIO) -> Iterator[str]:
 
 def read_text(file: File, stream: TextIO, options: EncodingOptions, end_token: str) -> Iterator[Row]:
     """A row for each document, or for each piece of a long one."""
-    endings = [re.escape(end_token), *_SEPARATORS[options.text_split], r"\Z"]
+    endings = [re.escape(end_token), *_SEPARATORS[options.text_split]]
     separator = re.compile("|".join(endings))
 
     # Markers are looked for in a whole document, so with them it is one row, and has a row's limit.
@@ -127,7 +127,9 @@ def read_text(file: File, stream: TextIO, options: EncodingOptions, end_token: s
 def _cuts(text: str, separator: re.Pattern[str], longest: int, at_end: bool) -> list[tuple[int, int]]:
     """The span of each separator; then an empty span inside the unfinished document, if that has grown too long."""
     cuts = [found.span() for found in separator.finditer(text)]
-    if not at_end:
+    if at_end:
+        cuts.append((len(text), len(text)))
+    else:
         settled = len(text) - _SEPARATOR_MARGIN
         cuts = [(start, stop) for start, stop in cuts if stop < settled]
 

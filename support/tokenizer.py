@@ -7,6 +7,7 @@ decodes. `_backend_of`, `_added_tokens_of` and `_encode_batch` hold all that dif
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -45,6 +46,8 @@ _SPECIAL = dict.fromkeys(_FLAGS, False) | {"special": True}
 
 def _backend_of(spec: Spec) -> Any:
     """The library's object that encodes and decodes."""
+    if _IS_VERSION_1 and os.environ.get("TOKENIZERS_PARALLELISM") == "false":  # which only 0.2x reads by itself
+        tokenizers.set_max_threads(1)  # type: ignore[attr-defined]
     backend: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
     return backend.compile() if _IS_VERSION_1 else backend
 

@@ -5,6 +5,7 @@ run the user's script again in each. A worker is a plain `python` that reads arg
 another, so it ends by itself when the run does, however that ends.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -79,6 +80,7 @@ def _serve() -> None:
     # The pipe is kept for results. Whatever the function prints goes where errors do.
     results: BinaryIO = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    gc.set_threshold(100_000)  # a batch makes many objects, and few cycles
 
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # the run has ended
         function = pickle.load(sys.stdin.buffer)

@@ -110,7 +110,15 @@ def test_fit_works_outside_the_main_thread_and_without_gradients(fit):
     torch.testing.assert_close(tiny.weights_in(there.folder), tiny.weights_in(here.folder), atol=1e-6, rtol=0)
 
 
-def test_ctrl_c_saves_the_step_and_then_reaches_the_caller(fit, monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a job in the background with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_saves_the_step_and_then_reaches_the_caller(fit, monkeypatch, ctrl_c):
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGINT)
         return losses.sft(*arguments)
@@ -122,7 +130,7 @@ def test_ctrl_c_saves_the_step_and_then_reaches_the_caller(fit, monkeypatch):
     torch.testing.assert_close(*(tiny.weights_in(fit(output_dir=name).folder) for name in ("out", "whole")))
 
 
-def test_ctrl_c_in_the_last_evaluation_lets_the_run_finish_and_then_reaches_the_caller(fit, monkeypatch):
+def test_ctrl_c_in_the_last_evaluation_lets_the_run_finish_and_then_reaches_the_caller(fit, monkeypatch, ctrl_c):
     def interrupted(*arguments):
         if not torch.is_grad_enabled():
             signal.raise_signal(signal.SIGINT)

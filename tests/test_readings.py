@@ -261,3 +261,11 @@ def test_plain_prompts(instruct, base):  # noqa: F811
     assert (text(""), text("", base)) == ("</s>", "<s>")
     with pytest.raises(BadRow, match="no known row shape has the keys title"):
         text({"title": "a"})
+
+
+def test_a_row_of_very_many_parts_is_cut_where_the_whole_would_be(base):  # noqa: F811
+    row = {"text": "Q: a A: b " * 200}
+    [(whole, _, _)] = encode(base, [row], **MARKERS)[0].sequences
+    [(cut, _, _)] = encode(base, [row], **MARKERS, max_seq_length=50, overlong="truncate")[0].sequences
+    assert cut.tolist() == whole[:50].tolist()
+    assert encode(base, [row], **MARKERS, max_seq_length=50)[0].notes == ("too long",)
