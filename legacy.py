@@ -29,6 +29,7 @@ from support import (
     batches,
     cache,
     command_line,
+    contents,
     corpus,
     data_report,
     detection,
@@ -121,7 +122,7 @@ _moved("support.formats", encoding, "Sequence Encoded encode attempt tokenize to
 _moved("support.chat", values, "lower_keys as_list parse_json")
 _moved("support.chat", sandbox, "compile_template Namespace TODAY")
 _moved("support.chat", messages, "Message USUAL ROLES KEYS read_messages")
-_moved("support.chat", messages, "read_message text_part")
+_moved("support.chat", messages, "read_message")
 
 _moved("support.cache", sources, "HASH_WHOLE")
 _moved("support.cache", arrays, "Prepared write FORMAT_VERSION SEQUENCE COUNTS EXAMPLE ARRAYS")
@@ -135,6 +136,11 @@ _moved("support.corpus", data_report, "describe with_targets_marked dump")
 def _takes_pairs(objective: str | None) -> bool | None:
     """As released, every objective but sft took pairs."""
     return None if objective is None else objective != "sft"
+
+
+@_was("support.chat.text_part")
+def _text_part(part: object) -> str:
+    return contents.only_text([part], "a part of a message")
 
 
 @_was("support.chat.prompt_ids")

@@ -131,6 +131,11 @@ class Template:
         ends = [token for token in ends if token in tok.special] or ends
         if ends:
             self.end = min(ends, key=after_reply.index)
+
+            # The EOS may come after that. If it does in every turn, and not only in a chat's last, it is the end.
+            through_eos = "".join(after_reply.partition(tok.eos_token)[:2])
+            if tok.eos_token in ends and f"Zq2Zq{through_eos}" in self.attempt(["user", "assistant", "user"]):
+                self.end = tok.eos_token
             trailer_start = after_reply.index(self.end)
         else:
             self.end = tok.eos_token
@@ -231,6 +236,8 @@ class Template:
 
     def cut_at_end(self, written: str, message: Message) -> tuple[str, str]:
         """What is written from a reply's start on, to the reply itself and the token that ends its turn."""
+        if "tool_responses" in message and self.call_end in written:  # Gemma 4's: the results are the tool's to write
+            return written.partition(self.call_end)[0], self.call_end
         if self.end in self.trailer and written.endswith(self.trailer):
             return written.removesuffix(self.trailer), self.end
 
@@ -317,7 +324,7 @@ class Template:
                 return message | {"content": trimmed.removesuffix(stop)}
         return message
 
-    # The same for a chat whose only variable is its tools
+    # For other programs: the same for a chat whose only variable is its tools
 
     def escaped(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools, int]:
         chat = self.escape(messages, {"tools": tools})

@@ -10,15 +10,27 @@ from typing import Any
 from support import BadRow
 from support.values import as_json, as_list, as_text, first_of, lower_keys
 
-# By a part's `type`; or where it has none, by the key that holds it.
 _KINDS = {
     "text": "text input_text output_text refusal json",
-    "reasoning": "reasoning thinking thought reasoning_text summary_text reasoningcontent reasoningtext",
-    "call": "tool_use tool_call function_call tooluse functioncall",
-    "result": "tool_result tool_response function_call_output toolresult functionresponse",
+    "reasoning": "reasoning thinking thought reasoning_text summary_text",
+    "call": "tool_use tool_call function_call",
+    "result": "tool_result tool_response function_call_output",
     "media": "image image_url input_image audio input_audio video file input_file",
 }
-_KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+_KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}  # by a part's `type`
+
+# Bedrock's and Gemini's parts have no type, but one key that says what they hold.
+_KIND_OF_KEY = {
+    "text": "text",
+    "json": "text",
+    "reasoningcontent": "reasoning",
+    "reasoningtext": "reasoning",
+    "tooluse": "call",
+    "functioncall": "call",
+    "toolresult": "result",
+    "functionresponse": "result",
+    "image": "media",
+}
 _TEXT_KEYS = "text value content thinking reasoning refusal"
 
 # The keys by which a message says how much it is to be trained.
@@ -42,9 +54,14 @@ def kind_of(part: object) -> str | None:
         return None
     if "type" in fields:
         return _KIND_OF.get(str(fields["type"]).lower())
-    if fields.get("thought") is True:  # Gemini's reasoning is text with this flag
+
+    # An object with other keys too is the user's own JSON, though one of them may be "text".
+    keys = [key for key in fields if key not in ("thought", "thoughtsignature", *WEIGHT_KEYS)]
+    if len(keys) != 1:
+        return None
+    if keys == ["text"] and fields.get("thought") is True:  # Gemini's reasoning
         return "reasoning"
-    return next((_KIND_OF[key] for key in fields if key in _KIND_OF and key != "thought"), None)
+    return _KIND_OF_KEY.get(keys[0])
 
 
 def are_parts(value: object) -> bool:
@@ -77,10 +94,15 @@ def read_content(value: object) -> Content:
         elif kind == "result":
             content.results.append(_result_in(fields))
         else:
-            name = fields.get("type") or ", ".join(lower_keys(part))
-            raise BadRow(f"a message has a part of type '{name!s:.60}', and only text can be trained on")
+            raise _unknown_part(lower_keys(part))
     content.text = "".join(texts)
     return content
+
+
+def _unknown_part(fields: dict[str, Any]) -> BadRow:
+    if "type" in fields:
+        return BadRow(f"a message has a part of type '{fields['type']!s:.60}', and only text can be trained on")
+    return BadRow(f"a text cannot be the object {fields!r:.60}; to train on JSON, write it as a string")
 
 
 def only_text(value: object, what: str) -> str:
@@ -94,8 +116,7 @@ def only_text(value: object, what: str) -> str:
 def result_text(value: object) -> str:
     """A tool's result may be any JSON, so it is taken for parts only where each says that it is one."""
     items = value if isinstance(value, list) else []
-    are_parts = [kind_of(item) and ("type" in item or len(item) == 1) for item in items]
-    if are_parts and all(are_parts):
+    if are_parts(items):
         return only_text(value, "a tool's result")
     return as_text(value)
 
@@ -104,7 +125,7 @@ def _unwrapped(part: object) -> dict[str, Any]:
     """Bedrock and Gemini put a part's fields one level down, as in {"toolUse": {...}}."""
     fields = lower_keys(part, "a part of a message")
     for key, inner in fields.items():
-        if "type" not in fields and _KIND_OF.get(key, "text") != "text" and isinstance(inner, dict):
+        if "type" not in fields and _KIND_OF_KEY.get(key, "text") != "text" and isinstance(inner, dict):
             return _unwrapped(inner) if key == "reasoningcontent" else lower_keys(inner)
     return fields
 

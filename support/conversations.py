@@ -8,7 +8,7 @@ from support.job import CONTEXT, Draft, Job, Part
 from support.messages import SPELLED, USUAL, Message, read_tools
 from support.sandbox import WAY_OUT
 from support.turns import Variables
-from support.values import as_list, as_object, is_blank
+from support.values import as_json, as_list, as_object, is_blank, with_booleans
 
 # A row's keys that are given to the template, beside its tools and the names in --chat_template_kwargs.
 VARIABLES = "documents enable_thinking reasoning_effort chat_template_kwargs"
@@ -25,6 +25,11 @@ def conversation(job: Job, messages: list[Message], start: int = 0) -> list[Draf
     """A draft for each assistant turn from `start` on. `encoding.add_turn` joins those that continue one another."""
     variables = _variables(job)
     template = chat.template(job.tok, has_tools="tools" in variables)
+    if "system" in job.row and job.text("system") not in ("", messages[0]["content"] if messages else ""):
+        job.notes.append("ignored the row's 'system', since the chat has its own")
+    for name in sorted(variables.keys() - template.names - {"tools"})[:_KEYS_NOTED]:
+        job.notes.append(f"the chat template has no variable {name:.30}")
+
     messages, variables, job.markers, special = template.escape(messages, variables)
     if job.markers:
         job.notes.append(MARKERS_NOTE)
@@ -54,8 +59,9 @@ def conversation(job: Job, messages: list[Message], start: int = 0) -> list[Draf
 
 def _variables(job: Job) -> Variables:
     """The row's own, which override --chat_template_kwargs."""
-    variables = {}
-    for name in (*VARIABLES.split(), *job.tok.template_kwargs, "tools"):
+    kwargs = job.tok.template_kwargs
+    variables = {name: kwargs[name] for name in ("tools", "documents") if kwargs.get(name)}  # these must not be lost
+    for name in (*VARIABLES.split(), *kwargs, "tools"):
         if not is_blank(job.row.get(name.lower())):
             variables[name] = job.row[name.lower()]
     if not variables:
@@ -63,11 +69,8 @@ def _variables(job: Job) -> Variables:
 
     own = as_object(variables.pop("chat_template_kwargs", {}), "chat_template_kwargs")
     variables |= {name: value for name, value in own.items() if value is not None}
+    variables = with_booleans(variables)
 
-    # In a table every cell is text.
-    for name in turns.THINKING:
-        if isinstance(variables.get(name), str):
-            variables[name] = {"true": True, "false": False}.get(variables[name].lower(), variables[name])
     if "documents" in variables:
         variables["documents"] = as_list(variables["documents"], "documents")
     tools = read_tools(variables.pop("tools", None))
@@ -151,7 +154,7 @@ def _prompt_alone(template: chat.Template, messages: list[Message], start: int, 
     return Draft([Part(_render(template, context, variables))], bos=False)
 
 
-# What the template leaves out shows by rendering with and without it.
+# What the template leaves out
 
 
 def _render(template: chat.Template, messages: list[Message], variables: Variables) -> str:
@@ -162,13 +165,13 @@ def _render(template: chat.Template, messages: list[Message], variables: Variabl
 def _require_documents(template: chat.Template, context: list[Message], variables: Variables) -> None:
     if "documents" not in variables:
         return
-    with_them = _render(template, context, variables)
-    try:
-        without = _render(template, context, variables | {"documents": None})
-    except BadRow:
-        return
-    if with_them == without:
-        raise BadRow(f"the chat template would lose its documents; --columns documents= ignores them, or {WAY_OUT}")
+    prompt = _render(template, context, variables)
+    for document in variables["documents"]:
+        fields = document.values() if isinstance(document, dict) else [document]
+        text = max((field for field in fields if isinstance(field, str)), key=len, default="")
+        if not turns.holds(prompt, text):
+            problem = f"the chat template would lose its documents, such as {as_json(document):.60}"
+            raise BadRow(f"{problem}; --columns documents= ignores them, or {WAY_OUT}")
 
 
 def _note_unwritten_keys(job: Job, template: chat.Template, messages: list[Message], variables: Variables) -> None:

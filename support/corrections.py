@@ -51,12 +51,14 @@ def explain(options: Options) -> str:
     strips_spaces = any(token["lstrip"] or token["rstrip"] for token in tok.spec["added_tokens"])
     if strips_spaces or tok.variant(joined=True, escaped=False) is not tok.backend:
         places["a reply's first token is the one that the tokenizer gives it after its prompt"] = "any row"
+    if "think" in tok.template:
+        places["a turn follows its own render, with thinking switched as the turn needs"] = "any chat"
     if "tool_use" in tok.other_templates:
         places["rows with tools take the template named tool_use"] = "any such row"
     if options.skip_bad_rows:
         places["some rows that were skipped as bad are read, and others refused"] = "any row"
     if not places:
-        return "its files changed"
+        return "its files changed, or this plaintune has corrected how some of their rows are read"
 
     causes = [f"{cause}, as in {place}" for cause, place in places.items()][:_CAUSES_NAMED]
     way_out = "finish the run with the plaintune that began it, or give its last checkpoint as --model to a new run"
@@ -80,6 +82,8 @@ def _causes_in(value: Any, tok: tokenizer.Tokenizer) -> Iterator[str]:
             yield "numbers and true or false are trained as they are written"
         elif key in ("role", "from") and item in _ROLES:
             yield f"the role '{item}' is given to the template as the template reads it"
+        elif key == "role" and item == "tool" and not isinstance(fields.get("content", ""), str):
+            yield "a tool's result is given to the template as the row spells it"
         elif key == "type" and str(item).startswith(("reasoning", "thinking")):
             yield "a part that is reasoning is no longer glued to the answer"
         elif key in ("content", "value") and isinstance(item, str):

@@ -13,12 +13,12 @@ from support.job import Shape
 from support.options import EncodingOptions, template_kwargs
 from support.rows import is_message
 from support.tokenizer import Tokenizer
-from support.values import is_blank, lower_keys, parse_json
+from support.values import as_list, is_blank, lower_keys
 
-WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # as in a CSV cell
+WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|name)["']\s*:""")  # as in a CSV cell
 CHAT_ONLY_KEYS = frozenset(f"tools functions toolconfig {VARIABLES}".split())  # a raw prompt has no place for these
 
-_OPENING_KEYS = ("prompt", "messages", "conversations", "conversation", "chosen", "chosen_messages")
+_OPENING_KEYS = ("prompt", "messages", "conversations", "conversation", "input", "chosen", "chosen_messages")
 _RAW_PROMPT_SHAPES = ("prompt", "input", "preference", "labelled")  # by the first word of their names
 _QUESTIONS = set(QUESTION.split("|"))
 
@@ -146,9 +146,9 @@ def _fits(row: dict[str, Any], available: Container[str]) -> list[Fit]:
 def _has_messages(row: dict[str, Any], keys: set[str]) -> bool:
     if keys.intersection(MESSAGES.split("|")):
         return True
-    if "history" in keys and not is_blank(row["history"]):
+    if "history" in keys and not is_blank(row["history"]) and row["history"] not in ([[]], [["", ""]]):
         return True
-    others = keys - CHAT_ONLY_KEYS - {"history"}
+    others = keys - CHAT_ONLY_KEYS - {"history", "context", "system", "system_prompt", "instructions"}
     return any(_is_structured(row.get(key)) for key in others)
 
 
@@ -219,18 +219,21 @@ def read_keys(value: object, names: dict[str, str], may_be_chat: bool = True) ->
         row |= {known: row[yours] for known, yours in names.items() if yours in row}
         row = {key: item for key, item in row.items() if names.get(key) != ""}
 
-    # A table's cell can hold messages only as text. The opening decides, since a reply may just look like messages.
-    if may_be_chat and _written_messages(next(filter(None, map(row.get, _OPENING_KEYS)), None)):
-        row = {key: _written_messages(cell) or cell for key, cell in row.items()}
+    # A table's cell can hold messages only as text. One reply may just look like messages, so the opening decides,
+    # or else both replies of a pair.
+    if may_be_chat:
+        opening = next(filter(None, map(row.get, _OPENING_KEYS)), None)
+        if _written_messages(opening) or all(_written_messages(row.get(key)) for key in ("chosen", "rejected")):
+            row = {key: _written_messages(cell) or cell for key, cell in row.items()}
     return row
 
 
 def _written_messages(cell: object) -> list[Any]:
-    """Empty, unless the whole of a text is a list of messages."""
+    """Empty, unless the whole of a text is a message or a list of them."""
     if isinstance(cell, str) and WRITTEN_MESSAGES.match(cell):
         with suppress(BadRow):
-            found = parse_json(cell, "messages")
-            if isinstance(found, list) and is_message(found[0]):
+            found = as_list(cell, "messages")
+            if is_message(found[0]):
                 return found
     return []
 

@@ -6,6 +6,7 @@ the rules on length. batches.py does that for a whole source.
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -130,8 +131,22 @@ class Drafter:
                 refuse_unread(columns, unread - set(self.names.values()), self.shape)
                 ignored = sorted(unread - self.reported)[:_IGNORED_KEYS_NOTED]
                 job.notes += [f"ignored the key '{key:.30}'" for key in ignored]
-        job.drafts = self.function(job)
+        try:
+            job.drafts = self.function(job)
+        except BadRow as error:
+            raise BadRow(f"{error}{self._hint(job, columns, error)}") from None
         return job
+
+    def _hint(self, job: Job, columns: dict[str, Any], error: BadRow) -> str:
+        """A column may have a known name by chance. If the row is sound without it, that is a way out."""
+        if not self.needs or "--columns" in str(error):
+            return ""
+        for key, spelling in self._keys_of(columns).spellings.items():
+            if key in ("context", "history", "system", "tools"):
+                without = replace(job, row={name: value for name, value in job.row.items() if name != key})
+                if isinstance(attempt(self.function, without), list):
+                    return f"; --columns {spelling}= ignores the row's '{spelling}'"
+        return ""
 
     def _keys_of(self, columns: dict[str, Any]) -> _Keys:
         keys = tuple(columns)

@@ -135,7 +135,7 @@ def _with_context(job: Job, key: str) -> Any:
 
 def completion(job: Job, prompt: object, reply: object, spaced: bool = False) -> list[Draft]:
     """Each of the two is text or messages. `spaced` puts a space between texts that would run together."""
-    history = as_list(job.row.get("history", []), "history")
+    history = _history(job)
     if uses_template(job.shape, job.tok, job.options):
         context = as_messages(job, prompt, "user")
         has_system = bool(context) and context[0]["role"] == "system"
@@ -162,6 +162,12 @@ def completion(job: Job, prompt: object, reply: object, spaced: bool = False) ->
     return [join_texts(job, [(prompt, 0.0), (reply, 1.0)])]
 
 
+def _history(job: Job) -> list[Any]:
+    """Some tools write a pair of empty texts where there is none."""
+    given = as_list(job.row.get("history", []), "history")
+    return [item for item in given if not (isinstance(item, list) and all(map(is_blank, item)))]
+
+
 def as_messages(job: Job, value: object, role: str) -> list[Message]:
     """Messages, from messages or from one speaker's content."""
     if isinstance(value, dict) and "messages" in value:  # OpenAI's preference rows
@@ -169,8 +175,14 @@ def as_messages(job: Job, value: object, role: str) -> list[Message]:
         value = value["messages"]
     if not isinstance(value, list | dict) or contents.are_parts(value):
         value = [{"role": role, "content": value}]
+    elif role == "assistant" and not all(map(_has_a_speaker, as_list(value, "a reply"))):
+        raise BadRow(f"a reply should be text or messages, not {value!r:.60}; to train on JSON, write it as a string")
     system = job.text("system") if role == "user" else ""
     return read_messages(value, system)
+
+
+def _has_a_speaker(item: object) -> bool:
+    return isinstance(item, dict) and not lower_keys(item).keys().isdisjoint(["role", "from", "type"])
 
 
 def _raw_text(value: object) -> str:
@@ -392,7 +404,8 @@ REPLY = "completion|response|target"
 QUESTION = "input|question|query"
 ANSWER = "output|answer"
 PAIR = f"chosen|preferred_output|{_sides('chosen')} rejected|non_preferred_output|{_sides('rejected')}"
-OF_A_CHAT = f"system|system_prompt|instructions tools|functions|toolconfig {VARIABLES}"
+SYSTEM = "system|system_prompt|instructions"
+OF_A_CHAT = f"{SYSTEM} tools|functions|toolconfig {VARIABLES}"
 OF_A_PROMPT = f"history {OF_A_CHAT}"
 
 # The first that fits wins.

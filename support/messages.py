@@ -4,12 +4,14 @@ Templates disagree on a few spellings. So a message also remembers how its row s
 and spelling.py gives the template that spelling if it can read it.
 """
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from support import BadRow, contents
 from support.contents import WEIGHT_KEYS
 from support.rows import MAX_MESSAGES
-from support.values import as_list, first_of, lower_keys, parse_json
+from support.values import as_list, first_of, is_blank, lower_keys, parse_json
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -21,6 +23,8 @@ ROLES = {
     "human": "user",
     "gpt": "assistant",
     "bot": "assistant",
+    "chatbot": "assistant",
+    "ai": "assistant",
     "model": "assistant",
     "observation": "tool",
     "function": "tool",
@@ -34,6 +38,7 @@ KEYS = {
     "value": "content",
     "text": "content",
     "parts": "content",
+    "refusal": "content",
     "function_call": "tool_calls",
     "reasoning": "reasoning_content",
     "thinking": "reasoning_content",
@@ -43,6 +48,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 QUESTION_KEYS = "user human input question query prompt instruction"
 REPLY_KEYS = "assistant gpt bot output answer response completion target"
 
+_ARGUMENT_KEYS = "arguments parameters input args"
 _CALL_ROLES = ("function_call", "tool_call", "tool_calls")  # their content is a call
 # A message needs one of these. Only a template reads the last three.
 _BODY_KEYS = {"content", "tool_calls", "reasoning_content", "function_calls", "tool_responses", "tools"}
@@ -87,26 +93,36 @@ def _is_plain_message(value: object) -> bool:
 
 def _messages_in(item: Any) -> list[Message]:
     """One item of a chat's list. It is a message; or a question and its reply; or, with no role, a part of a turn."""
-    if isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item):
-        item = {"user": item[0], "assistant": item[1]}
+    if isinstance(item, list | tuple) and len(item) == 2 and not any(isinstance(one, list | dict) for one in item):
+        keys = ("role", "content") if _is_role(item[0]) else ("user", "assistant")
+        item = dict(zip(keys, item))
     fields = lower_keys(item, "a message")
     if "role" in fields or "from" in fields:
         return _read(fields)
+    if _is_role(fields.get("type")):  # LangChain's
+        return _read({"role": fields.pop("type")} | fields)
     if "type" in fields and contents.kind_of(fields) in ("reasoning", "call", "result"):
         return _read({"role": "assistant", "content": [fields]})
+    return _question_and_reply(fields)
 
-    question = first_of(fields, QUESTION_KEYS)
-    if question is None:
-        raise BadRow(f"a message needs a role and content (or from and value): {item!r:.80}")
+
+def _is_role(value: object) -> bool:
+    return str(value).lower() in (*USUAL, *ROLES) and contents.kind_of({"type": value}) is None
+
+
+def _question_and_reply(fields: dict[str, Any]) -> list[Message]:
+    questions = [key for key in QUESTION_KEYS.split() if not is_blank(fields.get(key))]
+    replies = [key for key in REPLY_KEYS.split() if key in fields]
+    if len(questions) != 1 or len(replies) > 1:
+        raise BadRow(f"a message needs a role and content (or from and value): {fields!r:.80}")
+
     messages = []
     if fields.get("system"):
         messages += _read({"role": "system", "content": fields["system"]})
-    messages += _read({"role": "user", "content": question})
-    reply = first_of(fields, REPLY_KEYS)
-    if reply is not None:
-        known = f"system {QUESTION_KEYS} {REPLY_KEYS}".split()
-        others = {key: value for key, value in fields.items() if key not in known}
-        messages += _read(others | {"role": "assistant", "content": reply})
+    messages += _read({"role": "user", "content": fields[questions[0]]})
+    for key in replies:
+        others = {name: value for name, value in fields.items() if name not in ("system", key, *questions)}
+        messages += _read(others | {"role": "assistant", "content": fields[key]})
     return messages
 
 
@@ -114,10 +130,10 @@ def _read(fields: dict[str, Any]) -> list[Message]:
     """The message, after any tools' results that are among its parts."""
     message = dict(fields)
     for spelling, key in KEYS.items():
-        if spelling in message:
-            other = message.pop(spelling)
-            if not message.get(key):
-                message[key] = other
+        # One that is not taken stays, and the report names it.
+        is_flag = key == "reasoning_content" and isinstance(message.get(spelling), bool)
+        if spelling in message and not is_flag and message.get(key) in (None, "", [], message[spelling]):
+            message[key] = message.pop(spelling)
 
     role = str(message.get("role", "")).strip().lower()
     if not role or _BODY_KEYS.isdisjoint(message):
@@ -165,7 +181,10 @@ def _read_weight(message: Message) -> None:
 
     flags = {key: message.pop(key) for key in (*WEIGHT_KEYS, "masked") if key in message}
     for key, given in flags.items():
-        weight = {"true": 1, "false": 0, "1": 1, "0": 0}.get(str(given).strip().lower(), given)
+        weight = given
+        if isinstance(given, str):
+            with suppress(ValueError):
+                weight = json.loads(given.lower())
         if not isinstance(weight, int | float) or not 0 <= weight < _MAX_WEIGHT:
             raise BadRow(f"a message's {key} should be true, false or a number, 0 or more, not {given!r:.60}")
         if key == "masked":  # torchtune's flag says the opposite
@@ -179,7 +198,11 @@ def _spellings(fields: dict[str, Any], role: str, calls: list[Any]) -> dict[str,
         spelled["role"] = role
         spelled["is_translated"] = "from" in fields or role == "function"  # from a format that no template reads
 
-    key = next((key for key in REASONING_KEYS if fields.get(key)), "reasoning_content")
+    result = first_of(fields, "content value")
+    if ROLES.get(role, role) == "tool" and isinstance(result, list | dict) and not contents.are_parts(result):
+        spelled["result"] = result
+
+    key = next((key for key in REASONING_KEYS if fields.get(key) not in (None, "", True, False)), "reasoning_content")
     if key != "reasoning_content":
         spelled["reasoning"] = key
 
@@ -197,6 +220,8 @@ def _continues(before: Message, message: Message, item: Any) -> bool:
     """Some formats list a turn's reasoning, its text and each of its calls apart."""
     if before["role"] != "assistant" or message["role"] != "assistant":
         return False
+    if before.get("weight", 1) != message.get("weight", 1):
+        return False
     is_lone_call = contents.kind_of(item) == "call" or (isinstance(item, dict) and item.get("role") == "tool_call")
     return is_lone_call or _is_only_reasoning(before)
 
@@ -213,17 +238,13 @@ def _joined(first: Message, second: Message) -> Message:
     return joined
 
 
-def text_part(part: object) -> str:
-    return contents.only_text([part], "a part of a message")
-
-
 def _function_of(value: object) -> dict[str, Any]:
     call = lower_keys(value, "a tool call")
     return lower_keys(call.get("function", call), "a tool call")
 
 
 def _arguments_of(function: dict[str, Any]) -> Any:
-    return first_of(function, "arguments parameters input args") or {}
+    return first_of(function, _ARGUMENT_KEYS) or {}
 
 
 def read_call(value: object) -> dict[str, Any]:
@@ -240,6 +261,9 @@ def read_call(value: object) -> dict[str, Any]:
     result = {} if call_id is None else {"id": call_id}
     result["type"] = "function"
     result["function"] = {"name": function["name"], "arguments": arguments}
+    if "function" in lower_keys(value):  # it is in that form already, and a template may read its other keys
+        known = f"name {_ARGUMENT_KEYS}".split()
+        result["function"] |= {key: item for key, item in function.items() if key not in known}
     return result
 
 

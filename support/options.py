@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from support import _released_names
-from support.values import as_object
+from support.values import as_object, with_booleans
 
 if not TYPE_CHECKING:
     __getattr__ = _released_names(__name__)
@@ -310,4 +310,4 @@ def cache_folder(options: DataOptions) -> Path:
 
 
 def template_kwargs(options: TemplateOption) -> dict[str, Any]:
-    return as_object(options.chat_template_kwargs, "--chat_template_kwargs")
+    return with_booleans(as_object(options.chat_template_kwargs, "--chat_template_kwargs"))

@@ -8,10 +8,11 @@ import numpy as np
 from support import BadRow, detection, encoding, formats
 from support.formats import FIELD
 from support.job import Dropped
+from support.messages import REPLY_KEYS
 from support.options import EncodingOptions
 from support.rows import Row
 from support.tokenizer import Tokenizer
-from support.values import as_text, lower_keys
+from support.values import as_text, is_blank, lower_keys
 
 
 class Prompt(NamedTuple):
@@ -24,8 +25,10 @@ def ids_of(value: Any, tok: Tokenizer, options: EncodingOptions, system: str = "
     options = replace(options, train_on_inputs=False)
     row, options = _as_training_row(value, options)
     shape = detection.find_shape(row, options, takes_pairs=False)
-    if system and formats.uses_template(shape, tok, options):
-        row = {"system": system} | row
+    columns = detection.read_keys(row, detection.renames(options))
+    has_system = not all(is_blank(columns.get(key)) for key in formats.SYSTEM.split("|"))
+    if system and not has_system and formats.uses_template(shape, tok, options):
+        row = row | {"system": system}
     try:
         job = encoding.Drafter(shape, tok, options).job_for(Row("", 0, row), is_prompt=True)
     except Dropped as reason:
@@ -50,8 +53,11 @@ def _as_training_row(value: Any, options: EncodingOptions) -> tuple[dict[str, An
     if isinstance(value, str):
         return {"prompt": value, "completion": ""}, plain
 
-    row = {"messages": value} if isinstance(value, list) else lower_keys(value)
+    row: dict[str, Any] = {"messages": value} if isinstance(value, list) else lower_keys(value)
     row.pop("label", None)
+    for key in REPLY_KEYS.split():
+        if isinstance(row.get(key), list) and not any(isinstance(item, dict) for item in row[key]):
+            row[key] = ""  # several right answers
     try:
         shape = detection.find_shape(row, options)
     except BadRow as error:
@@ -65,16 +71,21 @@ def _as_training_row(value: Any, options: EncodingOptions) -> tuple[dict[str, An
     if shape.name == "plain text":
         text = as_text(columns["text"])
     else:
-        text = _filled_in_part_way(formats.with_newlines(options.data_formatter_template), columns)
+        text = _filled_in_part_way(columns, options)
     return {"prompt": _before_the_last_reply(text, options), "completion": ""}, plain
 
 
-def _filled_in_part_way(pattern: str, columns: dict[str, Any]) -> str:
-    """Up to the first key that the row lacks, which is what the model is to write."""
-    for found in FIELD.finditer(pattern):
-        if found[1].lower() not in columns:
-            pattern = pattern[: found.start()].rstrip(" ")  # tokenizers join a space to the word after it
-            break
+def _filled_in_part_way(columns: dict[str, Any], options: EncodingOptions) -> str:
+    """Up to what the model is to write: the first key that the row lacks, or else the last of several."""
+    pattern = formats.with_newlines(options.data_formatter_template)
+    fields = list(FIELD.finditer(pattern))
+    unwritten = [found for found in fields if found[1].lower() not in columns]
+    if len(fields) > 1 and not options.response_template:
+        unwritten.append(fields[-1])
+    if unwritten:
+        pattern = pattern[: unwritten[0].start()]
+        if not options.response_template:
+            pattern = pattern.rstrip(" ")  # tokenizers join a space to the word after it
     return FIELD.sub(lambda found: as_text(columns[found[1].lower()]), pattern)
 
 

@@ -1,4 +1,4 @@
-"""The few things that templates spell differently: a tool's role, the key of reasoning, and a call's arguments.
+"""The few things that templates spell differently: a tool's role and result, reasoning, and a call's arguments.
 
 A message is given to the template as its row spelled it. Only where the template would lose that spelling, as a small
 trial chat shows, does it get another.
@@ -30,6 +30,7 @@ class Spelling:
         self.has_tool_role = has_tool_role
         self.role = cache(self._role)
         self.reasoning_key = cache(self._reasoning_key)
+        self.takes_an_object = cache(self._takes_an_object)
         self.call_form = cache(self._call_form)
 
     def of(self, message: Message) -> Message:
@@ -40,6 +41,8 @@ class Spelling:
         spelled = message.pop(SPELLED, {})
         if message["role"] in ("tool", "developer"):
             message["role"] = self.role(spelled.get("role", message["role"]), spelled.get("is_translated", False))
+        if "result" in spelled and self.takes_an_object(message["role"], isinstance(spelled["result"], list)):
+            message["content"] = spelled["result"]
         if message.get("reasoning_content"):
             key = self.reasoning_key(spelled.get("reasoning", "reasoning_content"))
             message[key] = message.pop("reasoning_content")
@@ -67,14 +70,21 @@ class Spelling:
             roles.insert(0, "tool")
 
         for role in roles:
-            message = {"role": role, "content": _WORD, "tool_call_id": CALL_ID, "name": "f"}
-            chats = [[message]]
-            if spelled != "developer":
-                call = self.of(_call({}))
-                chats = [[call, message], [{"role": "assistant", "content": "a"}, message]]
-            if any(_WORD in self.trial(chat) for chat in chats):
+            if _WORD in self._with_a_message_of(role, _WORD):
                 return role
         return spelled
+
+    def _with_a_message_of(self, role: str, content: Any) -> str:
+        message = {"role": role, "content": content, "tool_call_id": CALL_ID, "name": "f"}
+        if role in ("system", "developer"):
+            return self.trial([message])
+        return self.trial([self.of(_call({})), message]) + self.trial([{"role": "assistant", "content": "a"}, message])
+
+    def _takes_an_object(self, role: str, is_list: bool) -> bool:
+        """As a tool's result. One that only prints it would write Python, and is better given JSON."""
+        result = {"x": _WORD}
+        text = self._with_a_message_of(role, [result] if is_list else result)
+        return _WORD in text and str(result) not in text
 
     def _reasoning_key(self, spelled: str) -> str:
         replies = [{"role": "assistant", "content": "a"}, self.of(_call({}))]  # some write it only before a call

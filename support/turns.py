@@ -27,7 +27,7 @@ _SEAM = 80  # characters on each side of where a prompt and its reply meet
 _OPEN_TAG = re.compile(r"(<[\w:]+>)(\s*)\Z")
 _TWO_BLOCKS = re.compile(r"</?think>\s*<think>")
 _TEMPLATES_OWN_BLOCK = re.compile(r"\A\s*(?:<think>)?\s*</think>\s*(?=<think>)")
-_THINKING_IS_OFF = "the turn has reasoning, but the chat template's prompt has closed the think block already"
+_SECOND_BLOCK = "the turn's reasoning would make a second think block, after the chat template's own"
 
 
 class Exchange(NamedTuple):
@@ -62,15 +62,16 @@ def exchange(template: "Template", context: list[Message], message: Message, var
             return Exchange(prompt, reply, end, switched)
         except BadRow as error:
             errors.append(error)
-    if str(errors[0]) != _THINKING_IS_OFF:
+    if str(errors[0]) != _SECOND_BLOCK:
         raise errors[0]
     if template.names.isdisjoint(THINKING) or len(switches) > 1:
-        raise BadRow(f"{_THINKING_IS_OFF}; remove the reasoning, or {WAY_OUT}")
-    raise BadRow(f"{_THINKING_IS_OFF}; remove the reasoning, or do not switch thinking off for this row")
+        raise BadRow(f"{_SECOND_BLOCK}; remove the reasoning, or {WAY_OUT}")
+    raise BadRow(f"{_SECOND_BLOCK}; remove the reasoning, or do not switch thinking off for this row")
 
 
 def _has_reasoning(message: Message) -> bool:
-    return bool(message.get("reasoning_content")) or "</think>" in message["content"]
+    content = message["content"]
+    return bool(message.get("reasoning_content")) or "</think>" in content or content.lstrip().startswith("<think>")
 
 
 def _switches(template: "Template", message: Message, variables: Variables) -> list[Variables]:
@@ -86,7 +87,7 @@ def _after_a_stub(template: "Template", prompt: str, message: Message, variables
     written = template.stub_turn(message, variables)
     if not written.startswith(head):
         problem = f"the chat template does not write this turn after its generation prompt, which ends {head[-40:]!r}"
-        raise BadRow(_THINKING_IS_OFF if "</think>" in head and _has_reasoning(message) else f"{problem}; {WAY_OUT}")
+        raise BadRow(_SECOND_BLOCK if "</think>" in head and _has_reasoning(message) else f"{problem}; {WAY_OUT}")
     reply, end = template.cut_at_end(written.removeprefix(head), message)
     reply = _TEMPLATES_OWN_BLOCK.sub("", reply)  # an empty one, where the content brings its own
 
@@ -98,7 +99,7 @@ def _after_a_stub(template: "Template", prompt: str, message: Message, variables
         problem = f"the chat template opens each reply with {tag[1]}, and this one does not start with it"
         raise BadRow(f"{problem}; start the content with reasoning in that tag, or {WAY_OUT}")
     elif not tag and opener.strip() and prompt.endswith(opener) and message.get("reasoning_content"):
-        raise BadRow(_THINKING_IS_OFF)
+        raise BadRow(_SECOND_BLOCK)
 
     fault = _fault(prompt, reply, message)
     if fault:
@@ -112,12 +113,12 @@ def _fault(prompt: str, reply: str, message: Message) -> str:
     if _has_reasoning(message):
         seam = prompt[-_SEAM:] + reply[:_SEAM]
         if _TWO_BLOCKS.search(seam) and not _TWO_BLOCKS.search(content[:_SEAM]):
-            return _THINKING_IS_OFF
+            return _SECOND_BLOCK
 
-    if not holds(reply, content):
-        tag = _OPEN_TAG.search(prompt[-_SEAM:])
-        if not tag or not holds(tag[0] + reply, content):
-            return f"the chat template would lose part of the reply {content!r:.60}; {WAY_OUT}"
+    # The prompt may have written the tags that the content starts with.
+    starts_with_a_tag = content.lstrip().startswith("<")
+    if not holds(reply, content) and not (starts_with_a_tag and holds(prompt[-_SEAM:] + reply, content)):
+        return f"the chat template would lose part of the reply {content!r:.60}; {WAY_OUT}"
     if not holds(reply, message.get("reasoning_content") or ""):
         return f"the chat template would lose reasoning_content; {WAY_OUT}"
     if not all(holds(reply, str(call["function"]["name"])) for call in message.get("tool_calls", ())):

@@ -72,8 +72,21 @@ def as_object(value: object, what: str) -> dict[str, Any]:
     return value
 
 
+def with_booleans(values: dict[str, Any]) -> dict[str, Any]:
+    """In a table every cell is text, and a template would take the text "false" for true."""
+    words = {"true": True, "false": False}
+    return {
+        name: words.get(value.lower(), value) if isinstance(value, str) else value for name, value in values.items()
+    }
+
+
 def parse_json(text: str, what: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):  # pandas writes a list in a CSV cell as Python
+    for parse in (json.loads, ast.literal_eval, _from_numpy):  # pandas writes a list in a CSV cell as Python
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
     raise BadRow(f"{what} should be valid JSON, not {text!r:.60}")
+
+
+def _from_numpy(text: str) -> Any:
+    """An array of objects has a line for each, and no commas between them."""
+    return ast.literal_eval(text.replace("}\n {", "}, {"))

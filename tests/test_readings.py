@@ -10,6 +10,7 @@ from test_tokenizer import load, write_tokenizer
 from support import BadRow, detection, json_files, prompt_rows
 from support.options import Options
 
+ALPACA = {"instruction": "a", "output": "b"}
 SCHEMA = {"type": "object", "properties": {}}
 FUNCTION = {"name": "tide", "description": "d", "parameters": SCHEMA}
 CALL = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": {"port": "Ayr"}}}
@@ -117,6 +118,14 @@ def test_each_tools_spelling_of_one_chat(chatml, name):
         ({"query": "s", "response": "t", "history": '[["q", "r"]]'}, TWO),
         ({"prompt": TWO[:1], "completion": [{"type": "text", "text": "r"}]}, TWO[:2]),
         ({"prompt": [{"text": "a"}], "completion": [{"type": "text", "text": "b"}]}, {"prompt": "a", "response": "b"}),
+        ({"conversation": [["human", "q"], ["ai", "r"]]}, TWO[:2]),
+        ({"messages": [{"type": "human", "content": "q"}, {"type": "ai", "content": "r"}]}, TWO[:2]),
+        ({"instruction": "q", "output": "r", "history": [["", ""]]}, TWO[:2]),
+        ({"messages": repr(TWO).replace("}, {", "}\n {")}, TWO),
+        (
+            {"prompt": "q", "chosen": repr(TWO[:2]), "rejected": repr([user("q"), bot("x")])},
+            {"prompt": TWO[:1], "chosen": [bot("r")], "rejected": [bot("x")]},
+        ),
         ({"query": "a", "completion": "b"}, {"question": "a", "answer": "b"}),
         ({"prompt": "a", "answer": "b"}, {"question": "a", "answer": "b"}),
         ({"instruction": "a", "input": "c", "answer": "b"}, {"instruction": "a", "input": "c", "output": "b"}),
@@ -175,6 +184,12 @@ def test_a_tokenized_rows_masks(base, more, weights):  # noqa: F811
         (TWO, [user("q"), bot([{"type": "scratch", "text": "x"}])], "type 'scratch'"),
         (TWO, [user("q"), bot([{"type": "text", "text": "x", "weight": 0}])], "weight of its own"),
         (TWO, [user("q"), bot("r", train_detail=[{"train": False}])], "train_detail"),
+        (TWO, [user("q"), bot({"reasoning": "hm", "answer": "4"})], "write it as a string"),
+        (TWO, [{"instruction": "i", "input": "a", "output": "b"}], "needs a role"),
+        (ALPACA, ALPACA | {"output": [{"text": "Paris", "label": "place"}]}, "write it as a string"),
+        (ALPACA, ALPACA | {"output": {"question": "Why?", "answer": "4"}}, "write it as a string"),
+        (ALPACA, ALPACA | {"history": "He is 40."}, "--columns history= ignores"),
+        (ALPACA, ALPACA | {"instructions": [1]}, "--columns instructions= ignores"),
         (TWO, [user("q"), bot("r", loss="maybe")], "loss should be"),
         (TWO, {"messages": TWO, "loss_mask": [0, 1, 0, 0]}, "--columns loss_mask="),
         ({"input": "a", "output": "b"}, {"instruction": "i", "input": "a", "output": "b"}, "'instruction'"),
@@ -186,6 +201,25 @@ def test_a_tokenized_rows_masks(base, more, weights):  # noqa: F811
 def test_what_would_change_the_training_is_never_passed_over(instruct, good, bad, message):  # noqa: F811
     _, error = encode(instruct, [good, bad])
     assert isinstance(error, BadRow) and message in str(error)
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        ({"system": "a", "messages": [{"role": "system", "content": "b"}, *TWO]}, "the row's 'system'"),
+        ([user("q"), bot("r") | {"text": "other"}], "message key 'text'"),
+        ([user("q"), bot("r", thinking=True)], "message key 'thinking'"),
+        ({"messages": TWO, "chat_template_kwargs": {"enable_thinkin": False}}, "no variable enable_thinkin"),
+    ],
+)
+def test_what_is_not_read_is_named(instruct, row, note):  # noqa: F811
+    [result] = encode(instruct, [row])
+    assert "«r<e>»" in marked(instruct, result)[0] and note in str(result.notes)
+
+
+def test_the_parts_of_a_turn_keep_their_own_flags(chatml):
+    [text] = read(chatml, [user("q"), bot("t", loss=False), {"role": "tool_call", "content": WRITTEN_CALL}])
+    assert "\nt<|im_end|>" in text and "«<tool_call>" in text
 
 
 @pytest.mark.parametrize("first", [{"instruction": None}, {}])
@@ -258,6 +292,11 @@ def test_plain_prompts(instruct, base):  # noqa: F811
     assert text("a</s>", system="s") == text({"text": "a</s>"}) == "a</s>"
     assert text("a", system="s", prompt_style="chat") == "s:s<e>u:a<e>a:"
     assert text({"text": "a"}, prompt_style="chat") == "u:a<e>a:"
+    assert text({"prompt": "a", "system_prompt": "t"}, system="s", prompt_style="chat") == "s:t<e>u:a<e>a:"
+    assert text({"question": "a", "answer": ["b", "c"]}) == "a"
+    pattern = {"data_formatter_template": "Q: {{q}} A: {{a}}"}
+    assert text({"q": "x"}, **pattern) == text({"q": "x", "a": "y"}, **pattern) == "Q: x A:"
+    assert text({"q": "x"}, **pattern, response_template="A: ") == "Q: x A: "
     assert (text(""), text("", base)) == ("</s>", "<s>")
     with pytest.raises(BadRow, match="no known row shape has the keys title"):
         text({"title": "a"})

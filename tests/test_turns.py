@@ -140,12 +140,15 @@ def check_refusal(oracle, row, error):
         context = [[one["content"].rpartition("</think>")[2], one.get("tool_calls")] for one in messages[:index]]
         if numbers_in(context) - numbers_in(prompt) or numbers_in(message) - numbers_in(whole):
             return
+        beside_calls = [one["content"] for one in messages[:index] if "tool_calls" in one]
+        if "role 'assistant'" in str(error) and numbers_in(beside_calls) - numbers_in(prompt):
+            return
         if row["tools"] and "look" not in prompt:
             return
         is_inline = message["content"].startswith("<think>")
         if "opens each reply" in str(error) and prompt.rstrip().endswith("<think>") and not is_inline:
             return
-        if "closed the think block" in str(error) and is_inline and "think>" in prompt[-12:]:
+        if "second think block" in str(error) and is_inline and "think>" in prompt[-12:]:
             return
     pytest.fail(f"refused for no reason: {error}: {row}")
 
@@ -255,6 +258,33 @@ def test_a_role_is_as_spelled_where_the_template_takes_that(tmp_path, known, spe
     assert f"<|turn|>{written}\n3 m" in text_of(pair(tmp_path, source)[0], calling(OBJECT, spelled))
 
 
+@pytest.mark.parametrize("written", ["m.content | tojson", "m.content", "m.content + ''"])
+def test_a_result_that_is_an_object_is_written_as_json_once(tmp_path, written):
+    messages = calling({})
+    messages[2]["content"] = OBJECT
+    tok, _ = pair(tmp_path, template(other="{{ " + written + " }}<|end|>"))
+    assert 'tool\n{"a": "é"}<|end|>' in text_of(tok, messages)
+
+
+def test_results_inside_a_reply_are_not_trained(tmp_path):
+    results = "{% if m.tool_calls %}<|over|>{{ m.tool_responses or '' }}{% else %}<|end|>{% endif %}"
+    tok, _ = pair(tmp_path, template("{{ m.content }}" + CALLS + results))
+    question, call, *_ = calling({})
+    assert targets(tok, [question, call | {"tool_responses": "3 m"}])[0].endswith("</tool_call><|over|>")
+
+
+@pytest.mark.parametrize(("when", "expected"), [("true", "r<|end|></s>"), ("loop.last", "r<|end|>")])
+def test_an_eos_after_every_reply_is_its_end(tmp_path, when, expected):
+    tok, _ = pair(tmp_path, template(PLAIN + "{{ eos_token if " + when + " }}"))
+    assert targets(tok, [user("q"), bot("r")]) == [expected]
+
+
+def test_tools_among_the_templates_variables_are_not_lost(tmp_path):
+    source = template().replace("tools | tojson", "''")
+    tok, _ = pair(tmp_path, source, chat_template_kwargs=json.dumps({"tools": TOOLS}))
+    assert "the list of tools" in str(encode(tok, [[user("q"), bot("r")]])[0])
+
+
 @pytest.mark.parametrize("read", ["thinking", "reasoning", "reasoning_content"])
 @pytest.mark.parametrize("spelled", ["thinking", "reasoning", "reasoning_content"])
 def test_reasoning_reaches_the_template_under_its_own_key(tmp_path, read, spelled):
@@ -271,14 +301,16 @@ SWITCH = "<think>{{ '' if thinking else '</think>' }}"
     ("reply", "opener", "content", "expected"),
     [
         (STRIPS, "<think>\n</think>", "<b>r", "<think>\n</think>«<b>r<|end|>»"),
-        (STRIPS, "<think>\n</think>", INLINE, "has closed the think block"),
-        ("<think></think>" + STRIPS, "<think></think>", INLINE, "has closed the think block"),
-        ("<think></think>" + PLAIN, "<think></think>", INLINE, "has closed the think block"),
+        (STRIPS, "<think>\n</think>", INLINE, "a second think block"),
+        ("<think></think>" + STRIPS, "<think></think>", INLINE, "a second think block"),
+        ("<think></think>" + PLAIN, "<think></think>", INLINE, "a second think block"),
         ("<think></think>" + STRIPS, SWITCH, INLINE, "<think>«\nhm</think>r<|end|>»"),
         ("</think>" + STRIPS, "<think>", "r", "<think>«</think>r<|end|>»"),
         ("</think>" + STRIPS, "<think>", INLINE, "<think>«\nhm</think>r<|end|>»"),
         (STRIPS, "<think>", "hm</think>r", "<think>«hm</think>r<|end|>»"),
         (STRIPS, "<think>", "<b>r", "opens each reply with <think>"),
+        ("<think></think>" + PLAIN, "", "<think>cut", "«<think>cut<|end|>»"),
+        ("<think></think>" + STRIPS, "<think></think>", "<think></think>r", "<think></think>«r<|end|>»"),
         (PLAIN, "Sure", "Surely", "Sure«Surely<|end|>»"),
     ],
 )  # fmt: skip
@@ -312,6 +344,7 @@ def test_documents_are_written_or_refused(tmp_path):
     tok, _ = pair(tmp_path / "a", template(top="{% for d in documents or [] %}{{ d.text }}{% endfor %}"))
     [result] = encode(tok, [row])
     assert marked(tok, result)[0].startswith("At <|end|> nine.") and result.notes == ("markers kept as text",)
+    assert "would lose its documents" in str(encode(tok, [row | {"documents": [{"body": "At nine."}]}])[0])
     tok, _ = pair(tmp_path / "b", template())
     assert "would lose its documents" in str(encode(tok, [row])[0])
     assert targets(tok, row, columns=("documents=",)) == ["r<|end|>"]
