@@ -30,7 +30,7 @@ from huggingface_hub import snapshot_download
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from support import cache, hub, read_json, sources, tokenizer, write_json
+from support import arrays, cache, hub, read_json, sources, tokenizer, write_json
 from support.command_line import parse
 from support.options import Options
 
@@ -212,7 +212,9 @@ def warm(model: Path, arguments: argparse.Namespace) -> None:
         large = small.rename(small.with_name(cache.key(files, shape, tok, options)))
         about = read_json(large / "about.json") | {"read": len(examples)}
         examples.tofile(large / "examples")
-        write_json(large / "about.json", about | {"sizes": about["sizes"] | {"examples": examples.nbytes}})
+        about["sizes"]["examples"] = examples.nbytes
+        about["checksums"]["examples"] = arrays.checksum(large / "examples")
+        write_json(large / "about.json", about)
         seconds = ", ".join(f"{alone(data_work, model, path):.2f}" for _ in range(3))
     print(f"{len(examples):,} examples, three warm starts: {seconds} s")
 

@@ -3,6 +3,7 @@
 import difflib
 import gc
 import inspect
+import io
 import math
 import os
 import re
@@ -342,6 +343,8 @@ def options_under(heading: str) -> list[Field]:
 def before_torch(about: str | None, list_options: bool = True) -> None:
     """What a script does before it imports torch. If --help is on the command line, it prints that and exits."""
     gc.set_threshold(100_000)  # frequent collections slow the imports by a fifth, and would interrupt steps
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a cluster's locale may lack the characters of an example
+        sys.stdout.reconfigure(errors="backslashreplace")
     if "--help" not in sys.argv and "-h" not in sys.argv:
         return
 

@@ -152,3 +152,8 @@ def test_the_checkout_hides_no_installed_library():
     importable += [path.parent.name for path in tiny.ROOT.glob("*/__init__.py")]
     owners = metadata.packages_distributions()
     assert "support" in importable and not [name for name in importable if set(owners.get(name, [])) - {"plaintune"}]
+
+
+def test_a_locale_that_lacks_a_character_stops_nothing(tmp_path, llama):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "café"}])
+    assert "af\\xe9" in call(sys.executable, "data.py", "--model", llama, "--data", data, PYTHONIOENCODING="ascii")
