@@ -31,7 +31,9 @@ class Sequence(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker sends millions of these, and bytes are pickled several times faster than small arrays."""
-        return _from_bytes, (self.ids.astype(np.uint32).tobytes(), self.weights.astype(np.float32).tobytes(), self.side)
+        ids = self.ids.astype(np.uint32).tobytes()
+        weights = self.weights.astype(np.float32).tobytes()
+        return _from_bytes, (ids, weights, self.side)
 
 
 def _from_bytes(ids: bytes, weights: bytes, side: int) -> Sequence:

@@ -343,7 +343,8 @@ def tokenized(job: Job) -> list[Draft]:
         if not 0 <= token < job.tok.size:
             raise BadRow(f"id {token} is outside the vocabulary of {job.tok.size:,}; is it from another tokenizer?")
     edges = [*_document_starts(job), len(ids)]
-    return [Draft([Part(ids[start:stop], weights[start:stop])], bos=False) for start, stop in pairwise(edges)]
+    documents = [Part(ids[start:stop], weights[start:stop]) for start, stop in pairwise(edges)]
+    return [Draft([document], bos=False) for document in documents]
 
 
 def _whole_numbers(job: Job, key: str) -> list[int]:

@@ -51,7 +51,7 @@ def _as_training_row(value: Any, options: EncodingOptions) -> tuple[dict[str, An
     """With an empty reply where it has none, and with the options under which it is then to be read."""
     plain = replace(options, columns=(), dataset_text_field="text", data_formatter_template="", response_template="")
     if isinstance(value, str):
-        return {"prompt": value, "completion": ""}, plain
+        return _row_of(value), plain
 
     row: dict[str, Any] = {"messages": value} if isinstance(value, list) else lower_keys(value)
     row.pop("label", None)
@@ -72,7 +72,12 @@ def _as_training_row(value: Any, options: EncodingOptions) -> tuple[dict[str, An
         text = as_text(columns["text"])
     else:
         text = _filled_in_part_way(columns, options)
-    return {"prompt": _before_the_last_reply(text, options), "completion": ""}, plain
+    return _row_of(_before_the_last_reply(text, options)), plain
+
+
+def _row_of(text: str) -> dict[str, Any]:
+    """As a part, it stays text even if it spells a list of messages."""
+    return {"prompt": [{"type": "text", "text": text}], "completion": ""}
 
 
 def _filled_in_part_way(columns: dict[str, Any], options: EncodingOptions) -> str:

@@ -78,7 +78,11 @@ class Spelling:
         message = {"role": role, "content": content, "tool_call_id": CALL_ID, "name": "f"}
         if role in ("system", "developer"):
             return self.trial([message])
-        return self.trial([self.of(_call({})), message]) + self.trial([{"role": "assistant", "content": "a"}, message])
+        return "".join(self.trial([reply, message]) for reply in self._replies())
+
+    def _replies(self) -> list[Message]:
+        """Some templates write a tool's result, or reasoning, only beside a call."""
+        return [{"role": "assistant", "content": "a"}, self.of(_call({}))]
 
     def _takes_an_object(self, role: str, is_list: bool) -> bool:
         """As a tool's result. One that only prints it would write Python, and is better given JSON."""
@@ -87,9 +91,8 @@ class Spelling:
         return _WORD in text and str(result) not in text
 
     def _reasoning_key(self, spelled: str) -> str:
-        replies = [{"role": "assistant", "content": "a"}, self.of(_call({}))]  # some write it only before a call
         for key in (spelled, *REASONING_KEYS):
-            if any(_WORD in self.trial([reply | {key: _WORD}]) for reply in replies):
+            if any(_WORD in self.trial([reply | {key: _WORD}]) for reply in self._replies()):
                 return key
         return spelled
 

@@ -89,6 +89,8 @@ import model
 assert plaintune.fit is plaintune.train.fit
 rows = [{"prompt": "red", "completion": " green"}]
 assert plaintune.fit(model=sys.argv[1], data=rows, lora_rank=2, device="cpu").metrics[0]["step"] == 1
+many = {"data": rows * 2000, "dataset_num_proc": 2, "max_steps": 1}  # enough for workers, which import the package too
+assert plaintune.fit(model=sys.argv[1], device="cpu", **many).metrics[0]["step"] == 1
 try:
     plaintune.fit(model=sys.argv[1], data="absent.jsonl")
 except plaintune.UserError as error:

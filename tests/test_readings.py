@@ -297,6 +297,7 @@ def test_plain_prompts(instruct, base):  # noqa: F811
     pattern = {"data_formatter_template": "Q: {{q}} A: {{a}}"}
     assert text({"q": "x"}, **pattern) == text({"q": "x", "a": "y"}, **pattern) == "Q: x A:"
     assert text({"q": "x"}, **pattern, response_template="A: ") == "Q: x A: "
+    assert text(json.dumps(TWO)) == json.dumps(TWO)
     assert (text(""), text("", base)) == ("</s>", "<s>")
     with pytest.raises(BadRow, match="no known row shape has the keys title"):
         text({"title": "a"})
