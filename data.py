@@ -27,7 +27,7 @@ from torch import Tensor
 
 import masks
 from losses import OBJECTIVES
-from support import UserError, corpus, data_report, hub, log, output_folder, ranks, tokenizer
+from support import UserError, corpus, data_report, hub, log, objective_options, output_folder, ranks, tokenizer
 from support.corpus import Source
 from support.encoding import Sequence
 from support.options import EncodingOptions, LayoutOptions, Options, PlanOptions
@@ -44,6 +44,7 @@ class Example:
     sequences: list[Sequence]
     reference: np.ndarray | None  # (2,) the starting policy's log-probability of each reply, where that was computed
     row: Callable[[], dict[str, Any]] = lambda: {}  # reads the row that it came from, with all its columns
+    advantages: np.ndarray | None = None  # of each sequence, where the model has sampled them
 
 
 # A rank with nothing to do runs this, since under FSDP all ranks must run the same passes. It has no weight.
@@ -51,6 +52,7 @@ FILLER = Example(
     number=-1,
     sequences=[Sequence(np.zeros(2, np.uint32), np.zeros(2, np.float32))],
     reference=np.zeros(2, np.float32),
+    advantages=np.zeros(1, np.float32),
 )
 
 
@@ -61,6 +63,9 @@ class Totals:
     examples: int
     weight: float  # the sum of the targets' absolute weights; in pairs, of the chosen replies' only
     tokens: int
+    rejected: int = 0  # examples that have a reply which is rejected, or labelled false
+    baseline: float = 0.0  # KTO's
+    figures: dict[str, float] = field(default_factory=dict)  # known before the step, and logged with it
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,8 @@ class Batch:
     examples: list[Example] = field(default_factory=list)
     example_of: Tensor | None = None  # (N,) each target's example, counted within the batch
     sequence_of: Tensor | None = None  # (N,) and its sequence
+    advantages: Tensor | None = None  # (N,) that of each target's sequence, where the model has sampled them
+    target_reference: Tensor | None = None  # (N,) the starting policy's log-probability, for GRPO's KL term
 
 
 class Step(NamedTuple):
@@ -136,6 +143,7 @@ class Dataset:
         self.size = options.max_seq_length or 0
         self.apart = not options.cross_document_attention
         self.reference: np.ndarray | None = None  # (examples, 2), after the reference pass
+        self.mismatched_reference = np.zeros(0)  # for each step, after the reference pass of kto.py
         self.edges: dict[int, np.ndarray] = {}  # for each source of plain text, where its documents start
         self.firsts = [0]  # the number of each source's first example, and then the count of all
 
@@ -166,6 +174,10 @@ class Dataset:
                 digest.update(repr((self.size, self.apart)).encode())
         return digest.hexdigest()
 
+    @property
+    def has_replies(self) -> bool:
+        return not any(source.shape.kind == "prompts" for source in self.sources)
+
     def __len__(self) -> int:
         return len(self.tokens)
 
@@ -187,7 +199,7 @@ class Dataset:
         index, source, nth = self.find(number)
         if source.shape.kind != "text":
             sequences = source.prepared.example(source.kept[nth])
-            return [sequence for sequence in sequences if len(sequence.ids) > 1]
+            return [one for one in sequences if len(one.ids) > 1 or source.shape.kind == "prompts"]
 
         def document(index: int) -> np.ndarray:
             return source.document(source.kept[index])
@@ -210,12 +222,15 @@ class Dataset:
     def totals(self, examples: Iterable[Example]) -> Totals:
         numbers = []
         weight = 0.0
+        rejected = 0
         for example in examples:
             numbers.append(example.number)
             chosen = [one.weights for one in example.sequences if one.side == 0]
             weight += sum(float(np.abs(weights).sum()) for weights in chosen)
+            if len(chosen) < len(example.sequences):
+                rejected += 1
         tokens = int(self.tokens[numbers].sum())
-        return Totals(len(numbers), weight, tokens)
+        return Totals(len(numbers), weight, tokens, rejected)
 
     def groups(self) -> list[np.ndarray]:
         """All the examples, as steps of a pass that trains nothing."""
@@ -230,6 +245,8 @@ class Dataset:
         """About the most tokens that one example puts in a row."""
         if not len(self):
             return 0
+        if not self.has_replies:
+            return int(self.tokens.max())
         # Sharing shortens some examples more than others, so the longest few are all laid out.
         # A sort finds them much faster than argpartition does, where many lengths are equal.
         few = 16
@@ -464,6 +481,8 @@ def collate(examples: list[Example], options: LayoutOptions, pad_id: int, device
     numbers = [example.number for example in examples]
     references = [example.reference for example in examples if example.reference is not None]
     has_reference = len(references) == len(examples)
+    advantages = [example.advantages for example in examples if example.advantages is not None]
+    has_advantages = len(advantages) == len(examples)
     back_end = masks.BACK_ENDS.get(options.attention, masks.portable)
     return Batch(
         tokens=to_device(forest.tokens),
@@ -480,7 +499,14 @@ def collate(examples: list[Example], options: LayoutOptions, pad_id: int, device
         examples=examples,
         example_of=to_device(example_of),
         sequence_of=to_device(sequence_of),
+        advantages=to_device(np.concatenate(advantages)[sequence_of]) if has_advantages else None,
     )
+
+
+def my_batches(examples: list[Example], options: LayoutOptions, pad_id: int, device: torch.device) -> list[Batch]:
+    """This rank's micro-batches of a step. Every rank deals the whole step alike, so none has to tell another."""
+    groups = deal(examples or [FILLER], ranks.size(), options)
+    return [collate(group, options, pad_id, device) for group in groups[ranks.rank() :: ranks.size()]]
 
 
 def feed(
@@ -493,14 +519,10 @@ def feed(
     """This rank's micro-batches for each step's examples. A thread builds the next step while this one runs."""
 
     def build(numbers: Iterable[int]) -> Step:
-        # Every rank deals the whole step in the same way, so none has to tell another.
         examples = dataset.take(numbers)
-        groups = deal(examples, ranks.size(), options)
-        mine = groups[ranks.rank() :: ranks.size()]
-
         # A new thread starts on GPU 0. Any other kind of device is left alone by -1.
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            batches = [collate(group, options, pad_id, device) for group in mine]
+            batches = my_batches(examples, options, pad_id, device)
         return Step(batches, dataset.totals(examples))
 
     with ThreadPoolExecutor(1) as thread:
@@ -526,6 +548,13 @@ class Work(NamedTuple):
     keys_seen: int
 
 
+def with_stand_in_reply(prompt: Example, length: int) -> Example:
+    """For estimates and trials, before the model has written any."""
+    [(ids, weights, _)] = prompt.sequences
+    whole = Sequence(np.pad(ids, (0, length)), np.pad(weights, (0, length), constant_values=1))
+    return replace(prompt, sequences=[whole], advantages=FILLER.advantages)
+
+
 def first_work(dataset: Dataset, plan: Plan, options: LayoutOptions) -> Work:
     """Of the start of the first few steps, which stands for the whole run in estimates."""
     shared = replace(options, attention="portable")
@@ -533,6 +562,8 @@ def first_work(dataset: Dataset, plan: Plan, options: LayoutOptions) -> Work:
     total = np.zeros(len(Work._fields), np.int64)
     for step in range(min(plan.steps, 4)):
         examples = dataset.take(plan.numbers(step)[:256])
+        if not dataset.has_replies:
+            examples = [with_stand_in_reply(example, 1) for example in examples]
         batch = collate(examples, shared, 0, torch.device("cpu"))
         total += Work(
             examples=len(examples),
@@ -561,11 +592,12 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
         raise UserError(f"--objective takes one of {', '.join(OBJECTIVES)}, not '{options.objective}'.")
 
     tok = tokenizer.load(origin.tokenizer, origin.config, options)
-    takes_pairs = OBJECTIVES[options.objective].takes_pairs if options.objective else None
-    selection = corpus.choose_sources(options, tok, options.objective, takes_pairs)
+    takes = OBJECTIVES[options.objective].takes if options.objective else None
+    trains = options.max_steps != 0
+    selection = corpus.choose_sources(options, tok, options.objective, takes, bool(options.reward), trains)
     training, evaluation = selection
-    first_source = (training + evaluation)[0]
-    options = _with_defaults(options, has_pairs=first_source.shape.kind == "pairs")
+    has_pairs = any(source.shape.kind == "pairs" for source in training + evaluation)
+    options = _with_defaults(options, has_pairs)
 
     dataset = Dataset(training, options)
     if len(set(ranks.gather(dataset.fingerprint))) > 1:
@@ -578,7 +610,8 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
         work = first_work(dataset, plan, options)
         saved = 1 - work.tokens / work.unshared_tokens
         log.say(f"Plan: {len(plan.pool):,} examples an epoch, {plan.steps:,} steps")
-        log.say(f"Prefix sharing saves {saved:.0%} of the first steps' tokens")
+        if dataset.has_replies:
+            log.say(f"Prefix sharing saves {saved:.0%} of the first steps' tokens")
     if options.dump:
         path = Path(options.dump).expanduser()
         output_folder.refuse_as_dump(path, options)
@@ -592,10 +625,15 @@ def _with_defaults(options: Options, has_pairs: bool) -> Options:
     rate = options.learning_rate
     if rate is None:
         rate = objective.lora_learning_rate if options.lora_rank else objective.learning_rate
-    return replace(options, objective=name, learning_rate=rate, batch_size=_examples_per_step(options))
+
+    replies = options.num_generations if objective.takes == "prompts" else 1
+    batch_size = _examples_per_step(options, replies)
+    options = replace(options, objective=name, learning_rate=rate, batch_size=batch_size)
+    objective_options.check(options, objective.takes, objective.needs_reward)
+    return options
 
 
-def _examples_per_step(options: PlanOptions) -> int | None:
+def _examples_per_step(options: PlanOptions, replies_to_a_prompt: int) -> int | None:
     """Over all ranks. None where --batch_tokens sizes the steps instead."""
     if options.batch_tokens:
         return None
@@ -604,7 +642,11 @@ def _examples_per_step(options: PlanOptions) -> int | None:
     if options.per_device_train_batch_size or options.gradient_accumulation_steps:
         per_device = options.per_device_train_batch_size or 8  # Trainer's default
         accumulation = options.gradient_accumulation_steps or 1
-        return per_device * accumulation * ranks.size()
+        replies = per_device * accumulation * ranks.size()
+        if replies % replies_to_a_prompt:
+            problem = f"A step would have {replies} replies, which is no multiple of --num_generations"
+            raise UserError(f"{problem} ({replies_to_a_prompt}). Change either, or count prompts with --batch_size.")
+        return replies // replies_to_a_prompt
     return 32
 
 

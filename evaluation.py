@@ -1,8 +1,9 @@
-"""Passes that train nothing: the held-out loss, samples, and the reference pass of the preference objectives."""
+"""Passes that train nothing: the held-out loss and reward, samples, and the reference pass."""
 
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,18 @@ from torch import Tensor
 
 import data
 import generate
+import kto
 import losses
 import model_utils
-from support import log, model_files, ranks, reference_file
+import questions
+import sampler
+from support import log, model_files, ranks, reference_file, rewards
+from support.options import SamplingOptions
 
 if TYPE_CHECKING:
     from train import Run
+
+_SCORED = 1024  # rows that each rank replies to at a time
 
 
 def without_gradients(
@@ -42,49 +49,61 @@ def without_gradients(
 
 
 def evaluate(run: "Run") -> dict[str, float]:
-    """One line of metrics.jsonl: the objective's figures over all the held-out sources, and each one's own loss."""
-    means = [_mean_figures(run, dataset) for dataset in run.held_out]
+    """For a line of metrics.jsonl: the objective's figures over all the held-out sources, and each one's own loss."""
+    means = [_mean_figures(run, dataset) for dataset in _with_replies(run)]
     return _line_of(run, means)
 
 
-def figure_names(run: "Run") -> list[str]:
-    """The keys that `evaluate` will return. An objective may log anything, so it is tried on one example."""
-    dataset = run.held_out[0]
-    [example] = dataset.take([0])
-    example = replace(example, reference=data.FILLER.reference)  # the real one comes later
-    batch = data.collate([example], run.options, run.pad_id, run.device)
-    with model_utils.evaluating(run.model, run.device):
-        figures = run.forward(batch, losses.objective, dataset.all_totals, run.options)
+def _with_replies(run: "Run") -> list[data.Dataset]:
+    """Prompts alone have no loss."""
+    return [dataset for dataset in run.held_out if dataset.has_replies]
 
-    zeros = dict.fromkeys(figures, 0.0)
-    return list(_line_of(run, [zeros] * len(run.held_out)))
+
+def figure_names(run: "Run") -> list[str]:
+    """The keys that an evaluation will have. An objective may log anything, so it is tried on one example."""
+    means = []
+    for dataset in _with_replies(run):
+        [example] = dataset.take([0])
+        example = replace(example, reference=data.FILLER.reference)  # the real one comes later
+        batch = data.collate([example], run.options, run.pad_id, run.device)
+        with model_utils.evaluating(run.model, run.device):
+            figures = run.forward(batch, losses.objective, dataset.all_totals, run.options)
+        means.append(dict.fromkeys(figures, 0.0))
+    names = list(_line_of(run, means))
+    if run.rewards:
+        names += _reward_line(run, [[] for _ in run.held_out], {})
+    return names
 
 
 def _line_of(run: "Run", means: list[dict[str, float]]) -> dict[str, float]:
     # A source counts by what its mean was taken over.
-    if run.objective.takes_pairs:
-        sizes = [float(len(dataset)) for dataset in run.held_out]
+    datasets = _with_replies(run)
+    if run.objective.takes == "sft":
+        sizes = [dataset.all_totals.weight for dataset in datasets]
     else:
-        sizes = [dataset.all_totals.weight for dataset in run.held_out]
+        sizes = [float(len(dataset)) for dataset in datasets]
     line = {}
-    for name in means[0]:
-        values = [mean[name] for mean in means]
-        line[f"eval_{name}"] = float(np.average(values, weights=sizes))
+    for name in dict.fromkeys(name for mean in means for name in mean):
+        values, weights = zip(*[(mean[name], size) for mean, size in zip(means, sizes) if name in mean])
+        line[f"eval_{name}"] = float(np.average(values, weights=weights))
 
-    if run.objective.loss is losses.sft:
+    if means and run.objective.loss is losses.sft:
         line["perplexity"] = math.exp(min(line["eval_loss"], 700))  # beyond that a float overflows
     if len(means) > 1:
-        for name, mean in zip(_short_names(run.held_out), means):
+        for name, mean in zip(_short_names(datasets), means):
             line[f"eval_{name}_loss"] = mean["loss"]
     return line
 
 
 def _mean_figures(run: "Run", dataset: data.Dataset) -> dict[str, float]:
     # With the whole source's totals as the divisor, the micro-batches' figures add up to its means.
-    read = losses.objective, dataset.all_totals, run.options
+    totals = dataset.all_totals
+    if run.objective.takes == "labelled":
+        totals = kto.with_baseline(totals, run, dataset, np.arange(len(dataset)), dataset.mismatched_reference[0])
+    read = losses.objective, totals, run.options
     results = without_gradients(run, "Evaluating", dataset, dataset.groups(), *read)
     mine = losses.sum_over_batches(list(results.values()))
-    return ranks.sum_over_ranks(mine, run.device)
+    return ranks.sum_over_ranks(mine, run.device) | totals.figures
 
 
 def _short_names(datasets: list[data.Dataset]) -> list[str]:
@@ -94,10 +113,41 @@ def _short_names(datasets: list[data.Dataset]) -> list[str]:
     return short if len(set(short)) == len(short) else names
 
 
+def score(run: "Run", journal: log.Log, step: int) -> dict[str, float]:
+    """For a line of metrics.jsonl: --reward's scores of greedy replies to the held-out rows. It writes the replies."""
+    if not run.rewards:
+        return {}
+    greedy = SamplingOptions()
+    by_source = []
+    metrics: rewards.Metrics = {}
+    with log.bar("Scoring", sum(map(len, run.held_out)), leave=False) as bar:
+        for dataset in run.held_out:
+            answers: list[rewards.Answer] = []
+            for numbers in np.array_split(np.arange(len(dataset)), math.ceil(len(dataset) / _SCORED / ranks.size())):
+                asked = [questions.Asked(number, [0], run.options.max_completion_length) for number in numbers]
+                groups = questions.answer(run, dataset, asked, greedy, step, metrics)
+                answers += [answer for [answer] in groups]
+                bar.update(len(numbers))
+            for answer in answers:
+                journal.append("replies.jsonl", {"step": step} | answer.line())
+            by_source.append(answers)
+    return _reward_line(run, by_source, metrics)
+
+
+def _reward_line(run: "Run", by_source: list[list[rewards.Answer]], metrics: rewards.Metrics) -> dict[str, float]:
+    answers = [answer for answers in by_source for answer in answers]
+    figures = rewards.figures(answers, run.rewards, metrics)
+    if len(by_source) > 1:
+        for name, answers in zip(_short_names(run.held_out), by_source):
+            figures[f"{name}_reward"] = rewards.mean(answer.score for answer in answers)
+    return {f"eval_{name}": value for name, value in figures.items()}
+
+
 def sample(run: "Run", journal: log.Log, step: int) -> None:
     tok = run.blueprint.tokenizer
     stops = model_files.stop_ids(run.blueprint.origin, tok)
-    for result in generate.sample(run.model, run.prompts, stops, tok, run.options):
+    replies_to = partial(sampler.replies_from, run, options=run.options)
+    for result in generate.shared_out(replies_to, run.prompts, stops, tok, run.options, step):
         journal.append("samples.jsonl", {"step": step} | result)
         ending = "" if result["stopped"] else " ..."
         journal.say(f"step {step}, sample: {result['prompt']!r} -> {result['sample']!r}{ending}")
@@ -115,19 +165,23 @@ def attach_reference(
         log.warn("With no steps the model is its own reference, so rewards are 0. Compare the log-probabilities.")
 
     # They are stored as "0" for the training pairs, "1" and on for the held-out sources, and "seconds".
-    datasets = [run.dataset, *run.held_out]
+    datasets = [run.dataset, *_with_replies(run)]
     stem = reference_file.stem_for(record, run.plan.steps, [dataset.fingerprint for dataset in datasets])
     scores = reference_file.read(stem)
     if not scores or any(tensor.isnan().any() for tensor in scores.values()):
         if resumed:  # the scores were lost, and the model has moved on. So go back to the starting weights for a while
             model_utils.load(run.model, run.blueprint, run.options.seed)
         _fill_in(scores, run, signals)
+        if run.objective.takes == "labelled":
+            kto.fill_in_reference(scores, run, datasets, signals)
         reference_file.write(stem, scores)
         if resumed:
             model_utils.go_back_to(run.model, resumed)
 
     for index, dataset in enumerate(datasets):
         dataset.reference = scores[str(index)].numpy()
+        if run.objective.takes == "labelled":
+            dataset.mismatched_reference = scores[f"mismatched {index}"].numpy()
     return scores["seconds"].item()
 
 
@@ -137,7 +191,7 @@ def _fill_in(scores: dict[str, Tensor], run: "Run", signals: list[int] | None) -
     plan = run.plan
     count = min(plan.steps, plan.firsts[1]) if plan.steps else 0
     passes = [(run.dataset, [plan.numbers(step) for step in range(count)])]
-    passes += [(dataset, dataset.groups()) for dataset in run.held_out]
+    passes += [(dataset, dataset.groups()) for dataset in _with_replies(run)]
 
     if not scores:
         scores["seconds"] = torch.tensor(0.0)
@@ -162,7 +216,8 @@ def _fill_in(scores: dict[str, Tensor], run: "Run", signals: list[int] | None) -
 
 def pair_scores(run: "Run", dataset: data.Dataset, steps: list[np.ndarray], signals: list[int] | None = None) -> Tensor:
     """(pairs, 2), on every rank. A pair that is not reached gets NaN."""
-    log.say(f"Reference pass: {sum(map(len, steps)):,} pairs")
+    what = "pairs" if run.objective.takes == "pairs" else "replies"
+    log.say(f"Reference pass: {sum(map(len, steps)):,} {what}")
     read = losses.reply_log_probs, run.options
     results = without_gradients(run, "Reference", dataset, steps, *read, signals=signals)
 

@@ -19,6 +19,7 @@ import export
 import losses
 import masks
 import model_utils
+import sampler
 import train
 from data import Batch, Dataset, Totals
 from model import Decoder, Table
@@ -28,6 +29,7 @@ from support import (
     arrays,
     batches,
     cache,
+    choosing,
     command_line,
     contents,
     corpus,
@@ -133,9 +135,11 @@ _moved("support.cache", batches, "encode_rows BATCH_ROWS BATCH_SIZE THREADS")
 _moved("support.corpus", data_report, "describe with_targets_marked dump")
 
 
-def _takes_pairs(objective: str | None) -> bool | None:
+def _takes(objective: str | None) -> str | None:
     """As released, every objective but sft took pairs."""
-    return None if objective is None else objective != "sft"
+    if objective in losses.OBJECTIVES:
+        return losses.OBJECTIVES[str(objective)].takes
+    return objective and "pairs"
 
 
 @_was("support.chat.text_part")
@@ -150,22 +154,22 @@ def _prompt_ids(tok: Tokenizer, row: object) -> prompt_rows.Prompt:
 
 @_was("support.formats.detect")
 def _detect(value: Any, options: Options) -> formats.Shape:
-    return detection.find_shape(value, options, _takes_pairs(options.objective))
+    return detection.find_shape(value, options, _takes(options.objective))
 
 
 @_was("support.cache.shape_of")
 def _shape_of(files: list[sources.File], options: Options, end_token: str) -> formats.Shape:
-    return cache.source_shape(files, options, end_token, _takes_pairs(options.objective))
+    return cache.source_shape(files, options, end_token, _takes(options.objective))
 
 
 @_was("support.corpus.select")
 def _select(options: Options, tokenizer: Tokenizer) -> corpus.Selection:
-    return corpus.choose_sources(options, tokenizer, options.objective, _takes_pairs(options.objective))
+    return corpus.choose_sources(options, tokenizer, options.objective, _takes(options.objective))
 
 
 @_was("support.corpus.check_objective")
 def _check_objective(shapes: dict[str, formats.Shape], objective: str | None) -> None:
-    corpus.check_pairs(shapes, objective, _takes_pairs(objective))
+    corpus.check_kinds(shapes, objective, _takes(objective))
 
 
 @_was("support.corpus.markers")
@@ -238,6 +242,63 @@ def _kept_reference(record: dict[str, Any], steps: int, data: list[str], compute
         tensors = compute()
         reference_file.write(stem, tensors)
     return tensors
+
+
+# Sampling
+
+
+@_was("generate.generate")
+def _generate(
+    model: Decoder, prompts: list[list[int]], seeds: list[int], stops: list[int], vocab: int, options: Options
+) -> Iterator[list[list[int]]]:
+    requests = []
+    for prompt, seed in zip(prompts, seeds):
+        noise = choosing.noise_key(options.seed, 0, seed, *prompt)
+        requests.append(sampler.Request(prompt, noise, options.prompt_tokens))
+    rule = choosing.rule_for(options, stops, vocab)
+    with hardware.uncompiled(bool(options.compile)):
+        for replies in sampler.sample(model, requests, rule, pace=sampler.ON_A_CPU):
+            yield [reply.ids for reply in replies]
+
+
+@_was("generate.next_tokens")
+def _next_tokens(logits: Tensor, seen: Tensor, draws: Tensor, options: Options) -> Tensor:
+    """The chances are laid end to end, the likeliest first, and each uniform draw falls in one token's stretch."""
+    logits = choosing.penalised(logits, seen, options.repetition_penalty)
+    if not options.temperature:
+        return logits.argmax(1)
+    kept = choosing.likeliest(logits / options.temperature, options.top_k, options.top_p)
+    chances, ids = kept.softmax(1).sort(descending=True)
+    ends = chances.cumsum(1)
+    chosen = (ends < draws[:, None] * ends[:, -1:]).sum(1, keepdim=True)
+    return ids.gather(1, chosen).squeeze(1)
+
+
+@_was("generate.Cache")
+class _Cache:
+    """Keys and values, (2, count, length, heads, size) for each layer, for a decoding loop of one's own."""
+
+    def __init__(self, count: int, length: int) -> None:
+        self.count = count
+        self.length = length
+        self.layers: dict[int, Tensor] = {}
+
+    def attend(self, owners: Tensor, position: Tensor, prompts: masks.Attend | None) -> masks.Attend:
+        def attend(q: Tensor, k: Tensor, v: Tensor, layer: families.Layer) -> Tensor:
+            if layer.index not in self.layers:
+                self.layers[layer.index] = v.new_zeros(2, self.count, self.length, *k.shape[1:])
+            kept = self.layers[layer.index]
+            kept[:, owners, position] = torch.stack([k, v])
+            if prompts:
+                return prompts(q, k, v, layer)
+            keys, values = kept.transpose(2, 3)
+            mask = sampler.mask_up_to(position, self.length, layer.window, q.dtype)
+            return masks.attention(q.unsqueeze(2), keys, values, mask, layer).squeeze(2)
+
+        return attend
+
+
+NAMES["generate.BATCH"] = 16
 
 
 # The training

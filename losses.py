@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import Table
+from model import Table, scaled
 from support import _released_names, budget, hardware
 from support.options import LossOptions
 
@@ -153,22 +153,75 @@ def per_reply(batch: "Batch", values: Tensor) -> Tensor:
     return sums.index_add(0, batch.replies, values).view(-1, 2)
 
 
+# Labelled replies, and the model's own. kto.py and rollouts.py make their steps.
+
+
+def kto(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hidden: Tensor) -> Figures:
+    """An example has one of a pair's two replies. A true one should gain more than the baseline, a false one less."""
+    assert batch.reference is not None
+    logps = reply_log_probs(batch, options, head, hidden)
+    is_there = per_reply(batch, batch.weights.abs()) > 0
+    rewards = options.beta * (logps - batch.reference) * is_there
+    above = rewards - options.beta * totals.baseline
+
+    if_true = options.desirable_weight * torch.sigmoid(-above[:, 0])
+    if_false = options.undesirable_weight * torch.sigmoid(above[:, 1])
+    losses = torch.stack([if_true, if_false], dim=1) * is_there
+    figures = {"loss": losses.sum() / totals.examples}
+
+    counts = {"chosen": totals.examples - totals.rejected, "rejected": totals.rejected}
+    for side, (name, count) in enumerate(counts.items()):
+        if count:
+            figures[f"{name}_reward"] = rewards[:, side].sum() / count
+            figures[f"{name}_logp"] = logps[:, side].sum() / count
+    if all(counts.values()):
+        figures["reward_margin"] = figures["chosen_reward"] - figures["rejected_reward"]
+    return figures
+
+
+def grpo(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hidden: Tensor) -> Figures:
+    """Each sampled token is made likelier by its reply's advantage."""
+    assert batch.advantages is not None
+    advantages = batch.advantages
+    surprise_at = surprise(batch, options, options.temperature)
+    divergences = torch.zeros_like(batch.weights)
+
+    def loss_of_each(logits: Tensor, part: slice) -> Tensor:
+        # The policy that sampled is the one being trained, so the ratio of the two is 1, and only its gradient counts.
+        logps = -surprise_at(logits, part)
+        ratio = (logps - logps.detach()).exp()
+        if batch.target_reference is None:
+            return -advantages[part] * ratio
+
+        # An estimate of the KL divergence from the starting policy, which is never negative.
+        gap = batch.target_reference[part] - logps
+        divergence = gap.exp() - gap - 1
+        divergences[part] = divergence.detach()
+        return (options.beta * divergence - advantages[part]) * ratio
+
+    figures = {"loss": weighted_sum(head, hidden, loss_of_each, batch.weights) / totals.weight}
+    if options.beta:
+        figures["kl"] = (divergences * batch.weights).sum() / totals.weight
+    return figures
+
+
 # The table
 
 
 @dataclass(frozen=True)
 class Objective:
     loss: Callable[["Batch", "Totals", LossOptions, Table, Tensor], Figures]
-    takes_pairs: bool = False  # its examples have a chosen and a rejected reply
+    takes: str = "sft"  # its examples: "sft", "pairs", "labelled", or "prompts" that the model replies to
     needs_reference: bool = False  # the starting policy scores each reply before the first step
     learning_rate: float = 2e-5  # the defaults
     lora_learning_rate: float = 2e-4
+    needs_reward: bool = False  # it learns from the advantages that --reward gives the model's replies
 
 
 def on_pairs(pair_loss: Callable[..., PairLoss], needs_reference: bool, adds_sft: bool = False) -> Objective:
     return Objective(
         loss=partial(_mean_over_pairs, pair_loss, adds_sft),
-        takes_pairs=True,
+        takes="pairs",
         needs_reference=needs_reference,
         learning_rate=1e-6,
         lora_learning_rate=1e-5,
@@ -181,26 +234,28 @@ OBJECTIVES = {
     "ipo": on_pairs(ipo, needs_reference=True),
     "orpo": on_pairs(orpo, needs_reference=False, adds_sft=True),
     "simpo": on_pairs(simpo, needs_reference=False),
+    "kto": Objective(kto, "labelled", needs_reference=True, learning_rate=1e-6, lora_learning_rate=1e-5),
+    "grpo": Objective(grpo, "prompts", needs_reward=True, learning_rate=1e-6, lora_learning_rate=1e-5),
 }
 
 
 # The head, in chunks. All the logits at once, (N, V) in fp32, would be the largest tensor of the run by far.
 
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
     # This is the only cast of logits to fp32, and it is of one chunk.
-    return F.cross_entropy(logits.float(), targets, reduction="none")
+    return F.cross_entropy(scaled(logits.float(), 1 / temperature), targets, reduction="none")
 
 
 @cache
-def compiled_cross_entropy() -> Callable[[Tensor, Tensor], Tensor]:
+def compiled_cross_entropy() -> Callable[..., Tensor]:
     return hardware.compiled(cross_entropy)
 
 
-def surprise(batch: "Batch", options: LossOptions) -> Score:
+def surprise(batch: "Batch", options: LossOptions, temperature: float = 1.0) -> Score:
     """The score that is minus a target's log-probability."""
     function = compiled_cross_entropy() if options.compile else cross_entropy
-    return lambda logits, part: function(logits, batch.targets[part])
+    return lambda logits, part: function(logits, batch.targets[part], temperature)
 
 
 def weighted_sum(head: Table, hidden: Tensor, score: Score, weights: Tensor) -> Tensor:

@@ -229,8 +229,8 @@ def _tile_mask(tile: _Tile, dtype: torch.dtype, device: torch.device) -> Tensor 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Layer) -> Tensor:
     """Over (batch, heads, tokens, S). The mask is added to the scores; None is causal."""
-    if layer.softcap or not q.is_cpu:  # CUDA's masked and fp32 kernels take no grouped queries
-        group = q.shape[1] // k.shape[1]
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and (layer.softcap or not q.is_cpu):  # CUDA's masked and fp32 kernels take no grouped queries
         k = k.repeat_interleave(group, dim=1)
         v = v.repeat_interleave(group, dim=1)
     if layer.softcap:  # torch's kernel cannot cap; the scores are made again in backward, rather than kept

@@ -6,7 +6,9 @@ python report.py RUN_DIR... [--out F.png]
 import argparse
 import json
 import math
+import re
 import sys
+from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -15,41 +17,52 @@ from support import UserError, need, printable, read_json
 
 Curve = dict[int, float]  # a metric, by step
 
-# The keys of metrics.jsonl that are drawn, and their titles.
+# These keys of metrics.jsonl come first, under these titles. Any other that a run has logged follows, under its name.
 PANELS = {
     "loss": "training loss",
     "eval_loss": "evaluation loss",
+    "reward": "training reward",
+    "eval_reward": "evaluation reward",
     "learning_rate": "learning rate",
     "grad_norm": "gradient norm",
     "tokens_per_second": "tokens per second",
     "eval_reward_accuracy": "evaluation reward accuracy",
 }
+# Counters, and what is logged only once.
+_NOT_DRAWN = re.compile(
+    r"step|epoch|tokens|elapsed|reference_seconds|best_(step|metric)|train_(runtime|loss|(samples|steps)_per_second)"
+)
 _FROM_ZERO = ("learning_rate", "grad_norm", "tokens_per_second")  # panels whose axis starts at 0
-_MOST_COLUMNS = 3
+_MOST_COLUMNS = 4
 _PANEL_WIDTH = 4.5  # inches
 _PANEL_HEIGHT = 3.2
 _LEGEND_HEIGHT = 0.4
 _FEW_POINTS = 40  # a curve with fewer gets a dot on each, since a line alone would not show a single point
 
 
-def curve(folder: Path, key: str) -> Curve:
+def _curves(folder: Path) -> dict[str, Curve]:
     path = folder / "metrics.jsonl"
     if not path.is_file():
         raise UserError(f"{folder} has no metrics.jsonl. Name the --output_dir of a run.")
 
-    points = {}
+    found: dict[str, Curve] = {}
     for text in path.read_bytes().splitlines():
         try:
             line = json.loads(text)
         except ValueError:  # a live run may be in the middle of a line
             continue
-        if line.get(key) is not None:
-            points[line["step"]] = line[key]
-    return points
+        for key, value in line.items():
+            if isinstance(value, int | float):
+                found.setdefault(key, {})[line["step"]] = value
+    return found
+
+
+def curve(folder: Path, key: str) -> Curve:
+    return _curves(folder).get(key, {})
 
 
 def table(folders: list[Path]) -> str:
-    """A column for each run: the options in which the runs differ, and then their losses."""
+    """A column for each run: the options in which the runs differ, and then their losses and rewards."""
     header = ["", *map(str, folders)]
     rows = [header, *_differing_options(folders)]
 
@@ -58,6 +71,10 @@ def table(folders: list[Path]) -> str:
     rows.append(["best eval_loss", *map(_best, held_out)])
     rows.append(["final eval_loss", *map(_final, held_out)])
     rows.append(["final loss", *map(_final, trained)])
+    scored = [curve(folder, "eval_reward") for folder in folders]
+    if any(scored):
+        rows.append(["best eval_reward", *(_best(points, max) for points in scored)])
+        rows.append(["final eval_reward", *map(_final, scored)])
 
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = []
@@ -84,10 +101,10 @@ def cell(value: object) -> str:
     return "-" if value in (None, "") else str(value)
 
 
-def _best(points: Curve) -> str:
+def _best(points: Curve, pick: Callable[..., int] = min) -> str:
     if not points:
         return "-"
-    step = min(points, key=lambda step: points[step])
+    step = pick(points, key=lambda step: points[step])
     return f"{points[step]:.4f} (step {step})"
 
 
@@ -97,9 +114,10 @@ def _final(points: Curve) -> str:
 
 def draw(folders: list[Path], out: Path) -> None:
     """A panel for each metric that any of the runs has logged, and always one for the loss."""
+    runs = [_curves(folder) for folder in folders]
     panels = {}
-    for key in PANELS:
-        curves = [curve(folder, key) for folder in folders]
+    for key in [*PANELS, *(key for run in runs for key in run if not _NOT_DRAWN.fullmatch(key))]:
+        curves = [run.get(key, {}) for run in runs]
         if any(curves) or key == "loss":
             panels[key] = curves
 
@@ -108,15 +126,20 @@ def draw(folders: list[Path], out: Path) -> None:
     size = (_PANEL_WIDTH * columns, _PANEL_HEIGHT * rows + _LEGEND_HEIGHT)
     figure = need("matplotlib.figure", "Drawing").Figure(size, layout="constrained")
     for number, (key, curves) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(rows, columns, number, title=PANELS[key], xlabel="step")
+        axes = figure.add_subplot(rows, columns, number, title=_as_it_is(PANELS.get(key, key)), xlabel="step")
         _draw_panel(axes, curves, from_zero=key in _FROM_ZERO)
 
     # A run looks the same in every panel, so the first one's lines make the legend. matplotlib would leave out a
-    # label that starts with an underscore, and take one with dollar signs for a formula.
+    # label that starts with an underscore.
     for line, folder in zip(figure.axes[0].lines, folders):
-        line.set_label(" " + str(folder).replace("$", r"\$"))
+        line.set_label(" " + _as_it_is(str(folder)))
     figure.legend(loc="outside lower center", ncols=min(len(folders), columns), frameon=False)
     figure.savefig(out, dpi=110)
+
+
+def _as_it_is(text: str) -> str:
+    """matplotlib takes what is between dollar signs for a formula."""
+    return printable(text).replace("$", r"\$")
 
 
 def _draw_panel(axes: Any, curves: list[Curve], from_zero: bool) -> None:

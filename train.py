@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,9 +31,11 @@ import data
 import evaluation
 import export
 import generate
+import kto
 import losses
 import masks
 import model_utils
+import questions
 import report
 from model import Decoder
 from support import (
@@ -52,13 +54,15 @@ from support import (
     process,
     python_api,
     ranks,
+    rewards,
     summary,
     tokenizer,
     weights,
     written,
 )
 from support.model_files import Blueprint
-from support.options import OptimizerOptions, Options, SaveOptions
+from support.options import OptimizerOptions, Options, SaveOptions, longest_reply
+from support.rewards import Reward
 
 if not TYPE_CHECKING:
     __getattr__ = _released_names(__name__)
@@ -76,6 +80,7 @@ class Run:
     held_out: list[data.Dataset]
     plan: data.Plan
     prompts: list[list[int]]
+    rewards: list[Reward] = field(default_factory=list)
 
     @property
     def objective(self) -> losses.Objective:
@@ -107,8 +112,13 @@ StepSource = Callable[[Run, int], Steps]
 
 
 def planned_steps(run: Run, first: int) -> Steps:
+    if run.objective.takes == "prompts":
+        import rollouts  # a copy that only tunes on its data can do without this file
+
+        return rollouts.steps(run, first)
     numbers = map(run.plan.numbers, range(first, run.plan.steps))
-    return run.feed(run.dataset, numbers)
+    steps = run.feed(run.dataset, numbers)
+    return kto.with_baselines(steps, run, first) if run.objective.takes == "labelled" else steps
 
 
 # The loop
@@ -145,7 +155,11 @@ def train(
             if reference_seconds and not progress.step:
                 journal.write(0, {"reference_seconds": reference_seconds})
             with closing(source(run, progress.step)) as steps, process.short_collections():
-                is_done = _loop(run, steps, optimizer, scaler, progress, journal, record, signals)
+                try:
+                    is_done = _loop(run, steps, optimizer, scaler, progress, journal, record, signals)
+                except rewards.RewardError:  # every rank has it, and between two steps
+                    _save_finished_steps(run, optimizer, scaler, progress, record)
+                    raise
             if not is_done:
                 return _stop(run, f"after step {progress.step}", signals)
             _finish(run, progress, journal, record)
@@ -173,7 +187,7 @@ def _loop(
         if is_last:
             _export_latest(run)
         if _evaluation_is_due(run, progress.step):
-            figures = evaluation.evaluate(run)
+            figures = evaluation.evaluate(run) | evaluation.score(run, journal, progress.step)
             journal.write(progress.step, figures)
             best_model.consider(figures, progress, options, run.folder, run.save_model)
         if not is_last and best_model.is_out_of_patience(progress, options):
@@ -192,7 +206,7 @@ def _loop(
 
         seconds = time.monotonic() - step_began
         elapsed = step_began + seconds - began
-        progress.add(result.sums, totals.examples, totals.tokens, seconds, elapsed)
+        progress.add(result.sums | totals.figures, totals.examples, totals.tokens, seconds, elapsed)
         if result.skipped:
             progress.skipped += 1
         journal.advance(result.sums["loss"], totals.tokens / seconds)
@@ -396,18 +410,30 @@ def _save_checkpoint(
     checkpoint.save(run.folder, state, moments, run.save_model, run.options.save_total_limit, best)
 
 
+def _save_finished_steps(
+    run: Run, optimizer: Optimizer, scaler: GradScaler, progress: log.Progress, record: dict[str, Any]
+) -> None:
+    if not progress.step:
+        return
+    if not ranks.on_first(lambda: output_folder.checkpoints(run.folder, after=progress.step - 1)):
+        _save_checkpoint(run, optimizer, scaler, progress, record)
+    log.say(f"The {progress.step} finished steps are saved. Mend the reward, and {_how_to_resume(run)}")
+
+
 def _export_latest(run: Run) -> None:
     """It comes before the last evaluation and samples, so that a failure in them costs no training."""
     if run.plan.steps and not run.options.load_best_model_at_end:
         export.publish(run.model, run.blueprint, run.options, run.folder)
 
 
+def _how_to_resume(run: Run) -> str:
+    again = f"run again with --output_dir {run.folder}"
+    return f"{again} and no --overwrite_output_dir" if run.options.overwrite_output_dir else again
+
+
 def _stop(run: Run, what: str, signals: list[int]) -> int:
-    again = f"--output_dir {run.folder}"
-    if run.options.overwrite_output_dir:
-        again += " and no --overwrite_output_dir"
     with suppress(BrokenPipeError):  # Ctrl-C also ends `| tee`
-        log.say(f"Stopped and saved {what}. To resume, run again with {again}")  # slurm.sbatch looks for these words
+        log.say(f"Stopped and saved {what}. To resume, {_how_to_resume(run)}")  # slurm.sbatch looks for these words
 
     # The signal may have reached only one rank. All exit with the status that a shell gives for it.
     number = max(ranks.gather(signals))[0]
@@ -498,10 +524,11 @@ def _prepare(options: Options, device: torch.device) -> Run:
     options, tok, dataset, held_out, plan = data.prepare(options, origin)
     prompts = generate.read_prompts(tok, options, origin)
     best_model.check(options, options, has_held_out=bool(held_out))
+    scorers, largest_asked = questions.prepare(options, tok, dataset, held_out)
 
     # The embedding grows only for a token that is used, but a resumed run keeps the size that it had.
     used = [source.prepared.largest_id for one in (dataset, *held_out) for source in one.sources]
-    least_vocab = 1 + max(used + [max(prompt) for prompt in prompts])
+    least_vocab = 1 + max([*used, largest_asked, *map(max, prompts)])
     if earlier:
         least_vocab = max(least_vocab, earlier.get("vocab_size", tok.size))
 
@@ -510,7 +537,7 @@ def _prepare(options: Options, device: torch.device) -> Run:
     blueprint = model_files.make_blueprint(origin, tok, options, markers, least_vocab)
     model = model_utils.build(blueprint, options, device)
     masks.refuse_unsuited(options.attention, model.config, model.dtype, device)
-    return Run(options, device, blueprint, model, dataset, held_out, plan, prompts)
+    return Run(options, device, blueprint, model, dataset, held_out, plan, prompts, scorers)
 
 
 def _check_evaluations(run: Run) -> None:
@@ -532,6 +559,7 @@ def _record_of(run: Run) -> dict[str, Any]:
         held_out_fingerprints=[dataset.fingerprint for dataset in run.held_out],
         hub_commits=blueprint.origin.commits,
         vocab_size=blueprint.config.vocab,
+        on_policy=run.objective.takes == "prompts",
     )
 
 
@@ -539,18 +567,22 @@ def fit_hardware(run: Run, resumed: Path | None = None) -> Run:
     """Settle the kernels and the memory options, and say what is about to run."""
     model = run.model
     plan = run.plan
+    on_policy = run.objective.takes == "prompts"
     work = data.first_work(run.dataset, plan, run.options)
     attention = masks.choose_back_end(run.options.attention, model.config, model.dtype, run.device)
     compile = _wants_compiling(run, work, resumed) and hardware.compiler_works(run.device)
     options = replace(run.options, attention=attention, compile=compile)
-    log.say("\n".join(summary.lines(model, run.blueprint, options)))
+    log.say("\n".join(summary.lines(model, run.blueprint, options, on_policy)))
 
     # Every back end but flex gives each branch a copy of the keys that it shares.
     keys_per_token = 1.0
     if work.tokens and attention != "flex":
         keys_per_token = work.unshared_tokens / work.tokens
     longest = max(dataset.longest(options) for dataset in (run.dataset, *run.held_out))
-    options = budget.fit(model, options, run.device, longest, keys_per_token)
+    if on_policy and plan.steps:
+        options = budget.fit_rollouts(model, options, run.device, longest, keys_per_token)
+    else:
+        options = budget.fit(model, options, run.device, longest, keys_per_token)
 
     if plan.steps:
         saves = 0
@@ -575,6 +607,8 @@ def _wants_compiling(run: Run, work: data.Work, resumed: Path | None) -> bool:
         return False
 
     flops = budget.flops(run.model, work.tokens, work.targets, work.keys_seen)
+    if not run.dataset.has_replies:  # their length is not known yet; this takes them to be as long as their prompts
+        flops *= 1 + run.options.num_generations
     examples = run.plan.epoch(run.plan.steps) * len(run.plan.pool)
     return hardware.repays_compiling(flops / work.examples * examples, run.device)
 
@@ -588,6 +622,8 @@ def try_longest_example(run: Run, scaler: GradScaler) -> None:
     number = int(run.dataset.tokens.argmax())
     [longest] = run.dataset.take([number])
     longest = replace(longest, reference=data.FILLER.reference)  # the real one comes later
+    if not run.dataset.has_replies:
+        longest = data.with_stand_in_reply(longest, longest_reply(run.options, int(run.dataset.tokens[number])))
     batch = data.collate([longest], run.options, run.pad_id, run.device)
     accumulate(run, [batch], run.dataset.totals([longest]), scaler, 0)
     run.model.zero_grad()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
 
-from support import BadRow, encoding, formats
+from support import BadRow, encoding, formats, prompt_rows
 from support.encoding import Result, Results
 from support.job import Shape
 from support.options import EncodingOptions
@@ -27,7 +27,8 @@ def encode_rows(
 ) -> Results:
     """Rows with what they become. That does not depend on the number of `workers`, which are processes."""
     encode_batch: Callable[[list[Row]], list[Result]]
-    encode_batch = partial(encoding.encode, shape=shape, tok=tokenizer, options=options)
+    encode = prompt_rows.encode if shape.kind == "prompts" else encoding.encode
+    encode_batch = partial(encode, shape=shape, tok=tokenizer, options=options)
     if not _is_ours(shape):
         workers = 1
     threads = max(workers, THREADS)

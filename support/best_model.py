@@ -34,8 +34,9 @@ def check(options: BestOptions, logging: LogOptions, has_held_out: bool) -> None
 
 def consider(figures: Metrics, progress: Progress, options: BestOptions, folder: Path, save: drafts.Writer) -> None:
     """Judge an evaluation, and keep the weights if it is the best yet. Every rank must call it."""
-    if not is_wanted(options):
+    if not is_wanted(options) or progress.judged_step == progress.step:
         return
+    progress.judged_step = progress.step
     score = figures[metric_among(list(figures), options)]
     if progress.step == 0:  # it is only there to compare with: nobody trains in order to get the starting model
         progress.start_score = score if math.isfinite(score) else None

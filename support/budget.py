@@ -15,7 +15,7 @@ from torch import Tensor
 
 from support import UserError, _released_names, log, ranks, weights, written
 from support.families import Config
-from support.options import HardwareOptions, Options
+from support.options import HardwareOptions, Options, longest_reply
 
 if not TYPE_CHECKING:
     __getattr__ = _released_names(__name__)
@@ -147,7 +147,26 @@ def peak_mib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / MIB
 
 
-def fit(model: Any, options: Options, device: torch.device, longest: int, keys_per_token: float = 1.0) -> Options:
+def fit_rollouts(model: Any, options: Options, device: torch.device, prompt: int, keys_per_token: float) -> Options:
+    """As `fit`, for replies to prompts of up to `prompt` tokens. The sampler takes what is free between steps."""
+    longest = prompt + longest_reply(options, prompt)
+    replies = (options.batch_size or 1) * options.num_generations
+    starting_weights = _FP32 * sizes(model.parameters()).trained / (options.shard_size or 1) if options.beta else 0
+
+    # Each reply has a copy of its prompt's keys, which comes to the most where the replies are very short.
+    keys_per_token = max(keys_per_token, options.num_generations)
+    fitted = fit(model, replace(options, batch_size=replies), device, longest, keys_per_token, starting_weights)
+    return replace(fitted, batch_size=options.batch_size)
+
+
+def fit(
+    model: Any,
+    options: Options,
+    device: torch.device,
+    longest: int,
+    keys_per_token: float = 1.0,
+    more_bytes: float = 0,  # that the run holds throughout
+) -> Options:
     """Choose the micro-batch size and activation checkpointing. `longest` is the longest example, in tokens."""
     free = _USABLE * min(ranks.gather(free_bytes(device)))
     sharded = torch.distributed.is_initialized()
@@ -159,6 +178,7 @@ def fit(model: Any, options: Options, device: torch.device, longest: int, keys_p
         choice = replace(options, gradient_checkpointing=checkpointing, micro_batch_tokens=limit)
         tokens = max(min(limit, share), longest)
         peak, state = bytes_needed(model, choice, device, tokens, sharded, keys_per_token)
+        peak += more_bytes
         if peak <= free:
             break
     else:

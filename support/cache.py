@@ -17,6 +17,7 @@ from support import (
     arrays,
     batches,
     encoding,
+    prompt_rows,
     read_json,
     readers,
     sources,
@@ -57,6 +58,7 @@ ENCODING_MODULES = (
     "sandbox",
     "tokenizer",
     "encoding",
+    "prompt_rows",
     "batches",
     "workers",
     "arrays",
@@ -71,7 +73,8 @@ def source_shape(
     files: list[File],
     options: EncodingOptions,
     end_token: str,
-    takes_pairs: bool | None = None,
+    takes: str | None = None,  # the kind of example that is wanted
+    may_lack_replies: bool = False,  # for a source that need only be scored
 ) -> Shape:
     """The shape of the source's first row; with --skip_bad_rows, of the first that has one."""
     token_files = [file for file in files if sources.container(file) == "tokens"]
@@ -94,7 +97,9 @@ def source_shape(
         try:
             if isinstance(row.value, BadRow):
                 raise row.value
-            return find_among([later.value for later in first_rows[index:]], options, takes_pairs)
+            if takes == "prompts" or (may_lack_replies and prompt_rows.has_no_reply(row.value, options)):
+                return prompt_rows.shape_of(row.value, options)
+            return find_among([later.value for later in first_rows[index:]], options, takes)
         except UserError as error:
             problems.append(f"{row.file}, line {row.line}: {error}")
     if problems:

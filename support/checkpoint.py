@@ -29,7 +29,7 @@ from support import (
     written,
 )
 from support.drafts import Writer
-from support.options import RECIPE, DataOptions, FolderOptions, ModelOptions, Options, TokenOptions
+from support.options import RECIPE, DataOptions, FolderOptions, ModelOptions, Options, RewardOptions, TokenOptions
 from support.output_folder import FORMAT_VERSION, Record
 from support.weights import Tensors
 
@@ -129,7 +129,7 @@ def record_of(options: Options, data: str, model: str, config: dict[str, Any], *
         "model_config": config,
         **more,
         "options": asdict(options),
-        "code": ranks.on_first(code_version.describe),
+        "code": ranks.on_first(lambda: code_version.describe(options.reward)),
     }
     return ranks.gather(_as_read_back(record))[0]
 
@@ -150,7 +150,13 @@ def require_same(old: Record, new: Record, where: Path) -> None:
 
     # Where evaluations pick the export or end the run, it matters at which steps they come.
     compares_evaluations = was["load_best_model_at_end"] or was["early_stopping_patience"]
-    fixed = RECIPE | {"eval_strategy", "eval_steps"} if compares_evaluations else RECIPE
+    fixed = set(RECIPE)
+    if compares_evaluations:
+        fixed |= {"eval_strategy", "eval_steps"}
+    if old.get("on_policy") or (compares_evaluations and "loss" not in was["metric_for_best_model"]):
+        fixed |= {option.name for option in fields(RewardOptions)}
+    if old.get("on_policy"):
+        fixed |= {"temperature", "top_k", "top_p", "repetition_penalty", "max_seq_length"}
     found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in fixed]
 
     if old["data_fingerprint"] != new["data_fingerprint"]:

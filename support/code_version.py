@@ -10,12 +10,16 @@ from support import log
 _ROOT = Path(__file__).resolve().parent.parent
 
 
-def describe() -> dict[str, Any]:
+def describe(rewards: tuple[str, ...] = ()) -> dict[str, Any]:
     """For run.json: a hash of all the code, one of each file, and the git commit, if the code is under git."""
     files = {}
     for path in sorted([*_ROOT.glob("[!_]*.py"), *_ROOT.glob("support/*.py")]):
         if not path.name.startswith("."):  # such as an editor's lock
             files[path.relative_to(_ROOT).as_posix()] = _hash(path.read_bytes())
+    for reward in rewards:
+        path = Path(reward.rpartition(":")[0]).expanduser()
+        if path.suffix == ".py" and path.is_file():
+            files[f"the reward's {path.name}"] = _hash(path.read_bytes())
     return {"hash": _hash(repr(files).encode()), "commit": _commit(), "files": files}
 
 

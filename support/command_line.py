@@ -84,6 +84,9 @@ INSTEAD = {
     "dataloader_num_workers": "data is prepared once, by --dataset_num_proc processes",
     "load_in_4bit load_in_8bit": "quantized training is not supported; --lora_rank and torchrun save memory",
     "early_stopping_threshold": "any gain counts as better; a run stops by --early_stopping_patience alone",
+    "use_vllm vllm_mode use_transformers_paged": "plaintune has a sampler of its own, so leave it out",
+    "num_iterations steps_per_generation generation_batch_size": "each step samples its own replies, and updates once",
+    "epsilon epsilon_high": "there is one update for each rollout, so no ratio is ever clipped",
     "trust_remote_code": "no model's own code is ever run",
 }
 # An option that has no effect unless one of some others is set.
@@ -93,6 +96,7 @@ NEEDS = {
     "prompt_samples": ["temperature"],
     "dump_split": ["dump"],
     "prompt_every": ["prompt_file"],
+    "reward_weights": ["reward"],
     "system": ["chat", "prompt_file"],
     "metric_for_best_model": ["load_best_model_at_end", "early_stopping_patience"],
     "greater_is_better": ["load_best_model_at_end", "early_stopping_patience"],
@@ -108,6 +112,7 @@ _RIVALS = {
     "warmup_ratio": ("warmup_steps",),
     "warmup_steps": ("warmup_ratio",),
     "num_train_epochs": ("max_steps",),
+    "reward": ("reward_weights",),
     "logging_steps": ("logging_strategy",),
     "eval_steps": ("eval_strategy",),
     "save_steps": ("save_strategy",),
@@ -118,11 +123,12 @@ HEADINGS: dict[str, list[type]] = {
     "Model": [groups.ModelOptions, groups.TokenOptions, groups.TemplateOption],
     "Data": [groups.DataOptions, groups.EncodingOptions],
     "Recipe": [groups.LossOptions, groups.PlanOptions, groups.OptimizerOptions, groups.SeedOption],
+    "Rewards and GRPO": [groups.RewardOptions, groups.RolloutOptions],
     "LoRA": [groups.LoraOptions],
     "Precision and hardware": [groups.BuildOptions, groups.HardwareOptions, groups.CompileOption, groups.LayoutOptions],
     "Output": [groups.FolderOptions, groups.LogOptions, groups.SaveOptions, groups.ExportOptions],
     "The best model": [groups.BestOptions],
-    "Sampling": [groups.PromptOptions, groups.SamplingOptions],
+    "Sampling": [groups.PromptOptions, groups.TemperatureOption, groups.SamplingOptions],
     "Inspecting": [groups.InspectOptions, Options],
 }
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -181,7 +187,16 @@ def resolve(raw: Settings, demo: bool = True) -> Options:
         if not EXAMPLES.is_dir():
             raise UserError(f"The demo needs the folder {EXAMPLES}. Copy it too, or give --model and --data.")
         config = override(DEMO, config)
-    return validate(Options(**override(config, given)))
+    settings = override(config, given)
+    return validate(Options(**_implied_defaults(settings) | settings))
+
+
+def _implied_defaults(settings: Settings) -> Settings:
+    defaults = groups.DEFAULTS_UNDER.get(settings.get("objective", ""), {})
+    picks_the_best = settings.get("load_best_model_at_end") or settings.get("early_stopping_patience")
+    if picks_the_best and settings.get("reward"):
+        return defaults | {"metric_for_best_model": "eval_reward"}
+    return defaults
 
 
 def override(old: Settings, new: Settings) -> Settings:
@@ -288,6 +303,8 @@ def convert(name: str, kind: Any, value: Any) -> Any:
     if len(texts) != 1:
         raise UserError(f"--{name} takes one value, and got {len(texts)}. Put a value with spaces in quotes.")
     [text] = texts
+    if name == "scale_rewards" and text.lower() in BOOLEANS:  # as in TRL
+        return "group" if BOOLEANS[text.lower()] else "none"
     try:
         if kind is bool:
             return BOOLEANS[text.lower()]
@@ -307,6 +324,8 @@ def validate(options: Options) -> Options:
         raise UserError("Give --model: a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M.")
     if options.val_size and options.eval_data:
         raise UserError("Give only one of --eval_data and --val_size.")
+    if not options.beta and options.objective not in groups.DEFAULTS_UNDER:
+        raise UserError("--beta must be above 0, except under --objective grpo.")
     if options.instruction_template and not options.response_template:
         raise UserError("--instruction_template needs --response_template.")
     for name in groups.template_kwargs(options).keys() & {"messages", "add_generation_prompt"}:

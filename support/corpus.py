@@ -21,6 +21,11 @@ if not TYPE_CHECKING:
 FEW_DOCUMENTS = 20  # text with fewer holds out its last blocks, not whole documents
 ALL_BLOCKS = (0, None)
 
+_NEEDS = {
+    "pairs": "a chosen and a rejected reply",
+    "labelled": "a reply and its true or false label",
+    "prompts": "a prompt",
+}
 _REPEAT = re.compile(r"(.+)::(-?[\d.]+(?:e-?\d+)?)", re.DOTALL)  # loose, so that a mistyped number is not a path
 _UNSIGNED_NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)(e-?\d+)?")
 _MAX_REPEAT = 1e6
@@ -88,27 +93,29 @@ def choose_sources(
     options: DataOptions,
     tokenizer: Tokenizer,
     objective: str | None,
-    takes_pairs: bool | None,
+    takes: str | None,
+    has_reward: bool = False,  # then rows that are not trained on need no reply
+    trains: bool = True,
 ) -> Selection:
     """Prepare the sources, and split them. Chat rows give ChatML to a tokenizer that has no template.
 
-    `takes_pairs` says what the objective needs, or is None where the data is to decide. `objective` is its name, and
-    is used only in messages.
+    `takes` is the kind of example that the objective needs, or None where the data is to decide. `objective` is its
+    name, and is used only in messages.
     """
     # Every source is looked at before any is encoded: a mistake shows at once, and ChatML may change the tokenizer.
     for_training = []
     for given in options.data:
         name, repeat = split_repeat(given)
-        for_training += _find(name, repeat, options, tokenizer, takes_pairs)
+        for_training += _find(name, repeat, options, tokenizer, takes, has_reward and not trains)
     for_evaluation = []
     for given in options.eval_data:
         name, repeat = split_repeat(given)
         if repeat != 1:
             raise UserError(f"{given}: evaluation takes each row once, so leave out the '::'.")
-        for_evaluation += _find(name, repeat, options, tokenizer, takes_pairs)
+        for_evaluation += _find(name, repeat, options, tokenizer, takes, has_reward)
 
     everything = for_training + for_evaluation
-    check_pairs({found.name: found.shape for found in everything}, objective, takes_pairs)
+    check_kinds({found.name: found.shape for found in everything}, objective, takes)
     warn_of_idle_options([found.shape for found in everything], options)
 
     training = [_prepare(found, tokenizer, options) for found in for_training]
@@ -145,10 +152,11 @@ def _find(
     repeat: float,
     options: DataOptions,
     tokenizer: Tokenizer,
-    takes_pairs: bool | None,
+    takes: str | None,
+    may_lack_replies: bool,
 ) -> list[_Found]:
     files = sources.locate(name, cache_folder(options))
-    shape = cache.source_shape(files, options, tokenizer.eos_token, takes_pairs)
+    shape = cache.source_shape(files, options, tokenizer.eos_token, takes, may_lack_replies)
     if shape.chat and not tokenizer.template:
         tokenizer.use_chatml()
 
@@ -164,13 +172,16 @@ def _prepare(found: _Found, tokenizer: Tokenizer, options: DataOptions) -> Sourc
     return Source(found.name, found.shape, prepared, kept, found.repeat)
 
 
-def check_pairs(shapes: dict[str, Shape], objective: str | None, takes_pairs: bool | None) -> None:
-    """Either every source has pairs, or none has. `shapes` is by the source's name."""
+def check_kinds(shapes: dict[str, Shape], objective: str | None, takes: str | None) -> None:
+    """Each source has what the objective needs; and either all have pairs, or none has. `shapes` is by their names."""
+    for name, shape in shapes.items():
+        if takes in _NEEDS and shape.kind not in (takes, "prompts"):
+            raise UserError(
+                f"--objective {objective} needs {_NEEDS[takes]} in each row, but {name} has {shape.name} rows."
+            )
+
     with_pairs = [name for name in shapes if shapes[name].kind == "pairs"]
-    without = [name for name in shapes if name not in with_pairs]
-    if without and takes_pairs:
-        found = f"{without[0]} has {shapes[without[0]].name} rows"
-        raise UserError(f"--objective {objective} needs a chosen and a rejected reply in each row, but {found}.")
+    without = [name for name in shapes if shapes[name].kind not in ("pairs", "prompts")]
     if without and with_pairs:
         advice = "Train on them apart, or give --objective sft to use only the chosen replies."
         raise UserError(f"{with_pairs[0]} has preference pairs and {without[0]} has not. {advice}")

@@ -17,6 +17,7 @@ from support.options import DataOptions, EncodingOptions
 from support.tokenizer import Tokenizer
 
 _SIDES = ("chosen", "rejected")
+_LABELS = ("true", "false")
 _FILES_NAMED = 8
 # Of a long stretch of tokens, only these many at each end are printed.
 _HEAD = 300
@@ -61,7 +62,11 @@ def describe(source: Source, tokenizer: Tokenizer, options: EncodingOptions) -> 
     lengths = source.column("tokens")
     targets = source.column("targets").sum()
     rows = f"{prepared.read:,} read, {len(source.kept):,} kept"
-    lines = [title, f"  rows: {rows}; {lengths.sum():,} tokens, {targets:,} targets"]
+    trained = "prompts alone" if source.shape.kind == "prompts" else f"{targets:,} targets"
+    lines = [title, f"  rows: {rows}; {lengths.sum():,} tokens, {trained}"]
+    if source.shape.kind == "labelled":
+        false = int(prepared.sequences["side"][source.column("first")].sum())
+        lines.append(f"  labels: {len(source.kept) - false:,} true, {false:,} false")
 
     if len(prepared.files) > 1:
         names = [Path(name).name for name in prepared.files[:_FILES_NAMED]]
@@ -86,7 +91,10 @@ def _shown_example(source: Source, index: int, tokenizer: Tokenizer, limit: int)
         place = source.place(index)
         if source.shape.kind == "pairs":
             place += f", {_SIDES[sequence.side]}"
-        lines.append(f"--- {printable(place)}; targets are marked ---")
+        elif source.shape.kind == "labelled":
+            place += f", labelled {_LABELS[sequence.side]}"
+        what = "the model writes what follows" if source.shape.kind == "prompts" else "targets are marked"
+        lines.append(f"--- {printable(place)}; {what} ---")
         lines.append(with_targets_marked(sequence, tokenizer))
     return lines
 
@@ -174,4 +182,6 @@ def _dumped_lines(source: Source, block: int) -> Iterator[dict[str, object]]:
             }
             if source.shape.kind == "pairs":
                 line["side"] = _SIDES[side]
+            elif source.shape.kind == "labelled":
+                line["label"] = side == 0
             yield line

@@ -28,8 +28,8 @@ class Fit(NamedTuple):
     keys: set[str]  # those of the row that it reads
 
 
-def find_shape(value: Any, options: EncodingOptions, takes_pairs: bool | None = None) -> Shape:
-    """Where `takes_pairs` is False, a pair is read as its chosen reply alone."""
+def find_shape(value: Any, options: EncodingOptions, takes: str | None = None) -> Shape:
+    """`takes` is the kind of example that is wanted. As "sft", a pair is read as its chosen reply alone."""
     names = renames(options)
     own_keys = list(value) if isinstance(value, dict) else []
 
@@ -51,12 +51,15 @@ def find_shape(value: Any, options: EncodingOptions, takes_pairs: bool | None = 
     elif not is_text:
         used = used - CHAT_ONLY_KEYS
     used = {mapped.get(key, key) for key in used}
-    if function is formats.supervised and has_label(row):
-        used.add("label")
+    keeps_label = takes == "labelled" and function is formats.supervised and "label" in row
+    if keeps_label or (function is formats.supervised and has_label(row)):
+        used.add(mapped.get("label", "label"))
     ignored = [key for key in map(str, own_keys) if key.strip().lower() not in used]
 
-    if function is formats.preference and takes_pairs is not False:
+    if function is formats.preference and takes != "sft":
         kind = "pairs"
+    elif keeps_label:
+        kind = "labelled"
     elif is_text and not options.response_template:
         kind = "text"
     else:
@@ -64,10 +67,10 @@ def find_shape(value: Any, options: EncodingOptions, takes_pairs: bool | None = 
     return Shape(fit.name, kind, tuple(ignored), is_chat, tuple(mapped.values()))
 
 
-def find_among(values: list[Any], options: EncodingOptions, takes_pairs: bool | None = None) -> Shape:
+def find_among(values: list[Any], options: EncodingOptions, takes: str | None = None) -> Shape:
     """The first row's shape. But a key that only later rows fill may change it: an instruction, or a history."""
     first, *later = values
-    shape = find_shape(first, options, takes_pairs)
+    shape = find_shape(first, options, takes)
     if not isinstance(first, dict):
         return shape
 
@@ -80,7 +83,7 @@ def find_among(values: list[Any], options: EncodingOptions, takes_pairs: bool | 
                 filled[key] = value
 
     # A prompt that only some rows have is no reason to refuse the others.
-    fuller = find_shape(filled, options, takes_pairs)
+    fuller = find_shape(filled, options, takes)
     if (fuller.name, fuller.chat) == (shape.name, shape.chat):
         return shape
     return fuller if fuller.name == shape.name or is_alpaca(fuller.name) else shape
@@ -114,6 +117,8 @@ def best_fit(value: Any, row: dict[str, Any], wanted: set[str]) -> Fit:
     hint = (
         "Name the ones to use, as in: --columns prompt=KEY completion=KEY (or text=, messages=, chosen= and rejected=)"
     )
+    if _has_a_prompt_key(row):
+        hint += ". Rows that have no reply train under --objective grpo, with a --reward"
     raise BadRow(f"no known row shape has the keys {keys:.500}. {hint}")
 
 
@@ -161,7 +166,10 @@ def _is_structured(value: object) -> bool:
 
 
 def has_a_prompt(row: dict[str, Any], options: EncodingOptions) -> bool:
-    keys = read_keys(row, renames(options))
+    return _has_a_prompt_key(read_keys(row, renames(options)))
+
+
+def _has_a_prompt_key(keys: Container[str]) -> bool:
     return any(key in keys for key in f"{PROMPT}|{QUESTION}|instruction".split("|"))
 
 

@@ -27,7 +27,7 @@ _IGNORED_KEYS_NOTED = 3  # of one row
 class Sequence(NamedTuple):
     ids: np.ndarray  # uint32
     weights: np.ndarray  # float32; a token is a target unless its weight is 0, and a weight may be negative
-    side: int = 0  # 1 for a pair's rejected reply
+    side: int = 0  # 1 for a reply that is rejected, or labelled false
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker sends millions of these, and bytes are pickled several times faster than small arrays."""
@@ -126,7 +126,10 @@ class Drafter:
         if self.needs:  # else it is the user's own template, which may read any key
             spellings, unread = self._keys_of(columns)
             job.row = {key: columns[spelling] for key, spelling in spellings.items()}
-            if self.function is supervised and has_label(columns):
+            is_labelled = self.shape.kind == "labelled"
+            if is_labelled and "label" not in columns:
+                raise BadRow("'label' is missing or null, and this objective needs one in every row")
+            if is_labelled or (self.function is supervised and has_label(columns)):
                 job.row["label"] = columns["label"]
                 unread = unread - {"label"}
             if unread:
@@ -260,7 +263,7 @@ def to_sequence(job: Job, draft: Draft, known: KnownIds) -> Sequence:
 
 
 def _trains_on_inputs(job: Job) -> bool:
-    return job.options.train_on_inputs and job.shape.kind != "pairs"
+    return job.options.train_on_inputs and job.shape.kind not in ("pairs", "labelled")
 
 
 def add_turn(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -> None:

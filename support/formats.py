@@ -103,10 +103,16 @@ def _split_at_markers(text: str, reply_marker: str, prompt_marker: str) -> list[
 
 
 def supervised(job: Job) -> list[Draft]:
-    """A chat, or a prompt and its reply. With a label, only the last reply counts, and only if the label is true."""
-    row = job.row
-    if "label" in row and not read_label(row["label"]):
+    """A chat, or a prompt and its reply. With a label, only the last reply counts, and a false one only under KTO."""
+    if "label" not in job.row or read_label(job.row["label"]) or job.is_prompt:
+        return _replies(job)
+    if job.shape.kind != "labelled":
         raise Dropped("labelled false")
+    return [draft._replace(side=1) for draft in _replies(job)]
+
+
+def _replies(job: Job) -> list[Draft]:
+    row = job.row
     if is_alpaca(job.shape.name):
         return completion(job, alpaca_prompt(job), row["output"])
 

@@ -5,7 +5,7 @@ one, the run goes on without that gain.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
@@ -24,6 +24,8 @@ _FLOPS_OF_A_CORE = 5e10
 _SECONDS_THAT_REPAY_COMPILING = 600
 # Rows of the head's gradient that are made at a time, where a product cannot be added in place.
 _ROWS_AT_A_TIME = 4096
+# What a packed matrix is laid out for. It works with any count.
+_ROWS_OF_A_DECODING_STEP = 32
 
 
 class Settled(NamedTuple):
@@ -129,9 +131,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
         nonlocal current
         # The first dimension of each input varies. Unmarked, a function is compiled once more, for its second length.
-        for tensor in _tensors_in(inputs):
-            with suppress(AttributeError):
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        mark_varying(_tensors_in(inputs), dimension=0)
         try:
             return current(*inputs)
         except Exception as error:
@@ -145,16 +145,48 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def mark_varying(tensors: Iterable[Tensor], dimension: int) -> None:
+    for tensor in tensors:
+        with suppress(AttributeError):
+            torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+def replayed(step: Callable[[], None]) -> Callable[[], None]:
+    """On CUDA, for a function that only changes tensors in place. Its kernels are recorded, and launched as one.
+
+    The first call runs as it is, since whatever is compiled or allocated at first use must not be recorded.
+    """
+    graph = torch.cuda.CUDAGraph()
+    replay: Callable[[], None] | None = None
+
+    def call() -> None:
+        nonlocal replay
+        if replay:
+            return replay()
+        step()
+        stream = torch.cuda.current_stream()
+        try:
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's thread may go on meanwhile
+                step()  # recording runs nothing
+            replay = graph.replay
+        except RuntimeError as error:
+            _warn_once(f"A decoding step cannot be recorded ({first_line(error)}), so sampling is slower.")
+            torch.cuda.set_stream(stream)
+            replay = step
+
+    return call
+
+
 @cache
 def _warn_once(text: str) -> None:
     log.warn(text)
 
 
-def _tensors_in(values: tuple[Any, ...]) -> Iterator[Tensor]:
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
-        elif isinstance(value, tuple):
+        elif isinstance(value, tuple | list):
             yield from _tensors_in(value)
 
 
@@ -210,3 +242,31 @@ def _sums_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     except (RuntimeError, TypeError):
         return False
     return bool((total == 1 + 16).all())
+
+
+class PackedMatrix:
+    """A CPU's matmul first copies its matrix into tiles, which for a few rows is half the work. This does it once."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        """Of the shape (outputs, inputs)."""
+        self.tiles = torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), _ROWS_OF_A_DECODING_STEP)
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is not None:
+            bias = bias.to(x.dtype)
+        return torch.ops.mkldnn._linear_pointwise(x, self.tiles, bias, "none", [], "")
+
+    def add_product(self, total: Tensor, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.binary(x, total, self.tiles, None, "add")
+
+
+@cache
+def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu":
+        return False
+    ones = torch.ones(16, 16, dtype=dtype)
+    try:
+        packed = PackedMatrix(ones)
+        return bool((packed.add_product(packed.linear(ones, ones[0]), ones) == 16 + 1 + 16).all())
+    except (AttributeError, RuntimeError, TypeError):
+        return False

@@ -16,7 +16,9 @@ class Shape(NamedTuple):
     """What a source's first row has shown about all of its rows."""
 
     name: str  # its key in SHAPES
-    kind: str  # "text" is cut in blocks, "sft" makes an example of each row, and "pairs" one with two sides
+    # "text" is cut in blocks. The others make an example of each row: "sft" with its replies, "pairs" with two sides,
+    # "labelled" with one reply on the side that its label says, and "prompts" with no reply.
+    kind: str
     ignored: tuple[str, ...] = ()  # the keys that it does not read
     chat: bool = False  # its rows go through the chat template
     mapped: tuple[str, ...] = ()  # the keys that --columns names and that it has
@@ -35,7 +37,7 @@ class Draft(NamedTuple):
 
     parts: list[Part]
     bos: bool = True  # start with the tokenizer's BOS; a template writes its own
-    side: int = 0  # 1 for a pair's rejected reply
+    side: int = 0  # 1 for a reply that is rejected, or labelled false
 
 
 class Dropped(Exception):

@@ -1,4 +1,4 @@
-"""What a run shows and keeps: the progress bar, metrics.jsonl, samples.jsonl and the trackers."""
+"""What a run shows and keeps: the progress bar, metrics.jsonl, samples.jsonl, replies.jsonl and the trackers."""
 
 import json
 import math
@@ -37,6 +37,8 @@ class Progress:
     best_score: float | None = None
     best_step: int = 0
     since_best: int = 0  # evaluations
+    judged_step: int = -1  # a resumed run may repeat that evaluation, which must not count twice
+    missed: dict[str, int] = field(default_factory=dict)  # of the steps since the last line, those without a figure
 
     def add(self, sums: Metrics, examples: int, tokens: int, seconds: float, elapsed: float) -> None:
         """Count one step. It took `seconds`, and the whole run so far has taken `elapsed`."""
@@ -47,6 +49,10 @@ class Progress:
         self.loss_sum += sums["loss"]
 
         figures = sums | {"steps": 1, "tokens": tokens, "seconds": seconds}
+        for name in self.unlogged.keys() - figures.keys():
+            self.missed[name] = self.missed.get(name, 0) + 1
+        for name in figures.keys() - self.unlogged.keys():
+            self.missed[name] = int(self.unlogged.get("steps", 0))
         for name, value in figures.items():
             self.unlogged[name] = self.unlogged.get(name, 0) + value
 
@@ -59,7 +65,8 @@ class Progress:
         seconds = sums.pop("seconds")
         flops = sums.pop("flops")
 
-        line = {name: value / steps for name, value in sums.items()}
+        line = {name: value / (steps - self.missed.get(name, 0)) for name, value in sums.items()}
+        self.missed = {}
         line |= latest
         line["tokens"] = self.tokens
         line["elapsed"] = self.elapsed
@@ -127,8 +134,8 @@ class Log(ExitStack):
         self.bar = self.enter_context(bar("Training", steps, initial=step, bar_format=_BAR_LAYOUT))
 
     def _start(self, record: dict[str, Any], step: int) -> None:
-        if "samples.jsonl" in written.listed(self.folder):
-            rewind(self.folder / "samples.jsonl", step)
+        for name in written.listed(self.folder) & {"samples.jsonl", "replies.jsonl"}:
+            rewind(self.folder / name, step)
         written.claim(self.folder, "metrics.jsonl")
         last = rewind(self.folder / "metrics.jsonl", step)
 
@@ -259,5 +266,5 @@ def _whole_line(text: bytes) -> Line | None:
 def _precedes_checkpoint(line: Line, step: int) -> bool:
     """A step's training line comes before its checkpoint. Its evaluation and its samples come after."""
     if line["step"] == step:
-        return "loss" in line
+        return "loss" in line and "reply" not in line
     return line["step"] < step

@@ -81,6 +81,11 @@ class CompileOption:
 
 
 @dataclass(frozen=True)
+class TemperatureOption:
+    temperature: float = opt(0.0, "0 is greedy; under grpo it is 1 by default")
+
+
+@dataclass(frozen=True)
 class EncodingOptions(TemplateOption):
     max_seq_length: int | None = encoding(
         None,
@@ -129,21 +134,52 @@ class DataOptions(EncodingOptions, SeedOption):
 
 
 @dataclass(frozen=True)
-class LossOptions(CompileOption):
+class LossOptions(CompileOption, TemperatureOption):
     objective: str | None = recipe(
         None,
-        "the loss: sft, dpo, ipo, orpo, simpo, or one added to losses.py; by default dpo for pairs, else sft",
+        "the loss: sft, dpo, ipo, orpo, simpo, kto, grpo, or your own; by default dpo for pairs, else sft",
     )
-    beta: float = recipe(0.1, "the preference objectives' beta", low=1e-9)
+    beta: float = recipe(0.1, "the preference objectives' beta; under grpo the KL term's weight, by default 0")
     simpo_gamma: float = recipe(0.5, "SimPO's target margin")
+    desirable_weight: float = recipe(1.0, "KTO's weight of a row that is labelled true")
+    undesirable_weight: float = recipe(1.0, "KTO's weight of a row that is labelled false")
+
+
+@dataclass(frozen=True)
+class RewardOptions:
+    """A resumed run must keep these where they decide what is learned: see `checkpoint.require_same`."""
+
+    reward: tuple[str, ...] = opt(
+        (),
+        "exact, number, contains or FILE.py:FUNCTION; it scores replies to the held-out rows, and grpo trains on it",
+        aliases="reward_funcs",
+    )
+    reward_weights: tuple[str, ...] = opt((), "a number for each reward, whose weighted sum is the score; by default 1")
+    max_completion_length: int = opt(512, "the most tokens of a reply that is scored or trained on", low=1)
+
+
+@dataclass(frozen=True)
+class RolloutOptions:
+    num_generations: int = recipe(8, "replies that grpo samples for each prompt", low=1)
+    loss_type: str = recipe(
+        "dapo",
+        "what grpo divides by: the step's reply tokens, the most that there could be, or each reply's own",
+        choices="dapo dr_grpo grpo",
+    )
+    scale_rewards: str = recipe("group", "whose spread of rewards grpo divides by", choices="group batch none")
+    mask_truncated_completions: bool = recipe(False, "grpo does not train on a reply that was cut off")
 
 
 @dataclass(frozen=True)
 class PlanOptions(SeedOption):
-    batch_size: int | None = recipe(None, "examples (or blocks) in a step, over all ranks; by default 32", low=1)
+    batch_size: int | None = recipe(None, "examples, blocks or prompts in a step, over all ranks; by default 32", low=1)
     batch_tokens: int | None = recipe(None, "in place of --batch_size, fill each step to this many tokens", low=1)
     # These two only set the batch size, and it is that which a resume compares.
-    per_device_train_batch_size: int | None = opt(None, "this x accumulation x ranks is the batch size", low=1)
+    per_device_train_batch_size: int | None = opt(
+        None,
+        "this x accumulation x ranks is the batch size; under grpo it counts replies",
+        low=1,
+    )
     gradient_accumulation_steps: int | None = opt(None, "see --per_device_train_batch_size", low=1)
     num_train_epochs: float = recipe(1.0, "passes over the data", "epochs")
     max_steps: int = recipe(-1, "overrides the epochs; 0 only evaluates", low=-1)
@@ -154,7 +190,7 @@ class PlanOptions(SeedOption):
 class OptimizerOptions:
     learning_rate: float | None = recipe(
         None,
-        "the peak rate; by default 2e-5, or 2e-4 with LoRA; for preferences 1e-6, or 1e-5 with LoRA",
+        "the peak rate; by default 2e-5, or 2e-4 with LoRA; for preferences and grpo 1e-6, or 1e-5 with LoRA",
         aliases="lr",
     )
     lr_scheduler_type: str = recipe("linear", "the schedule", choices="linear cosine constant constant_with_warmup")
@@ -234,7 +270,7 @@ class SaveOptions:
 @dataclass(frozen=True)
 class BestOptions:
     load_best_model_at_end: bool = recipe(False, "export the weights of the best evaluation, and not the last")
-    metric_for_best_model: str = recipe("eval_loss", "the figure of an evaluation that decides which is best")
+    metric_for_best_model: str = recipe("eval_loss", "the figure that decides; with a --reward, eval_reward by default")
     greater_is_better: bool | None = recipe(None, "by default true, unless the figure is a loss or the perplexity")
     early_stopping_patience: int = recipe(0, "stop after this many evaluations in a row that are no better; 0 does not")
 
@@ -250,15 +286,15 @@ class PromptOptions:
     prompt_file: str = opt("", "sample during training: one prompt a line, or rows as in --data")
     prompt_every: int = opt(0, "steps between samples, beside the start and the end")
     prompt: tuple[str, ...] = opt((), "generate.py: prompts; with none, they are read from the terminal")
+    output_file: str = opt("", "generate.py: also write each prompt and its reply to this file, as JSON Lines")
     chat: bool = opt(False, "apply the chat template to plain prompts")
     system: str = opt("", "a system message for --chat")
 
 
 @dataclass(frozen=True)
-class SamplingOptions(SeedOption, CompileOption):
+class SamplingOptions(SeedOption, CompileOption, TemperatureOption):
     prompt_tokens: int = opt(64, "the longest sample", "max_new_tokens", low=1)
     prompt_samples: int = opt(1, "samples for each prompt", low=1)
-    temperature: float = opt(0.0, "0 is greedy")
     top_k: int = opt(0, "sample among the k likeliest tokens; 0 is all")
     top_p: float = opt(1.0, "sample among the likeliest tokens that hold this much probability", low=1e-9, high=1)
     repetition_penalty: float = opt(1.0, "above 1, tokens seen already are less likely", low=1e-9)
@@ -278,6 +314,8 @@ class Options(
     TokenOptions,
     DataOptions,
     LossOptions,
+    RewardOptions,
+    RolloutOptions,
     PlanOptions,
     OptimizerOptions,
     BuildOptions,
@@ -299,6 +337,11 @@ FIELDS = {option.name: option for option in fields(Options)}
 RECIPE = {name for name, option in FIELDS.items() if option.metadata["tag"] == "recipe"}
 ENCODING = {name for name, option in FIELDS.items() if option.metadata["tag"] == "encoding"}
 
+# The defaults that an objective changes.
+DEFAULTS_UNDER: dict[str, dict[str, Any]] = {
+    "grpo": {"beta": 0.0, "temperature": 1.0},
+}
+
 # The two ways to size a step.
 WHOLE_BATCH = ("batch_size", "batch_tokens")
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
@@ -311,3 +354,9 @@ def cache_folder(options: DataOptions) -> Path:
 
 def template_kwargs(options: TemplateOption) -> dict[str, Any]:
     return with_booleans(as_object(options.chat_template_kwargs, "--chat_template_kwargs"))
+
+
+def longest_reply(options: Options, prompt_length: int) -> int:
+    """Of a reply that is to be trained on."""
+    room = (options.max_seq_length or math.inf) - prompt_length
+    return int(min(options.max_completion_length, room))

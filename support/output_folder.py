@@ -19,6 +19,7 @@ Record = dict[str, Any]  # what run.json holds: see `checkpoint.record_of`
 
 FORMAT_VERSION = 2  # of run.json and of a checkpoint's state.json
 _LOCK = ".lock"
+_SAMPLE = re.compile(rb'\{"prompt": ".*", "stopped": (true|false)\}')  # a line that generate.py writes
 
 # A folder with only these counts as empty. A job's own log may be there before the run is.
 HARMLESS = re.compile(r"\.lock|\.written|\.partial(-[0-9a-f]{16})?|\.DS_Store|lost\+found|.*\.(log|out|err)")
@@ -151,6 +152,20 @@ def refuse_as_dump(path: Path, options: Options) -> None:
         source = corpus.split_repeat(given).name
         if sources.would_read(source, path):
             raise UserError(f"--dump {path} would be read as part of {source} next time. Put it elsewhere.")
+
+
+def refuse_as_samples(path: Path, options: Options) -> None:
+    """generate.py's --output_file may take the place only of an earlier one."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"--output_file {path} should be a file in a folder that exists.")
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with path.open("rb") as file:
+        is_earlier = _SAMPLE.fullmatch(file.readline().strip())
+    inputs = [Path(name).expanduser() for name in inputs_of(options)]
+    if not is_earlier or any(os.path.exists(one) and path.samefile(one) for one in inputs):
+        what = "this command reads" if is_earlier else "is not an earlier output of generate.py"
+        raise UserError(f"--output_file would overwrite {path}, which {what}. Name another file.")
 
 
 def _refuse_unless_empty(folder: Path, what: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from support import UserError, command_line, sources
 from support.options import Options, cache_folder
+from support.rewards import Given
 
 _SOURCES = ("data", "eval_data")  # the options that may be given as rows
 
@@ -18,6 +19,7 @@ def options_from(keywords: dict[str, Any]) -> Options:
     """As on the command line. None, or an empty list, is an option that is not given."""
     given = {}
     rows = {}
+    rewards: list[str] = []
     for spelling, value in keywords.items():
         name = command_line.NAMES.get(spelling, spelling)
         if name in _SOURCES and isinstance(value, Iterable) and not isinstance(value, str):
@@ -25,13 +27,20 @@ def options_from(keywords: dict[str, Any]) -> Options:
             if not all(isinstance(item, str | os.PathLike) for item in value):
                 rows[name] = value
                 value = "rows"  # a stand-in until the cache's folder is known
+        if name == "reward" and value is not None:
+            rewards = [_named(one) for one in (value if isinstance(value, list | tuple) else [value])]
+            value = rewards
         if value is None or (isinstance(value, list | tuple) and not value):
             continue
         given[spelling] = value
 
     options = command_line.resolve(given)
     files: dict[str, Any] = {name: (_write_rows(rows[name], name, cache_folder(options)),) for name in rows}
-    return replace(options, **files)
+    return replace(options, reward=tuple(rewards) or options.reward, **files)
+
+
+def _named(reward: Any) -> str:
+    return Given(reward) if callable(reward) else str(reward)
 
 
 def _as_list(value: Iterable[Any], name: str) -> list[Any]:

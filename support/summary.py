@@ -10,7 +10,7 @@ from support.model_files import Blueprint
 from support.options import Options
 
 
-def lines(model: nn.Module, blueprint: Blueprint, options: Options) -> Iterator[str]:
+def lines(model: nn.Module, blueprint: Blueprint, options: Options, samples_replies: bool = False) -> Iterator[str]:
     trained, frozen = budget.sizes(model.parameters())
     yield f"Model: {options.model}, {trained + frozen:,} parameters, {trained:,} of them trained"
     for note in model_files.notes(blueprint, options):
@@ -20,6 +20,8 @@ def lines(model: nn.Module, blueprint: Blueprint, options: Options) -> Iterator[
         yield f"  not in the model's files, so they start as model.py makes them: {', '.join(added)}"
 
     size = f"{options.batch_size} examples" if options.batch_size else f"up to {options.batch_tokens:,} tokens"
+    if samples_replies:
+        size = f"{options.batch_size} prompts with {options.num_generations} replies each"
     rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
     yield f"Recipe: {options.objective}, {size} a step, {rate}"
 

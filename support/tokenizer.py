@@ -134,6 +134,10 @@ class Tokenizer:
         whole = self.backend.decode(before + list(map(int, ids)), skip_special_tokens=False)
         return whole.removeprefix(self.backend.decode(before, skip_special_tokens=False))
 
+    def plain_text(self, ids: Iterable[int]) -> str:
+        """Without the special tokens."""
+        return self.backend.decode(list(map(int, ids)), skip_special_tokens=True)
+
     def variant(self, joined: bool, escaped: bool) -> Any:
         """A backend for text that needs other rules.
 

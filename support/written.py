@@ -29,7 +29,7 @@ MODEL_FOLDERS = r"adapter|best-\d+|(damaged-|undone-)?checkpoint-\d+"
 
 # Every name that a run may write. A folder of format 1 has no list, and there these stand in for one.
 NAMES = re.compile(
-    rf"{MODEL_FILES}|run\.json|(metrics|samples)\.jsonl|curves\.png|reference-[0-9a-f]{{16}}_\d+"
+    rf"{MODEL_FILES}|run\.json|(metrics|samples|replies)\.jsonl|curves\.png|reference-[0-9a-f]{{16}}_\d+"
     rf"|({MODEL_FOLDERS})/(best/)?({MODEL_FILES}|{ADAPTER_FILES}|{_STATE_FILES})"
     r"|tensorboard/events\.out\.tfevents\.[^/]+"
 )

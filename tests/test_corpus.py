@@ -24,9 +24,9 @@ def options_for(folder, name, **options):
     return Options(**usual | options)
 
 
-def choose(folder, name="a.jsonl", objective=None, takes_pairs=None, **options):
+def choose(folder, name="a.jsonl", objective=None, takes=None, **options):
     options = options_for(folder, name, **options)
-    return corpus.choose_sources(options, tokenizer.load(folder, {}, options), objective, takes_pairs)
+    return corpus.choose_sources(options, tokenizer.load(folder, {}, options), objective, takes)
 
 
 def rows_of(source):
@@ -35,12 +35,12 @@ def rows_of(source):
 
 def test_the_objective_says_whether_it_takes_pairs_whatever_its_name(bench):
     bench.write([{"prompt": "The", "chosen": " fox", "rejected": " dog"}])
-    for takes_pairs, sides in ((None, [0, 1]), (True, [0, 1]), (False, [0])):
-        [source] = choose(bench.folder, objective="mine", takes_pairs=takes_pairs).training
+    for takes, sides in ((None, [0, 1]), ("pairs", [0, 1]), ("sft", [0])):
+        [source] = choose(bench.folder, objective="mine", takes=takes).training
         assert [sequence.side for sequence in source.prepared.example(0)] == sides
     bench.write(PAIRS)
     with pytest.raises(UserError, match="--objective mine needs a chosen and a rejected reply"):
-        choose(bench.folder, objective="mine", takes_pairs=True)
+        choose(bench.folder, objective="mine", takes="pairs")
 
 
 @pytest.fixture

@@ -31,9 +31,9 @@ def bot(text, **more):
     return {"role": "assistant", "content": text, **more}
 
 
-def encode(tok, values, takes_pairs=None, **options):
+def encode(tok, values, takes=None, **options):
     options = Options(**{"max_seq_length": 100_000} | options)
-    shape = detection.find_shape(values[0], options, takes_pairs)
+    shape = detection.find_shape(values[0], options, takes)
     if shape.chat and not tok.template:
         tok.use_chatml()
     rows = [SimpleNamespace(value=value, first=True, last=True) for value in values]
@@ -82,7 +82,7 @@ RAW = [
     ({"segments": [{"label": False, "text": "a"}, {"label": True, "text": "b</s>"}]}, {}, ["<s>a«b</s>»"]),
     ({"prompt": "a", "completion": "b", "label": "TRUE"}, {}, ["<s>a«b</s>»"]),
     ({"prompt": "a", "chosen": "b", "rejected": "c"}, {"train_on_inputs": True}, ["<s>a«b</s>»", "<s>a«c</s>»"]),
-    ({"question": "a", "chosen": "b", "rejected": "c"}, {"takes_pairs": False}, ["<s>a« b</s>»"]),
+    ({"question": "a", "chosen": "b", "rejected": "c"}, {"takes": "sft"}, ["<s>a« b</s>»"]),
     ({"chosen": "A: sunset", "rejected": "A: sunny"}, {}, ["<s>A:« sunset</s>»", "<s>A:« sunny</s>»"]),
     ({"chosen": "A: so x", "rejected": "A: so\ny"}, {}, ["<s>A: so« x</s>»", "<s>A: so«\ny</s>»"]),
     ({"chosen": "问：好吗？好", "rejected": "问：好吗？不"}, {}, ["<s>问：好吗？«好</s>»", "<s>问：好吗？«不</s>»"]),

@@ -270,7 +270,7 @@ MARKERS = {"response_template": "A:", "instruction_template": "Q:"}
         ({"instruction": "a"}, {"output": "b"}, {"prompt_style": "alpaca", "train_on_inputs": False}),
         ({"instruction": "s", "history": [["q", "r"]]}, {"output": "t"}, {}),
         ({"Q": "a"}, {"A": "b"}, {"columns": ("prompt=Q", "completion=A")}),
-        ({"prompt": TWO[:3]}, {"chosen": [bot("t")], "rejected": [bot("x")]}, {"takes_pairs": False}),
+        ({"prompt": TWO[:3]}, {"chosen": [bot("t")], "rejected": [bot("x")]}, {"takes": "sft"}),
         ({"messages": TWO[:3]}, {"messages": TWO}, {}),
         ({"q": "a"}, {"a": "b"}, {"data_formatter_template": "Q: {{q}} A: {{a}}"} | MARKERS),
         ({"text": "Q: a A: b Q: c A:"}, {"text": "Q: a A: b Q: c A: d"}, MARKERS),
@@ -280,7 +280,7 @@ MARKERS = {"response_template": "A:", "instruction_template": "Q:"}
 def test_a_row_asks_for_its_reply_with_the_ids_that_training_gives_it(instruct, asked, reply, options):  # noqa: F811
     ids, weights, _ = encode(instruct, [asked | reply], **options)[0].sequences[-1]
     context = ids[: np.flatnonzero(weights == 0)[-1] + 1].tolist()
-    options = Options(**{name: value for name, value in options.items() if name != "takes_pairs"})
+    options = Options(**{name: value for name, value in options.items() if name != "takes"})
     assert prompt_rows.ids_of(asked, instruct, options).ids == context
     assert prompt_rows.ids_of(asked | reply, instruct, options).ids == context
 

@@ -228,9 +228,9 @@ def encodings(folders, rows, added, exports):
         found.append([])
         for row, settings in rows:
             settings = dict(settings)
-            takes_pairs = settings.pop("takes_pairs", None)
+            takes = settings.pop("takes", None)
             options = Options(max_seq_length=9999, **settings)
-            shape = detection.find_shape(row, options, takes_pairs)
+            shape = detection.find_shape(row, options, takes)
             [result] = encoding.encode([Row("", 1, row)], shape, tok, options)
             found[-1].append([(s.ids.tolist(), s.weights.tolist(), tok.decode(s.ids)) for s in result.sequences])
     return tokenizers.__version__, found

@@ -1,0 +1,372 @@
+"""Prompts to replies, many at once: for samples, scores, rollouts and generate.py.
+
+Each reply that is under way has a *slot*, which holds its tokens and their keys and values. A prompt is run once, and
+copied to the slots of all its replies. A decoding step then adds a token to every slot. It changes the slots in place
+and asks nothing of the host, so a GPU can replay it. Now and then the host looks at the slots, moves the unfinished
+replies to the front, and gives the free slots to waiting ones.
+
+Shapes: B slots, L their length, H heads, K key/value heads, S head size, V vocabulary.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import groupby
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import masks
+import model_utils
+import sampling_copy
+from model import Decoder, Table
+from support import UserError, budget, choosing, hardware, model_files, ranks
+from support.choosing import Rule
+from support.families import Layer
+from support.options import SamplingOptions
+
+if TYPE_CHECKING:
+    from train import Run
+
+_PROMPT_TOKENS = 4096  # in one pass, unless a single prompt is longer
+_SHARE_OF_FREE_MEMORY = 0.6  # for the slots. The rest is for the passes, and for a cache's copy as it grows
+_COPIES_OF_LOGITS = 8  # that choosing a token may hold, in fp32
+
+
+class Request(NamedTuple):
+    """For one reply. Those with the same prompt should be neighbours."""
+
+    prompt: list[int]
+    noise: int  # from `choosing.noise_key`. Nothing else is random, so a reply does not depend on its batch
+    limit: int  # the most tokens
+
+
+@dataclass
+class Reply:
+    ids: list[int] = field(default_factory=list)  # with the token that stopped it
+    stopped: bool = False  # else it was cut off at its limit
+    entropy: float = 0.0  # summed over its tokens; 0 if it is greedy
+
+
+class Pace(NamedTuple):
+    most_slots: int  # more would be no faster
+    tokens_per_look: int
+    length_step: int  # the slots' length is a multiple of it
+    has_few_shapes: bool  # a step takes a power of two of slots, some of them idle
+
+
+# On a GPU, looking makes the host wait, and each new shape must be recorded. On a CPU neither costs anything.
+ON_A_GPU = Pace(most_slots=256, tokens_per_look=16, length_step=128, has_few_shapes=True)
+ON_A_CPU = Pace(most_slots=64, tokens_per_look=1, length_step=16, has_few_shapes=False)
+
+
+class Slots(NamedTuple):
+    tokens: Tensor  # (B, L) the prompt, and the reply so far
+    position: Tensor  # (B,) of the newest token, which has no keys yet
+    last: Tensor  # (B,) the position at which the reply is cut off
+    noise: Tensor  # (B,)
+    entropy: Tensor  # (B,)
+    is_idle: Tensor  # (B,) finished, or empty
+    keys: list[Tensor]  # for each layer, (B, K, L, S)
+    values: list[Tensor]
+
+    def each(self, change: Callable[[Tensor], Tensor]) -> "Slots":
+        *plain, keys, values = self
+        return Slots._make([*map(change, plain), list(map(change, keys)), list(map(change, values))])
+
+    def part(self, start: int, stop: int) -> "Slots":
+        """In the same memory. Detached, a slice is a tensor like any other to the compiler."""
+        return self.each(lambda tensor: tensor[start:stop].detach())
+
+
+# On the device
+
+
+def decode(model: Decoder, slots: Slots, rule: Rule) -> None:
+    """One more token for each slot that is not idle."""
+    device = slots.tokens.device
+    count, length = slots.tokens.shape
+    rows = torch.arange(count, device=device)
+    position = slots.position.masked_fill(slots.is_idle, 0)  # a finished reply may be past the model's last position
+    windows = {layer.window for layer in model.config.layers}
+    mask_for = {window: mask_up_to(position, length, window, model.dtype) for window in windows}
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+        keys = slots.keys[layer.index]
+        values = slots.values[layer.index]
+        keys[rows, :, position] = k
+        values[rows, :, position] = v
+
+        # The heads that share a key head are passed as if they were its tokens, so the cache is read only once.
+        grouped = q.unflatten(1, (k.shape[1], -1))  # (B, K, H / K, S)
+        return masks.attention(grouped, keys, values, mask_for[layer.window], layer).flatten(1, 2)
+
+    logits = model(slots.tokens[rows, position], position, rows, attend, _logits)
+    _append(slots, logits, rule)
+
+
+def mask_up_to(position: Tensor, length: int, window: int, dtype: torch.dtype) -> Tensor:
+    """What is added to the scores of each slot's newest token: (B, 1, 1, L)."""
+    distance = position[:, None, None, None] - torch.arange(length, device=position.device)
+    visible = distance >= 0
+    if window:
+        visible = visible & (distance < window)
+    return torch.where(visible, 0.0, -torch.inf).to(dtype)
+
+
+def _logits(head: Table, hidden: Tensor) -> Tensor:
+    return head(hidden)
+
+
+def _append(slots: Slots, logits: Tensor, rule: Rule) -> None:
+    chosen, entropy = choosing.choose(logits, slots.tokens, slots.position, slots.noise, rule)
+    is_live = ~slots.is_idle
+    slots.position.add_(is_live.long())
+    slots.entropy.add_(torch.where(is_live, entropy, 0.0))
+
+    # An idle slot writes its newest token again.
+    place = slots.position[:, None]
+    newest = torch.where(is_live[:, None], chosen[:, None], slots.tokens.gather(1, place))
+    slots.tokens.scatter_(1, place, newest)
+
+    has_ended = slots.position >= slots.last
+    for stop in rule.stops:
+        has_ended = has_ended | (chosen == stop)
+    slots.is_idle.logical_or_(has_ended)
+
+
+def _start(model: Decoder, slots: Slots, requests: list[Request], rule: Rule) -> None:
+    """Run the requests' prompts as one forest, fill a slot for each request, and choose its first token."""
+    device = slots.tokens.device
+    to_device = partial(masks.to_device, device=device)
+    prompts = list(dict.fromkeys(tuple(request.prompt) for request in requests))
+    forest = masks.lay_out([np.array(prompt) for prompt in prompts])
+    prompt_of = [prompts.index(tuple(request.prompt)) for request in requests]
+
+    # For each token of each request: where it is in the forest, and where it goes.
+    lengths = np.array([len(request.prompt) for request in requests])
+    source = to_device(np.concatenate([forest.paths[index] for index in prompt_of]))
+    slot = to_device(np.repeat(np.arange(len(requests)), lengths))
+    tokens = to_device(forest.tokens)
+    position = to_device(forest.position)
+    place = position[source]
+
+    limits = np.array([request.limit for request in requests])
+    slots.tokens[slot, place] = tokens[source]
+    slots.position.copy_(to_device(lengths - 1))
+    slots.last.copy_(to_device(lengths - 1 + limits))
+    slots.noise.copy_(to_device(np.array([request.noise for request in requests])))
+    slots.entropy.zero_()
+    slots.is_idle.zero_()
+
+    within_prompts = masks.portable(forest, device)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+        slots.keys[layer.index][slot, :, place] = k[source]
+        slots.values[layer.index][slot, :, place] = v[source]
+        return within_prompts(q, k, v, layer)
+
+    ends = to_device(np.array([path[-1] for path in forest.paths]))
+    logits = model(tokens, position, ends, attend, _logits)
+    _append(slots, logits[to_device(np.array(prompt_of))], rule)
+
+
+# On the host
+
+
+def sample(
+    model: Decoder, requests: list[Request], rule: Rule, compile: bool = False, pace: Pace | None = None
+) -> Iterator[list[Reply]]:
+    """All the replies so far, after each look. If the model is sharded, every rank must call it, with any requests."""
+    device = next(model.parameters()).device
+    is_sharded = hasattr(model, "reshard")
+    pace = pace or (ON_A_CPU if device.type == "cpu" else ON_A_GPU)
+    if is_sharded:  # every pass gathers the model, so the ranks agree on each one
+        pace = pace._replace(tokens_per_look=1, has_few_shapes=False)
+
+    step = _compiled_decode() if compile and not is_sharded else decode
+    requests = [_within_the_model(request, model) for request in requests]
+    room = _Room(model, requests, rule, pace, step)
+    with model_utils.evaluating(model, device, many_passes=True):
+        while any(ranks.gather(room.has_work())) if is_sharded else room.has_work():
+            # Each branch is one pass. A rank that has no work left decodes an idle slot.
+            admitted = room.admit()
+            if admitted:
+                room.start(admitted)
+            else:
+                room.decode()
+            room.look()
+            yield room.replies
+
+
+@cache
+def _compiled_decode() -> Callable[[Decoder, Slots, Rule], None]:
+    return hardware.compiled(decode)
+
+
+def _within_the_model(request: Request, model: Decoder) -> Request:
+    config = model.config
+    if max(request.prompt) >= config.vocab:
+        raise UserError("The prompt has a token that the tokenizer knows, but that the model has no row for.")
+    if "positions" not in config.names:
+        return request
+    # A table of positions has an end. The last token is never fed in, so it needs none.
+    return request._replace(limit=min(request.limit, config.positions + 1 - len(request.prompt)))
+
+
+class _Room:
+    """The slots, the requests that are in them, and those that wait. A request is known by its index."""
+
+    def __init__(
+        self, model: Decoder, requests: list[Request], rule: Rule, pace: Pace, step: Callable[..., None]
+    ) -> None:
+        self.model = model
+        self.requests = requests
+        self.rule = rule
+        self.pace = pace
+        self.step = step
+        self.device = next(model.parameters()).device
+        self.size = max(min(len(requests), pace.most_slots, self._slots_that_fit()), 1)
+        self.slots = _empty_slots(model, self.size, pace.length_step, self.device)
+        self.steps: dict[int, Callable[[], None]] = {}  # by their count of slots
+
+        self.replies = [Reply() for _ in requests]
+        self.running: list[int] = []  # in the first slots
+        self.waiting: deque[list[int]] = deque()  # those with one prompt start together
+        for _, same in groupby(range(len(requests)), lambda index: requests[index].prompt):
+            group = list(same)
+            self.waiting += [group[start : start + self.size] for start in range(0, len(group), self.size)]
+
+    def _slots_that_fit(self) -> int:
+        """Even if every reply runs to its limit."""
+        config = self.model.config
+        longest = max((len(request.prompt) + request.limit for request in self.requests), default=0)
+        per_token = 2 * len(config.layers) * config.kv_heads * config.head_size * self.model.dtype.itemsize
+        per_slot = per_token * (longest + self.pace.length_step) + _COPIES_OF_LOGITS * 4 * config.vocab
+        return int(_SHARE_OF_FREE_MEMORY * budget.free_bytes(self.device) / per_slot)
+
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def admit(self) -> list[int]:
+        """Prompts take a pass of their own, so they wait until a quarter of the slots are free."""
+        free = self.size - len(self.running)
+        if 4 * free < self.size:
+            return []
+
+        admitted: list[int] = []
+        tokens = 0
+        while self.waiting and len(admitted) + len(self.waiting[0]) <= free:
+            tokens += len(self.requests[self.waiting[0][0]].prompt)
+            if admitted and tokens > _PROMPT_TOKENS:
+                break
+            admitted += self.waiting.popleft()
+        return admitted
+
+    def start(self, admitted: list[int]) -> None:
+        first = len(self.running)
+        self.running += admitted
+        self._make_room_for(1)
+        requests = [self.requests[index] for index in admitted]
+        _start(self.model, self.slots.part(first, len(self.running)), requests, self.rule)
+
+    def decode(self) -> None:
+        left = [self.requests[index].limit - len(self.replies[index].ids) for index in self.running]
+        tokens = min(self.pace.tokens_per_look, max(left, default=1))
+        self._make_room_for(tokens)
+
+        count = max(len(self.running), 1)
+        if self.pace.has_few_shapes:
+            power_of_two = 1 << (count - 1).bit_length()
+            count = min(max(power_of_two, 8), self.size)  # fewer than 8 are no faster
+        if count not in self.steps:
+            slots = self.slots.part(0, count)
+            if self.step is not decode:
+                hardware.mark_varying([slots.tokens], dimension=1)
+                hardware.mark_varying(slots.keys + slots.values, dimension=2)
+            step = partial(self.step, self.model, slots, self.rule)
+            can_replay = self.pace.has_few_shapes and self.device.type == "cuda"
+            self.steps[count] = hardware.replayed(step) if can_replay else step
+
+        for _ in range(tokens):
+            self.steps[count]()
+
+    def _make_room_for(self, tokens: int) -> None:
+        """The slots are only as long as they need to be now, since attention reads all of their length."""
+        lengths = [len(self.requests[index].prompt) + len(self.replies[index].ids) for index in self.running]
+        needed = max(lengths, default=1) + tokens
+        length = needed + -needed % self.pace.length_step
+        more = length - self.slots.tokens.shape[1]  # a negative pad cuts
+        if not more:
+            return
+
+        self.steps.clear()  # they hold the old tensors
+        position = self.slots.position.masked_fill(self.slots.is_idle, 0)
+        self.slots = self.slots._replace(tokens=F.pad(self.slots.tokens, (0, more)), position=position)
+        for tensors in (self.slots.keys, self.slots.values):
+            for layer, tensor in enumerate(tensors):  # one at a time, so that the cache never exists twice
+                tensors[layer] = F.pad(tensor, (0, 0, 0, more))
+
+    def look(self) -> None:
+        """The only place where the host waits for the device."""
+        count = len(self.running)
+        tokens = self.slots.tokens[:count].cpu().numpy()
+        positions = self.slots.position[:count].tolist()
+        entropies = self.slots.entropy[:count].tolist()
+        is_idle = self.slots.is_idle[:count].tolist()
+        for slot, index in enumerate(self.running):
+            reply = self.replies[index]
+            known = len(self.requests[index].prompt) + len(reply.ids)
+            reply.ids += tokens[slot, known : positions[slot] + 1].tolist()
+            reply.stopped = reply.ids[-1] in self.rule.stops
+            reply.entropy = entropies[slot]
+
+        # The unfinished replies at the back fill the holes at the front.
+        live = is_idle.count(False)
+        holes = [slot for slot in range(live) if is_idle[slot]]
+        movers = [slot for slot in range(live, count) if not is_idle[slot]]
+        if holes:
+            to = masks.to_device(np.array(holes), self.device)
+            source = masks.to_device(np.array(movers), self.device)
+            self.slots.each(lambda tensor: tensor.index_copy_(0, to, tensor.index_select(0, source)))
+            self.slots.is_idle[live:] = True
+        for hole, mover in zip(holes, movers):
+            self.running[hole] = self.running[mover]
+        del self.running[live:]
+
+
+def _empty_slots(model: Decoder, count: int, length: int, device: torch.device) -> Slots:
+    config = model.config
+    zeros = partial(torch.zeros, device=device)
+    shape = (count, config.kv_heads, length, config.head_size)
+    return Slots(
+        tokens=zeros(count, length, dtype=torch.int64),
+        position=zeros(count, dtype=torch.int64),
+        last=zeros(count, dtype=torch.int64),
+        noise=zeros(count, dtype=torch.int64),
+        entropy=zeros(count),
+        is_idle=torch.ones(count, dtype=torch.bool, device=device),
+        keys=[zeros(shape, dtype=model.dtype) for _ in config.layers],
+        values=[zeros(shape, dtype=model.dtype) for _ in config.layers],
+    )
+
+
+def replies_from(run: "Run", requests: list[Request], options: SamplingOptions, compile: bool = False) -> list[Reply]:
+    """From a model that is being trained, to this rank's own requests. Every rank must call it."""
+    tok = run.blueprint.tokenizer
+    rule = choosing.rule_for(options, model_files.stop_ids(run.blueprint.origin, tok), tok.size)
+    model = sampling_copy.of(run.model, run.blueprint, run.options, run.device) or run.model
+
+    # Blocks that were compiled for training would be compiled again. On a CPU, packing gains more than compiling.
+    compile = compile and model is not run.model and run.device.type == "cuda"
+    with hardware.uncompiled(bool(run.options.compile) and not compile):
+        return finished(sample(model, requests, rule, compile))
+
+
+def finished(looks: Iterator[list[Reply]]) -> list[Reply]:
+    last = deque(looks, maxlen=1)
+    return last[0] if last else []

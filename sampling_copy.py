@@ -1,0 +1,68 @@
+"""A copy of a model that is only good for sampling, and fast at it. It lasts for one round of replies.
+
+A model in training would cast its fp32 weights anew for every token, and under FSDP its ranks would wait for each
+other. The copy is whole, and in the compute type.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import model_utils
+from model import Decoder, Linear, Table
+from support import budget, hardware, ranks, weights
+from support.model_files import Blueprint
+from support.options import BuildOptions
+
+
+def of(model: Decoder, blueprint: Blueprint, options: BuildOptions, device: torch.device) -> Decoder | None:
+    """None unless it takes under half of each rank's free memory. Every rank must call it."""
+    size = model.dtype.itemsize * sum(budget.sizes(model.parameters()))
+    if not all(ranks.gather(2 * size < budget.free_bytes(device))):
+        return None
+
+    copy = model_utils.build(blueprint, options, device).eval()
+    for name, module in copy.named_modules():
+        _take_values(module, model.get_submodule(name), model.dtype)
+        _pack(module, copy, device)
+    return copy
+
+
+def _take_values(module: nn.Module, original: nn.Module, dtype: torch.dtype) -> None:
+    """What is whole and has the right type already, as a frozen matrix may, is not copied."""
+    for name in dict(module.named_buffers(recurse=False)):
+        setattr(module, name, getattr(original, name))
+    for name in dict(module.named_parameters(recurse=False)):
+        value = getattr(original, name).detach()
+        if value.ndim > 1 and value.is_floating_point():
+            value = value.to(dtype)
+        setattr(module, name, nn.Parameter(weights.whole(value), requires_grad=False))
+
+
+def pack(model: Decoder, device: torch.device) -> None:
+    """On a CPU, make a frozen model's matmuls faster for a few rows. It is then only good for sampling."""
+    for module in model.modules():
+        _pack(module, model, device)
+
+
+def _pack(module: Any, model: Decoder, device: torch.device) -> None:
+    """A layer of any other class, or one with more tensors than we know of, keeps its own way to multiply."""
+    if not hardware.can_pack(device, model.dtype):
+        return
+    kind: type = type(module)
+    is_head = module is (model.head or model.embed)
+    if kind is Table and is_head:
+        module.project = partial(hardware.PackedMatrix(module.weight).linear, bias=module.bias)
+
+    if kind not in (Linear, model_utils.LoraLinear):
+        return
+    if module.state_dict().keys() - {"weight", "bias", "lora_A", "lora_B"}:
+        return
+    packed = hardware.PackedMatrix(module.weight.T if module.transposed else module.weight)
+    del module.weight
+    if kind is Linear:
+        module.forward = partial(packed.linear, bias=module.bias)
+    else:
+        module.add_base_product = lambda _, total, x: packed.add_product(total, x)
