@@ -100,13 +100,14 @@ def question_of(dataset: data.Dataset, number: int, tok: Tokenizer, options: Opt
 
     names = detection.renames(options)
     known = detection.read_keys(row, names)
+    is_false = example.sequences[0].side == 1 or (formats.has_label(known) and not formats.read_label(known["label"]))
     text = tok.decode(ids)
     return Question(
         place=place,
         ids=ids,
         text=text,
         prompt=_own_prompt(known) or text,
-        right_answers=checks.answers_in(known, list(names), own_reply),
+        right_answers=checks.answers_in(known, list(names), own_reply, is_false),
         columns={key: value for key, value in row.items() if key != "prompt"},
     )
 

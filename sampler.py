@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import masks
@@ -33,7 +32,8 @@ if TYPE_CHECKING:
     from train import Run
 
 _PROMPT_TOKENS = 4096  # in one pass, unless a single prompt is longer
-_SHARE_OF_FREE_MEMORY = 0.6  # for the slots. The rest is for the passes, and for a cache's copy as it grows
+_SHARE_OF_FREE_MEMORY = 0.7  # for the slots. The rest is for the passes
+_FEWEST_SLOTS = 8  # in a step on a GPU, where fewer would be no faster
 _COPIES_OF_LOGITS = 8  # that choosing a token may hold, in fp32
 
 
@@ -55,13 +55,13 @@ class Reply:
 class Pace(NamedTuple):
     most_slots: int  # more would be no faster
     tokens_per_look: int
-    length_step: int  # the slots' length is a multiple of it
+    length_step: int  # a step reads a multiple of it from each slot
     has_few_shapes: bool  # a step takes a power of two of slots, some of them idle
 
 
 # On a GPU, looking makes the host wait, and each new shape must be recorded. On a CPU neither costs anything.
 ON_A_GPU = Pace(most_slots=256, tokens_per_look=16, length_step=128, has_few_shapes=True)
-ON_A_CPU = Pace(most_slots=64, tokens_per_look=1, length_step=16, has_few_shapes=False)
+ON_A_CPU = Pace(most_slots=64, tokens_per_look=1, length_step=8, has_few_shapes=False)
 
 
 class Slots(NamedTuple):
@@ -78,9 +78,14 @@ class Slots(NamedTuple):
         *plain, keys, values = self
         return Slots._make([*map(change, plain), list(map(change, keys)), list(map(change, values))])
 
-    def part(self, start: int, stop: int) -> "Slots":
+    def part(self, start: int, stop: int, length: int) -> "Slots":
         """In the same memory. Detached, a slice is a tensor like any other to the compiler."""
-        return self.each(lambda tensor: tensor[start:stop].detach())
+        shorter = self._replace(
+            tokens=self.tokens[:, :length],
+            keys=[tensor[:, :, :length] for tensor in self.keys],
+            values=[tensor[:, :, :length] for tensor in self.values],
+        )
+        return shorter.each(lambda tensor: tensor[start:stop].detach())
 
 
 # On the device
@@ -230,9 +235,13 @@ class _Room:
         self.pace = pace
         self.step = step
         self.device = next(model.parameters()).device
-        self.size = max(min(len(requests), pace.most_slots, self._slots_that_fit()), 1)
-        self.slots = _empty_slots(model, self.size, pace.length_step, self.device)
-        self.steps: dict[int, Callable[[], None]] = {}  # by their count of slots
+
+        # Every reply may run to its limit. One position is spare, so that the compiler never sees a step read them all.
+        longest = max((len(request.prompt) + request.limit for request in requests), default=2)
+        length = self._rounded(longest) + 1
+        self.size = max(min(len(requests), pace.most_slots, self._slots_that_fit(length)), 1)
+        self.slots = _empty_slots(model, self.size, length, self.device)
+        self.recorded: dict[tuple[int, int], Callable[[], None]] = {}  # steps, by their shapes
 
         self.replies = [Reply() for _ in requests]
         self.running: list[int] = []  # in the first slots
@@ -241,12 +250,13 @@ class _Room:
             group = list(same)
             self.waiting += [group[start : start + self.size] for start in range(0, len(group), self.size)]
 
-    def _slots_that_fit(self) -> int:
-        """Even if every reply runs to its limit."""
+    def _rounded(self, length: int) -> int:
+        return length + -length % self.pace.length_step
+
+    def _slots_that_fit(self, length: int) -> int:
         config = self.model.config
-        longest = max((len(request.prompt) + request.limit for request in self.requests), default=0)
         per_token = 2 * len(config.layers) * config.kv_heads * config.head_size * self.model.dtype.itemsize
-        per_slot = per_token * (longest + self.pace.length_step) + _COPIES_OF_LOGITS * 4 * config.vocab
+        per_slot = per_token * length + _COPIES_OF_LOGITS * 4 * config.vocab
         return int(_SHARE_OF_FREE_MEMORY * budget.free_bytes(self.device) / per_slot)
 
     def has_work(self) -> bool:
@@ -270,46 +280,43 @@ class _Room:
     def start(self, admitted: list[int]) -> None:
         first = len(self.running)
         self.running += admitted
-        self._make_room_for(1)
         requests = [self.requests[index] for index in admitted]
-        _start(self.model, self.slots.part(first, len(self.running)), requests, self.rule)
+        slots = self.slots.part(first, len(self.running), self.slots.tokens.shape[1])
+        _start(self.model, slots, requests, self.rule)
 
     def decode(self) -> None:
-        left = [self.requests[index].limit - len(self.replies[index].ids) for index in self.running]
-        tokens = min(self.pace.tokens_per_look, max(left, default=1))
-        self._make_room_for(tokens)
+        """Until the next look. Attention reads only as much of the slots' length as they can have filled by then."""
+        tokens = 1
+        length = 2
+        for index in self.running:
+            request = self.requests[index]
+            made = len(self.replies[index].ids)
+            more = min(self.pace.tokens_per_look, request.limit - made)
+            tokens = max(tokens, more)
+            length = max(length, len(request.prompt) + made + more)
 
         count = max(len(self.running), 1)
         if self.pace.has_few_shapes:
             power_of_two = 1 << (count - 1).bit_length()
-            count = min(max(power_of_two, 8), self.size)  # fewer than 8 are no faster
-        if count not in self.steps:
-            slots = self.slots.part(0, count)
+            count = min(max(power_of_two, _FEWEST_SLOTS), self.size)
+        step = self._step_for(count, self._rounded(length))
+        for _ in range(tokens):
+            step()
+
+    def _step_for(self, count: int, length: int) -> Callable[[], None]:
+        if (count, length) not in self.recorded:
+            slots = self.slots.part(0, count, length)
             if self.step is not decode:
                 hardware.mark_varying([slots.tokens], dimension=1)
                 hardware.mark_varying(slots.keys + slots.values, dimension=2)
-            step = partial(self.step, self.model, slots, self.rule)
-            can_replay = self.pace.has_few_shapes and self.device.type == "cuda"
-            self.steps[count] = hardware.replayed(step) if can_replay else step
+            step: Callable[[], None] = partial(self.step, self.model, slots, self.rule)
+            if self.pace.has_few_shapes and self.device.type == "cuda":
+                step = hardware.replayed(step)
 
-        for _ in range(tokens):
-            self.steps[count]()
-
-    def _make_room_for(self, tokens: int) -> None:
-        """The slots are only as long as they need to be now, since attention reads all of their length."""
-        lengths = [len(self.requests[index].prompt) + len(self.replies[index].ids) for index in self.running]
-        needed = max(lengths, default=1) + tokens
-        length = needed + -needed % self.pace.length_step
-        more = length - self.slots.tokens.shape[1]  # a negative pad cuts
-        if not more:
-            return
-
-        self.steps.clear()  # they hold the old tensors
-        position = self.slots.position.masked_fill(self.slots.is_idle, 0)
-        self.slots = self.slots._replace(tokens=F.pad(self.slots.tokens, (0, more)), position=position)
-        for tensors in (self.slots.keys, self.slots.values):
-            for layer, tensor in enumerate(tensors):  # one at a time, so that the cache never exists twice
-                tensors[layer] = F.pad(tensor, (0, 0, 0, more))
+            # A recording holds memory of its own, and a length seldom comes back.
+            self.recorded = {shape: one for shape, one in self.recorded.items() if shape[1] == length}
+            self.recorded[count, length] = step
+        return self.recorded[count, length]
 
     def look(self) -> None:
         """The only place where the host waits for the device."""
@@ -332,8 +339,11 @@ class _Room:
         if holes:
             to = masks.to_device(np.array(holes), self.device)
             source = masks.to_device(np.array(movers), self.device)
-            self.slots.each(lambda tensor: tensor.index_copy_(0, to, tensor.index_select(0, source)))
+            filled = self.slots.part(0, count, max(positions) + 1)
+            filled.each(lambda tensor: tensor.index_copy_(0, to, tensor.index_select(0, source)))
+        if live < count:
             self.slots.is_idle[live:] = True
+            self.slots.position[live:] = 0  # a later step may read less of the slots than these had filled
         for hole, mover in zip(holes, movers):
             self.running[hole] = self.running[mover]
         del self.running[live:]

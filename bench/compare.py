@@ -44,7 +44,7 @@ def flags(options: dict[str, Any]) -> list[str]:
     return [f"--{name}={value}" for name, value in options.items()]
 
 
-def in_process(role: str, job: dict[str, Any]) -> dict[str, Any]:
+def in_process(role: str, job: dict[str, Any], script: str = __file__) -> dict[str, Any]:
     """Each measurement has a process of its own, so that its start-up time and its peak memory are its own."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job.json")
@@ -52,7 +52,7 @@ def in_process(role: str, job: dict[str, Any]) -> dict[str, Any]:
         launcher = [sys.executable]
         if role in ("ours", "peer") and job.get("ranks", 1) > 1:
             launcher += ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={job['ranks']}"]
-        subprocess.run([*launcher, __file__, "--role", role, str(path)], check=True, stdout=sys.stderr)
+        subprocess.run([*launcher, script, "--role", role, str(path)], check=True, stdout=sys.stderr)
         return json.loads(path.read_text())
 
 

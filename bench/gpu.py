@@ -1,6 +1,6 @@
 """The CUDA tests, the attention back ends, and plaintune beside its peers. It needs no network and no data.
 
-python bench/gpu.py [--only tests attention short full lora] [--ranks 8] [--out F.jsonl] [--rehearse]
+python bench/gpu.py [--only tests attention short full lora sampling grpo] [--ranks 8] [--out F.jsonl] [--rehearse]
 
 The weights are random. The peer is Trainer with peft; with Liger, and unsloth, where they are installed. Each figure
 is appended to --out as it comes, and a part that fails does not stop the rest. --rehearse runs this script's own code
@@ -22,9 +22,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import sampling
 import torch
 from compare import ROOT, compare
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import masks
 import model_utils
@@ -78,8 +79,11 @@ def write_run(folder: Path, shape: dict[str, Any], lengths: Sequence[int], devic
     weights.write(folder, "model", tensors, torch.bfloat16, draw)
     write_json(folder / "config.json", raw)
     vocab = {"<|endoftext|>": 0} | {f"t{index}": index for index in range(1, config.vocab)}
-    Tokenizer(models.WordLevel(vocab, "<|endoftext|>")).save(str(folder / "tokenizer.json"))
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    tokenizer = Tokenizer(models.WordLevel(vocab, "<|endoftext|>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    write_json(folder / "tokenizer_config.json", settings)
     generator = np.random.default_rng(0)
     rows = [{"input_ids": generator.integers(1, config.vocab, length).tolist()} for length in lengths]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -160,8 +164,34 @@ def workload(name: str, device: torch.device, length: int, ranks: int, keep: Kee
         return compare(name, job, peers, budget.peak_flops(device) * ranks, chosen["variants"], keep)
 
 
+def rollouts(part: str, device: torch.device, length: int, keep: Keep) -> bool:
+    """256 replies of a Qwen3 0.6B shape, on one device. It has many end tokens, so that their lengths differ."""
+    is_real = device.type == "cuda"
+    shape = SHAPES["short"] | ({} if is_real else TINY)
+    count = 32 if is_real else 2
+    limit = length // 8
+    generator = np.random.default_rng(0)
+    prompts = [generator.integers(1, shape["vocab_size"], n).tolist() for n in uneven_lengths(3 * count, length // 2)]
+
+    with tempfile.TemporaryDirectory() as folder:
+        # Random weights choose all tokens about alike. So these end a reply after `limit / 3` tokens, on average.
+        stops = list(range(3 * shape["vocab_size"] // limit))
+        write_run(Path(folder), shape, [], device)
+        write_json(Path(folder, "generation_config.json"), {"eos_token_id": stops})
+        options = {"model": folder, "device": device.type, "precision": "bf16" if is_real else "fp32"}
+        job = {"options": options | {"compile": is_real}, "prompts": prompts[:count], "limit": limit}
+        job |= {"rows": [{"prompt": " ".join(f"t{token}" for token in ids)} for ids in prompts]}
+        job |= {"batch": count, "steps": 3, "warm": 1}
+        runs: dict[str, Any] = {"plaintune": {}, "plaintune, not compiled": {"changes": {"compile": False}}}
+        if part == "sampling":
+            runs["generate"] = {}
+        elif find_spec("trl"):
+            runs |= {f"TRL, {setting}": {"setting": setting} for setting in ("8 checkpointed", "16")}
+        return sampling.compare(part, job, runs, keep)
+
+
 def main() -> None:
-    names = ["tests", "attention", *WORKLOADS]
+    names = ["tests", "attention", *WORKLOADS, "sampling", "grpo"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", default=names, choices=names)
     parser.add_argument("--ranks", type=int, default=1, help="plaintune then shards, and the peers use DDP")
@@ -181,12 +211,18 @@ def main() -> None:
 
     parts = {"tests": tests, "attention": partial(attention, device, length, keep)}
     parts |= {name: partial(workload, name, device, length, arguments.ranks, keep) for name in WORKLOADS}
+    parts |= {name: partial(rollouts, name, device, length, keep) for name in ("sampling", "grpo")}
     failed = []
     for name in arguments.only:
         environment = os.environ.copy()
-        if name in WORKLOADS:  # Trainer would spread over every GPU that it sees, and multiply its batch
+        if name not in (
+            "tests",
+            "attention",
+        ):  # Trainer would spread over every GPU that it sees, and multiply its batch
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(arguments.ranks))))
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[: arguments.ranks])
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(
+                visible.split(",")[: arguments.ranks if name in WORKLOADS else 1]
+            )
         try:
             passed = parts[name]()
         except Exception:

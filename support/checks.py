@@ -12,6 +12,7 @@ Check = Callable[[str, str], bool | None]
 
 _ANSWER_KEYS = ("answer", "ground_truth")
 _LAST_RESORTS = ("solution", "reference", "answers")
+_OWN_REPLY_KEYS = ("messages", "conversations", "completion", "response", "target", "output", "answer")
 _END_OF_THOUGHT = "</think>"
 
 # A dash is a sign only where it follows no word, number or bracket, so 5-3 ends in 3. A comma is part of a number only
@@ -64,8 +65,13 @@ def _said(text: str) -> str:
     return text.rpartition(_END_OF_THOUGHT)[2]
 
 
-def answers_in(columns: dict[str, Any], mapped: list[str], own_reply: Callable[[], str]) -> list[str]:
+def answers_in(columns: dict[str, Any], mapped: list[str], own_reply: Callable[[], str], is_false: bool) -> list[str]:
     """A row's right answers. `columns` has lower-case keys, and those in `mapped` were named by --columns."""
+    if is_false:  # by its label, so its own reply is no right answer
+        own_key = next((key for key in _OWN_REPLY_KEYS if key in columns), None)
+        others = [key for key in (*_ANSWER_KEYS, *_LAST_RESORTS) if key != own_key]
+        return _texts_under(others, columns)
+
     replies = REPLY_KEYS.split()
     named = [key for key in mapped if key in replies]
     return (

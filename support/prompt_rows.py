@@ -63,7 +63,7 @@ def reply_of(value: Any, tok: Tokenizer, options: EncodingOptions, shape: Shape 
         job = _job_for(value, shape, tok, options, is_prompt=False)
     except (BadRow, Dropped):
         return []
-    if shape.kind == "text" or not job.drafts or job.drafts[-1].side == 1:
+    if shape.kind == "text" or not job.drafts:
         return []
     prompt, reply = _split_at_the_last_reply(job)
     return reply if prompt else []

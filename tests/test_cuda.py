@@ -93,3 +93,29 @@ def test_lora_dpo_samples_and_resumes_over_nccl(tmp_path, on_cpu, pairs, kernels
     train(output_dir=tmp_path / "resumed", resume_from_checkpoint=start, **common)
     assert logged(tmp_path / "whole")[0] == pytest.approx(0.6931, abs=1e-3 if kernels is EAGER else 0.01)  # two graphs
     torch.testing.assert_close(weights_in(tmp_path / "resumed"), weights_in(tmp_path / "whole"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_replayed_steps_give_the_replies_of_a_cpu(tmp_path, compile, capsys):
+    from test_sampler import replies, some_requests
+
+    folder, requests = tiny.make_model(tmp_path, head_dim=32), some_requests(prompts=80)
+    requests = [request._replace(limit=8 * request.limit) for request in requests]
+    wanted = replies(tiny.loaded(folder)[0], requests)
+    got = replies(tiny.loaded(folder, "cuda")[0].requires_grad_(False), requests, compile=compile)
+    assert sum(a.ids != b.ids for a, b in zip(got, wanted)) <= 2  # of 320: rounding may flip a near tie
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", [{}, {"ranks": 1, "lora_rank": 2, "beta": 0.1}], ids=str)
+def test_grpo_follows_the_cpu_and_runs_on_the_fast_path(tmp_path, rows, more):
+    import reward_functions
+
+    common = {"model": tiny.make_model(tmp_path / "model", head_dim=32), "data": rows, **RECIPE, **more}
+    common |= {"objective": "grpo", "reward": f"{reward_functions.__file__}:by_ids", "max_completion_length": 20}
+    train(output_dir=tmp_path / "cpu", **common)
+    train(output_dir=tmp_path / "eager", **common | EAGER)
+    for key in ("reward", "grad_norm", "entropy"):
+        assert logged(tmp_path / "eager", key)[0] == pytest.approx(logged(tmp_path / "cpu", key)[0], rel=1e-3)
+    assert "warning" not in train(output_dir=tmp_path / "fast", **common | FAST).output
+    assert logged(tmp_path / "fast", "entropy") == pytest.approx(logged(tmp_path / "cpu", "entropy"), rel=0.05)

@@ -106,12 +106,14 @@ def test_fit_works_beside_a_users_own_modules(site, crowded, llama):
     assert "refused: " in call(sys.executable, "-c", SWEEP, llama, cwd=crowded, PYTHONPATH=site)
 
 
-def test_a_copy_of_the_scripts_trains_without_legacy_py(tmp_path, llama, rows):
+def test_a_copy_of_the_scripts_trains_without_legacy_py_and_rollouts_py(tmp_path, llama, rows):
     copy_scripts(tmp_path)
     (tmp_path / "legacy.py").write_text("raise SystemExit('legacy.py was loaded')")  # an editable install has one too
+    (tmp_path / "rollouts.py").write_text("raise SystemExit('rollouts.py was loaded')")
     options = {"model": llama, "data": rows, "max_steps": 1, "val_size": 1, "save_steps": 1, "device": "cpu"}
     call(sys.executable, "train.py", *tiny.flags(options | {"lora_rank": 2, "output_dir": "lora"}), cwd=tmp_path)
     (tmp_path / "legacy.py").unlink()
+    (tmp_path / "rollouts.py").unlink()
     call(sys.executable, "train.py", *tiny.flags(options | {"output_dir": "out"}), cwd=tmp_path)
     assert tiny.weights_in(tmp_path / "out")
 

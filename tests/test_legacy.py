@@ -71,3 +71,18 @@ def test_a_loss_put_in_the_old_table_is_an_objective_with_a_reference(tmp_path, 
     for name in ("mine", "dpo"):
         tiny.train(output_dir=tmp_path / name, objective=name, before=register_a_copy_of_dpo, **recipe)
     assert tiny.logged(tmp_path / "mine") == tiny.logged(tmp_path / "dpo")
+
+
+def test_a_decoding_loop_of_ones_own_on_the_old_cache(llama):
+    import numpy as np
+
+    import generate
+    import masks
+
+    model, ids, cache = tiny.loaded(llama)[0], [5, 6, 7, 8], generate.Cache(1, 9)
+    first = masks.portable(masks.lay_out([np.array(ids[:3])]), torch.device("cpu"))
+    with torch.no_grad():
+        for position, own in ((torch.arange(3), first), (torch.tensor([3]), None)):
+            attend = cache.attend(position * 0, position, own)
+            logits = model(torch.tensor(ids)[position], position, position[:1] * 0, attend, lambda head, x: head(x))
+        torch.testing.assert_close(logits[0], tiny.logits_of(model, [ids])[0][-1])

@@ -132,16 +132,19 @@ def test_a_row_of_importance_three_counts_as_three_copies(tmp_path, llama):
     assert logged(tmp_path / "weighted") == pytest.approx(logged(tmp_path / "copies"), abs=1e-5)
 
 
-def test_distillation_lowers_the_divergence_from_the_teacher(tmp_path, llama):
-    teacher, [row] = tiny.make_model(tmp_path / "teacher", "gpt2"), tiny.make_rows(1)
-    recipe = {"data": tiny.write_rows(tmp_path / "row.jsonl", [row]), "max_steps": 5, "learning_rate": 3e-3}
+def test_distillation_lowers_the_divergence_on_the_students_own_replies(tmp_path, llama):
+    teacher, prompt = tiny.make_model(tmp_path / "teacher", "gpt2"), "What is red?"
+    recipe = {"data": tiny.write_rows(tmp_path / "row.jsonl", [{"prompt": prompt}]), "max_steps": 12, "lr": 3e-3}
+    recipe |= {"objective": "distil", "temperature": 0, "num_generations": 1, "max_completion_length": 8}
     patched(tmp_path, "distillation")(model=llama, teacher=teacher, output_dir=tmp_path / "out", ranks=2, **recipe)
-    student, wanted = (reply_logits(folder, row)[0].log_softmax(1) for folder in (llama, teacher))
+
+    ids = torch.tensor([AutoTokenizer.from_pretrained(llama).encode(prompt)])
+    ids = tiny.oracle(llama).generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8)
+    logits = (tiny.oracle(folder)(ids).logits[0, len(prompt) - 1 : -1] for folder in (llama, teacher))
+    student, wanted = (one.log_softmax(1) for one in logits)
+    divergence = torch.nn.functional.kl_div(wanted, student, reduction="batchmean", log_target=True)
     first, *_, last = logged(tmp_path / "out")
-    assert first == pytest.approx(
-        torch.nn.functional.kl_div(student, wanted, reduction="batchmean", log_target=True).item()
-    )
-    assert last < 0.8 * first
+    assert first == pytest.approx(divergence.item(), rel=1e-5) and last < 0.8 * first
 
 
 def test_lion_steps_by_signs_and_resumes(tmp_path, llama, rows):

@@ -43,6 +43,16 @@ def command(tmp_path, monkeypatch, capsys):
     return call
 
 
+def test_whatever_a_run_logged_is_drawn(tmp_path, command):
+    (tmp_path / "a").mkdir()
+    lines = [{"step": n, "eval_reward": n % 2, "my $x^$": n, "elapsed": n, "note": "text"} for n in range(3)]
+    tiny.write_rows(tmp_path / "a" / "metrics.jsonl", lines)
+    status, output, _ = command("a", "--out", "a.svg")
+    drawn = set(re.findall(r"<!-- (.*) -->", (tmp_path / "a.svg").read_text()))
+    assert status == 0 and {"evaluation reward", r"my \$x^\$"} <= drawn and not {"elapsed", "note"} & drawn
+    assert re.search(r"best eval_reward +1.0000 \(step 1\)", output)
+
+
 def test_the_table_has_the_options_that_differ_and_the_losses(tmp_path, command):
     made_up(tmp_path / "a", [3, 1, 2], learning_rate=0.1, data=["x", "y"])
     with (made_up(tmp_path / "b$^$", [3, 2.5], learning_rate=0.2, data=["x"]) / "metrics.jsonl").open("a") as file:

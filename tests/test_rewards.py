@@ -1,0 +1,236 @@
+"""--reward on held-out rows: the checks that are built in, and functions that were written for TRL."""
+
+import json
+from decimal import Decimal
+from functools import partial
+
+import pytest
+import reward_functions
+import torch
+from transformers import AutoTokenizer
+
+import tiny
+from support import checks
+from tiny import logged
+from train import UserError, fit
+
+FUNCTIONS = reward_functions.__file__
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def bot(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.fixture
+def score(tmp_path, llama):
+    """A function that scores the model alone, and returns the line of metrics and those of replies.jsonl."""
+
+    def run(rows, reward, **options):
+        options = {"max_completion_length": 3, "precision": "fp32", "overwrite_output_dir": True} | options
+        result = fit(model=llama, eval_data=rows, reward=reward, max_steps=0, output_dir=tmp_path / "out", **options)
+        return result.metrics[0], tiny.read_lines(result.folder / "replies.jsonl")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("It is 18.", "18"),
+        ("3 + 4 = 7 apples", "7"),
+        ("-5", "-5"),
+        ("x = −2.50", "-2.5"),
+        ("a loss of -$1,200.", "-1200"),
+        ("5-3", "3"),
+        ("COVID-19", "19"),
+        ("$1,234,567.89", "1234567.89"),
+        ("1,2,3", "3"),
+        ("10,2000", "2000"),
+        ("about .5", "0.5"),
+        ("Well...7", "7"),
+        ("007", "7"),
+        ("3/4", "0.75"),
+        ("1e-05", "0.00001"),
+        ("\\boxed{42}", "42"),
+        ("<<2*3=6>>6\n#### 1,000\nThat took 2 steps", "1000"),
+        ("#### -3", "-3"),
+        ("#### Step 1\nSo 9", "9"),
+        ("9" * 5000, "9" * 5000),
+        ("none", None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_last_number(text, wanted):
+    assert checks.last_number(text) == (wanted and Decimal(wanted))
+
+
+@tiny.needs_shared
+def test_every_gsm8k_solution_has_its_own_answer():
+    for row in tiny.read_lines(tiny.SHARED / "bench" / "gsm8k_train.jsonl"):
+        assert checks.last_number(row["completion"]) == int(row["completion"].split("####")[1].replace(",", ""))
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "answers", "wanted"),
+    [
+        ("exact", " Paris\n", ["Paris "], 1),
+        ("exact", "Paris.", ["Paris"], 0),
+        ("exact", "<think>Rome?</think>\nParis", ["<think>\n</think>Paris"], 1),
+        ("exact", "b", ["a", "b"], 1),
+        ("contains", "In Paris.", [" Paris"], 1),
+        ("contains", "<think>Paris?</think>Rome", ["Paris"], 0),
+        ("contains", "anything", [" "], None),
+        ("number", "18.0", ["So:\n#### 18"], 1),
+        ("number", "118", ["18"], 0),
+        ("number", "no idea", ["18"], 0),
+        ("number", "18", ["many"], None),
+    ],
+)
+def test_a_check(name, reply, answers, wanted):
+    assert checks.score(checks.CHECKS[name], reply, answers) == wanted
+
+
+@pytest.mark.parametrize("ranks", [0, 3])
+def test_the_score_is_that_of_transformers_greedy_replies(tmp_path, llama, ranks):
+    tok, model = AutoTokenizer.from_pretrained(llama), tiny.oracle(llama)
+    rows, replies = tiny.make_rows(7), []
+    for number, row in enumerate(rows):
+        ids = torch.tensor([tok.encode(row["prompt"])])
+        reply = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6)[0, ids.shape[1] :]
+        replies.append(tok.decode(reply, skip_special_tokens=True))
+        row["answer"] = replies[-1] if number < 3 else "wrong"
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    options = {"reward": "exact", "max_steps": 0, "max_completion_length": 6, "temperature": 1}
+    tiny.train(model=llama, eval_data=data, output_dir=tmp_path / "out", ranks=ranks, **options)
+
+    assert logged(tmp_path / "out", "eval_reward") == [3 / 7] and logged(tmp_path / "out", "eval_loss")
+    lines = tiny.read_lines(tmp_path / "out" / "replies.jsonl")
+    assert [line["reply"] for line in lines] == replies
+    wanted = {"step": 0, "place": f"{data}, line 7", "prompt": rows[6]["prompt"], "reply": replies[6]}
+    assert lines[6] == wanted | {"reference": "wrong", "score": 0, "stopped": False}
+
+
+CHAT = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+LONGER = CHAT + "x<|im_end|>\n" + CHAT
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "prompt", "reference"),
+    [
+        ({"prompt": "Q", "completion": " A"}, {}, "Q", " A"),
+        ({"prompt": "Q", "completion": " A"}, {"train_on_inputs": True}, "Q", " A"),
+        ({"question": "Q", "answer": 42}, {"prompt_style": "chat"}, CHAT, "42"),
+        ({"question": "Q", "answer": ["a", "b"]}, {}, "Q", ["a", "b"]),
+        ({"prompt": "Q", "completion": "long", "answer": "short"}, {}, "Q", "short"),
+        ({"Problem": "Q", "gold": "A", "answer": "B"}, {"columns": ["prompt=Problem", "completion=gold"]}, "Q", "A"),
+        ({"prompt": "Q", "solution": "A"}, {}, "Q", "A"),
+        ({"messages": [user("Q"), bot("x"), user("Q"), bot("A")]}, {}, LONGER, "A"),
+        ({"messages": [user("Q")], "ground_truth": "A"}, {}, CHAT, "A"),
+        ({"prompt": [user("Q")], "answer": "A"}, {}, CHAT, "A"),
+        ({"instruction": "Q", "output": "A"}, {"chat_template": "chatml"}, CHAT, "A"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, {}, "Q", "A"),
+        ({"text": "Q: x A: y"}, {"response_template": "A:"}, "Q: x A:", " y"),
+        ({"segments": [{"text": "Q", "label": False}, {"text": "A", "label": True}]}, {}, "Q", "A"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("objective", [None, "grpo"])
+def test_each_shape_gives_its_prompt_and_its_reference(score, row, options, prompt, reference, objective):
+    metrics, [line] = score([row], "contains", objective=objective, **options)
+    assert (line["prompt"], line["reference"], metrics["eval_reward"]) == (prompt, reference, 0)
+
+
+def test_a_reply_that_is_labelled_false_is_no_right_answer(score, capsys):
+    rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in (("A", True), ("B", False))]
+    metrics, lines = score(rows, "exact", objective="kto")
+    assert [(line["reference"], line["score"]) for line in lines] == [("A", 0), (None, None)]
+    assert metrics["eval_frac_unscored"] == 0.5 and "1 of 2 rows have none" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("prompt", ["Q", [user("Q")]], ids=["string", "chat"])
+def test_a_function_is_called_as_trl_calls_it(score, prompt):
+    calls = []
+    rows = [{"prompt": prompt, "input": [1], "output": {"a": 2}, "text": "t"}, {"prompt": prompt, "Rare": 1}]
+    _, lines = score(rows, lambda **given: calls.append(given) or [True, None], objective="grpo")
+    [given], texts = calls, [line["reply"] for line in lines]
+    assert given["prompts"] == [prompt] * 2 and lines[0]["prompt"] == (prompt if prompt == "Q" else CHAT)
+    assert given["completions"] == (texts if prompt == "Q" else [[bot(text)] for text in texts])
+    assert [len(ids) for ids in given["completion_ids"]] == [3, 3] and "prompt" not in given
+    assert (given["input"], given["output"], given["Rare"]) == ([[1], None], [{"a": 2}, None], [None, 1])
+    assert given["trainer_state"].global_step == 0 and [line["score"] for line in lines] == [1, None]
+
+
+def test_trls_own_rewards_run(score):
+    from trl.rewards import get_soft_overlong_punishment
+
+    rewards = ["trl.rewards:think_format_reward", get_soft_overlong_punishment(4, 2)]
+    metrics, _ = score([{"prompt": [user("Q")]}], rewards)
+    assert metrics["eval_rewards/think_format_reward"] == 0 and metrics["eval_reward"] == -0.5
+
+
+def test_several_rewards_with_weights_and_logs(score):
+    rows = [{"prompt": "Q", "kind": "plain"}, {"prompt": "R", "kind": "other"}]
+    rewards = [f"{FUNCTIONS}:slow_length", lambda completions: torch.ones(len(completions))]
+    metrics, (first, second) = score(rows, rewards, reward_weights=[4, -1])
+    assert (first["score"], second["score"]) == (len(first["reply"]) - 1, -1) and first["letters"] == len(
+        first["reply"]
+    )
+    assert second["scores"] == {"slow_length": None, "<lambda>": 1}
+    assert (metrics["eval_asked"], metrics["eval_rewards/loss"]) == (3, 4) and "eval_loss" not in metrics
+
+
+def test_the_best_model_is_by_the_reward(tmp_path, llama, rows):
+    def peaks_at_two(completions, trainer_state):
+        return [-abs(trainer_state.global_step - 2)] * len(completions)
+
+    recipe = {"max_steps": 4, "eval_steps": 1, "lr": 1e-3, "val_size": 2, "max_completion_length": 1}
+    train = partial(fit, model=llama, data=rows, precision="fp32", **recipe)
+    result = train(reward=peaks_at_two, load_best_model_at_end=True, output_dir=tmp_path / "best")
+    assert result.metrics[-1]["best_step"] == 2
+    assert json.loads((result.folder / "run.json").read_text())["options"]["metric_for_best_model"] == "eval_reward"
+    train(output_dir=tmp_path / "plain", max_completion_length=None)
+    assert logged(tmp_path / "plain", "eval_loss") == logged(tmp_path / "best", "eval_loss")
+
+
+def test_a_file_may_import_its_neighbour_and_an_edit_is_noticed(tmp_path, llama, rows):
+    (tmp_path / "neighbour.py").write_text("SCORE = 2\n")
+    (path := tmp_path / "data.py").write_text(
+        "import neighbour\nf = lambda prompts: [neighbour.SCORE] * len(prompts)\n"
+    )
+    recipe = {"max_steps": 2, "save_steps": 1, "val_size": 2, "max_completion_length": 1, "reward": f"{path}:f"}
+    tiny.train(model=llama, data=rows, output_dir=tmp_path / "a", **recipe)
+    assert set(logged(tmp_path / "a", "eval_reward")) == {2}
+    path.write_text(path.read_text().replace("SCORE]", "SCORE + 1]"))
+    resume = {"resume_from_checkpoint": tmp_path / "a" / "checkpoint-1"}
+    assert (
+        "the reward's data.py"
+        in tiny.train(model=llama, data=rows, output_dir=tmp_path / "b", **resume, **recipe).output
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"reward": "exakt"}, "takes exact, number, contains or FILE.py:FUNCTION"),
+        ({"reward": "absent.py:f"}, "no Python file absent.py"),
+        ({"reward": f"{FUNCTIONS}:absent"}, "It defines: by_ids, uneven"),
+        ({"reward": "no_such_module:f"}, "ModuleNotFoundError"),
+        ({"reward": lambda completions, solution: []}, "needs 'solution', which the rows lack"),
+        ({"reward": "number"}, "an answer with a number in it"),
+        ({"reward_weights": [1, 2]}, "a number for each of the 1 rewards"),
+        ({"reward_weights": "nan"}, "a number for each"),
+        ({"val_size": None}, "Give --eval_data or --val_size"),
+        ({"data": [{"text": "some words"}] * 30}, "is plain text"),
+    ],
+    ids=lambda value: str(value)[:25],
+)
+def test_mistakes_are_refused_before_anything_is_written(tmp_path, llama, rows, changes, said):
+    with pytest.raises(UserError, match=said):
+        fit(
+            **{"model": llama, "data": rows, "val_size": 2, "reward": "exact", "output_dir": tmp_path / "out"} | changes
+        )
+    assert not (tmp_path / "out").exists()
