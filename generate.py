@@ -48,7 +48,7 @@ if not TYPE_CHECKING:
 
 Line = dict[str, Any]  # of samples.jsonl, or of --output_file
 
-_ROUND = 1024  # replies that a rank samples, at most, before any is shown
+_ROUND = 512  # replies that a rank samples, at most, before any is shown
 
 
 # Prompts

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +31,12 @@ if TYPE_CHECKING:
 
 Group = list[Answer]  # the replies to one prompt
 
+
+class _Reply(NamedTuple):
+    ids: list[int]
+    advantage: float
+
+
 _EPSILON = 1e-4  # added to a spread of rewards, as in TRL
 _IDLE_STEPS_TO_WARN = 10
 
@@ -50,13 +56,11 @@ def steps(run: "Run", first: int) -> Generator[data.Step, None, None]:
         advantages = advantages_of(scores, options.scale_rewards)
         figures = _figures(run, groups, advantages, metrics) | {"sampling_seconds": seconds}
 
-        # Without a KL term, a reply with no advantage has no gradient. So it is left out, but not from the totals.
-        may_skip = run.objective.needs_reward and not options.beta
         examples = []
-        for number, group, of_group in zip(run.plan.numbers(step), groups, advantages):
-            [prompt] = run.dataset.take([number])
-            replies = [(one, value) for one, value in zip(group, of_group) if value != 0 or not may_skip]
-            examples += _examples_of(prompt, [(one, value) for one, value in replies if _counts(one, options)], options)
+        prompts = run.dataset.take(run.plan.numbers(step))
+        for prompt, group, of_group in zip(prompts, groups, advantages):
+            replies = [_Reply(one.ids, value) for one, value in zip(group, of_group) if _is_trained(run, one, value)]
+            examples += _examples_of(prompt, replies, options)
         batches = data.my_batches(examples, options, run.pad_id, run.device)
         if options.beta:
             batches = _with_reference(run, batches, starting_weights)
@@ -102,28 +106,39 @@ def _counts(answer: Answer, options: Options) -> bool:
     return answer.stopped or not options.mask_truncated_completions
 
 
-def _examples_of(prompt: data.Example, replies: list[tuple[Answer, float]], options: Options) -> list[data.Example]:
-    """The replies branch from one copy of their prompt. An example is never split, so a large group makes several."""
-    [(prompt_ids, no_weights, _)] = prompt.sequences
-    shares = options.share_prefixes and options.packing and len(prompt_ids) >= masks.MIN_SHARED
-    parts: list[list[tuple[Sequence, float]]] = []
-    room = 0
-    for answer, advantage in replies:
-        weight = 1 / len(answer.ids) if options.loss_type == "grpo" else 1
-        ids = np.append(prompt_ids, answer.ids).astype(np.uint32)
-        sequence = Sequence(ids, np.append(no_weights, np.full(len(answer.ids), weight, np.float32)))
+def _is_trained(run: "Run", answer: Answer, advantage: float) -> bool:
+    """Without a KL term, a reply with no advantage has no gradient. So it is left out, but not from the totals."""
+    has_gradient = advantage != 0 or run.options.beta > 0 or not run.objective.needs_reward
+    return has_gradient and _counts(answer, run.options)
 
-        if len(answer.ids) > room or not shares:
+
+def _examples_of(prompt: data.Example, replies: list[_Reply], options: Options) -> list[data.Example]:
+    """The replies branch from one copy of their prompt. An example is never split, so a large group makes several."""
+    [start] = prompt.sequences
+    can_share = options.share_prefixes and options.packing and len(start.ids) >= masks.MIN_SHARED
+    parts: list[list[_Reply]] = []
+    room = 0
+    for reply in replies:
+        if len(reply.ids) > room or not can_share:
             parts.append([])
-            room = (options.micro_batch_tokens or 0) - len(prompt_ids)
-        parts[-1].append((sequence, advantage))
-        room -= len(answer.ids)
+            room = (options.micro_batch_tokens or 0) - len(start.ids)
+        parts[-1].append(reply)
+        room -= len(reply.ids)
 
     examples = []
     for part in parts:
-        sequences, advantages = zip(*part)
-        examples.append(replace(prompt, sequences=list(sequences), advantages=np.array(advantages, np.float32)))
+        sequences = [_sequence_of(start, reply.ids, options) for reply in part]
+        advantages = np.array([reply.advantage for reply in part], np.float32)
+        examples.append(replace(prompt, sequences=sequences, advantages=advantages))
     return examples
+
+
+def _sequence_of(prompt: Sequence, reply: list[int], options: Options) -> Sequence:
+    """Of the very ids that were sampled. Their text, encoded again, might come to others."""
+    weight = 1 / len(reply) if options.loss_type == "grpo" else 1
+    ids = np.append(prompt.ids, np.array(reply, np.uint32))
+    weights = np.append(prompt.weights, np.full(len(reply), weight, np.float32))
+    return Sequence(ids, weights)
 
 
 def _totals(groups: list[Group], options: Options, figures: dict[str, float]) -> data.Totals:

@@ -49,7 +49,7 @@ def test_whatever_a_run_logged_is_drawn(tmp_path, command):
     tiny.write_rows(tmp_path / "a" / "metrics.jsonl", lines)
     status, output, _ = command("a", "--out", "a.svg")
     drawn = set(re.findall(r"<!-- (.*) -->", (tmp_path / "a.svg").read_text()))
-    assert status == 0 and {"evaluation reward", r"my \$x^\$"} <= drawn and not {"elapsed", "note"} & drawn
+    assert status == 0 and {"evaluation reward", "my $x^$"} <= drawn and not {"elapsed", "note"} & drawn
     assert re.search(r"best eval_reward +1.0000 \(step 1\)", output)
 
 
