@@ -593,6 +593,7 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
 
     tok = tokenizer.load(origin.tokenizer, origin.config, options)
     takes = OBJECTIVES[options.objective].takes if options.objective else None
+    options = objective_options.for_reading(options, takes)
     trains = options.max_steps != 0
     selection = corpus.choose_sources(options, tok, options.objective, takes, bool(options.reward), trains)
     training, evaluation = selection

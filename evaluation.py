@@ -24,7 +24,7 @@ from support.options import SamplingOptions
 if TYPE_CHECKING:
     from train import Run
 
-_SCORED = 1024  # rows that each rank replies to at a time
+_ROWS_FOR_A_SLOT = 3  # of the sampler, in one round of scoring. With fewer, most slots would wait for the longest reply
 
 
 def without_gradients(
@@ -113,24 +113,32 @@ def _short_names(datasets: list[data.Dataset]) -> list[str]:
     return short if len(set(short)) == len(short) else names
 
 
-def score(run: "Run", journal: log.Log, step: int) -> dict[str, float]:
-    """For a line of metrics.jsonl: --reward's scores of greedy replies to the held-out rows. It writes the replies."""
+def score(run: "Run", journal: log.Log, step: int, signals: list[int]) -> dict[str, float] | None:
+    """For a line of metrics.jsonl: --reward's scores of greedy replies to the held-out rows. It writes the replies.
+
+    That may take long, so once any rank has a signal it ends early, with None.
+    """
     if not run.rewards:
         return {}
     greedy = SamplingOptions()
-    by_source = []
+    at_a_time = _ROWS_FOR_A_SLOT * sampler.pace_on(run.device).most_slots * ranks.size()
+    by_source: list[list[rewards.Answer]] = []
     metrics: rewards.Metrics = {}
     with log.bar("Scoring", sum(map(len, run.held_out)), leave=False) as bar:
         for dataset in run.held_out:
-            answers: list[rewards.Answer] = []
-            for numbers in np.array_split(np.arange(len(dataset)), math.ceil(len(dataset) / _SCORED / ranks.size())):
+            by_source.append([])
+            for start in range(0, len(dataset), at_a_time):
+                if any(ranks.gather(signals)):
+                    return None
+                numbers = range(len(dataset))[start : start + at_a_time]
                 asked = [questions.Asked(number, [0], run.options.max_completion_length) for number in numbers]
-                groups = questions.answer(run, dataset, asked, greedy, step, metrics)
-                answers += [answer for [answer] in groups]
+                for [answer] in questions.answer(run, dataset, asked, greedy, step, metrics):
+                    journal.append("replies.jsonl", {"step": step} | answer.line())
+                    by_source[-1].append(answer)
                 bar.update(len(numbers))
-            for answer in answers:
-                journal.append("replies.jsonl", {"step": step} | answer.line())
-            by_source.append(answers)
+
+    if step == 0:
+        rewards.warn_of_silent([answer for answers in by_source for answer in answers], run.rewards)
     return _reward_line(run, by_source, metrics)
 
 

@@ -233,7 +233,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Layer
     if group > 1 and (layer.softcap or not q.is_cpu):  # CUDA's masked and fp32 kernels take no grouped queries
         k = k.repeat_interleave(group, dim=1)
         v = v.repeat_interleave(group, dim=1)
-    if layer.softcap:  # torch's kernel cannot cap; the scores are made again in backward, rather than kept
+    if layer.softcap and not torch.is_grad_enabled():  # torch's kernel cannot cap
+        return capped_attention(q, k, v, mask, layer)
+    if layer.softcap:  # the scores are made again in backward, rather than kept
         return checkpoint(capped_attention, q, k, v, mask, layer, use_reentrant=False)
 
     grouped = q.shape[1] != k.shape[1]

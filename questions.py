@@ -1,5 +1,6 @@
 """Ask the model some rows, and have --reward score its replies: for an evaluation, and for rollouts."""
 
+import re
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,6 +9,7 @@ import data
 import sampler
 from losses import OBJECTIVES
 from support import BadRow, UserError, checks, detection, formats, log, prompt_rows, ranks, rewards
+from support.corpus import Source
 from support.messages import read_messages
 from support.options import Options, SamplingOptions
 from support.rewards import Answer, Question, Reward
@@ -52,15 +54,16 @@ def answer(
     except rewards.RewardError as error:
         failure = error
 
-    # A failure on any rank is raised on all, so that they can save together.
-    by_rank = ranks.gather((groups, logged, failure))
-    for _, logged, theirs in by_rank:
-        if theirs:
-            raise failure or theirs
-        for name, values in logged.items():
+    # A failure on any rank is raised on all, so that they can save together. Only its own rank has its cause.
+    failures = [error for error in ranks.gather(failure) if error]
+    if failures:
+        raise failure if failure else failures[0]
+
+    for of_a_rank in ranks.gather(logged):
+        for name, values in of_a_rank.items():
             metrics.setdefault(name, []).extend(values)
-    groups_by_rank = [iter(groups) for groups, _, _ in by_rank]
-    return [next(groups_by_rank[index % ranks.size()]) for index in range(len(asked))]
+    by_rank = [iter(theirs) for theirs in ranks.gather(groups)]
+    return [next(by_rank[index % ranks.size()]) for index in range(len(asked))]
 
 
 def _answer_of(question: Question, reply: sampler.Reply, tok: Tokenizer) -> Answer:
@@ -120,7 +123,7 @@ def _own_prompt(row: dict[str, Any]) -> Any:
             while messages and messages[-1]["role"] == "assistant":
                 messages.pop()
             return messages
-    if "prompt" in row or "instruction" not in row:
+    if "prompt" in row or not row.keys() & {"instruction", "context"}:
         given = next((row[key] for key in ("prompt", *formats.QUESTION.split("|")) if key in row), None)
         return given if isinstance(given, str | list) else None
     return None
@@ -149,6 +152,9 @@ def prepare(options: Options, tok: Tokenizer, dataset: data.Dataset, held_out: l
     if scores_rollouts:
         checked.append((dataset, range(0, len(dataset), 1 + len(dataset) // _TRAINING_ROWS_CHECKED)))
 
+    if not all(reward.is_check for reward in loaded):
+        _warn_of_tables([source for one, _ in checked for source in one.sources])
+
     columns: dict[str, Any] = {}
     largest_id = 0
     for source, numbers in checked:
@@ -162,6 +168,13 @@ def prepare(options: Options, tok: Tokenizer, dataset: data.Dataset, held_out: l
     return Prepared([rewards.with_columns(reward, list(columns)) for reward in loaded], largest_id)
 
 
+def _warn_of_tables(sources: list[Source]) -> None:
+    """`datasets` would guess a type for each column. Here "007" stays as it was typed."""
+    tables = [name for source in sources for name in source.prepared.files if re.search(r"(?i)\.[ct]sv\b", name)]
+    if tables:
+        log.warn(f"The cells of {tables[0]} reach a reward as text, numbers too. Convert them in the function.")
+
+
 def _require_answers(reward: Reward, questions: list[Question]) -> None:
     lacking = [one for one in questions if checks.score(reward.function, "", one.right_answers) is None]
     if not lacking:
@@ -170,5 +183,5 @@ def _require_answers(reward: Reward, questions: list[Question]) -> None:
     count = f"{len(lacking):,} of {len(questions):,} rows"
     problem = f"--reward {reward.name} needs {what}, and {count} have none, such as {lacking[0].place}"
     if len(lacking) == len(questions):
-        raise UserError(f"{problem}. Name its key, as in --columns answer=KEY.")
+        raise UserError(f"{problem}. Name its key, as in --columns answer=KEY. A reply labelled false is none.")
     log.warn(f"{problem}. It does not score those.")

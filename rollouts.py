@@ -51,6 +51,8 @@ def steps(run: "Run", first: int) -> Generator[data.Step, None, None]:
         metrics: rewards.Metrics = {}
         groups = sample_groups(run, step, metrics)
         seconds = time.monotonic() - began
+        if step == first:
+            rewards.warn_of_silent([answer for group in groups for answer in group], run.rewards)
 
         scores = np.array([[answer.score for answer in group] for group in groups])
         advantages = advantages_of(scores, options.scale_rewards)
@@ -67,7 +69,7 @@ def steps(run: "Run", first: int) -> Generator[data.Step, None, None]:
 
         idle_steps = 0 if examples else idle_steps + 1
         if idle_steps == _IDLE_STEPS_TO_WARN:
-            log.warn(f"For {idle_steps} steps no reply has beaten another to its prompt, so nothing is being learned.")
+            log.warn(f"For {idle_steps} steps nothing has been learned: {_why_idle(advantages)}.")
         yield data.Step(batches, _totals(groups, options, figures))
 
 
@@ -150,6 +152,12 @@ def _totals(groups: list[Group], options: Options, figures: dict[str, float]) ->
     }
     tokens = sum(len(answer.question.ids) + len(answer.ids) for answer in answers)
     return data.Totals(len(answers), max(divisors[options.loss_type], 1), tokens, figures=figures)
+
+
+def _why_idle(advantages: np.ndarray) -> str:
+    if advantages.any():
+        return "the replies are cut off, and masked. Raise --max_completion_length"
+    return "no reply has beaten another to its prompt"
 
 
 def _figures(run: "Run", groups: list[Group], advantages: np.ndarray, metrics: rewards.Metrics) -> dict[str, float]:

@@ -64,6 +64,10 @@ ON_A_GPU = Pace(most_slots=256, tokens_per_look=16, length_step=128, has_few_sha
 ON_A_CPU = Pace(most_slots=64, tokens_per_look=1, length_step=8, has_few_shapes=False)
 
 
+def pace_on(device: torch.device) -> Pace:
+    return ON_A_CPU if device.type == "cpu" else ON_A_GPU
+
+
 class Slots(NamedTuple):
     tokens: Tensor  # (B, L) the prompt, and the reply so far
     position: Tensor  # (B,) of the newest token, which has no keys yet
@@ -91,8 +95,8 @@ class Slots(NamedTuple):
 # On the device
 
 
-def decode(model: Decoder, slots: Slots, rule: Rule) -> None:
-    """One more token for each slot that is not idle."""
+def decode(model: Decoder, slots: Slots, rule: Rule, stops: Tensor) -> None:
+    """One more token for each slot that is not idle. `stops` are the rule's, on the device."""
     device = slots.tokens.device
     count, length = slots.tokens.shape
     rows = torch.arange(count, device=device)
@@ -111,7 +115,7 @@ def decode(model: Decoder, slots: Slots, rule: Rule) -> None:
         return masks.attention(grouped, keys, values, mask_for[layer.window], layer).flatten(1, 2)
 
     logits = model(slots.tokens[rows, position], position, rows, attend, _logits)
-    _append(slots, logits, rule)
+    _append(slots, logits, rule, stops)
 
 
 def mask_up_to(position: Tensor, length: int, window: int, dtype: torch.dtype) -> Tensor:
@@ -127,7 +131,7 @@ def _logits(head: Table, hidden: Tensor) -> Tensor:
     return head(hidden)
 
 
-def _append(slots: Slots, logits: Tensor, rule: Rule) -> None:
+def _append(slots: Slots, logits: Tensor, rule: Rule, stops: Tensor) -> None:
     chosen, entropy = choosing.choose(logits, slots.tokens, slots.position, slots.noise, rule)
     is_live = ~slots.is_idle
     slots.position.add_(is_live.long())
@@ -138,13 +142,11 @@ def _append(slots: Slots, logits: Tensor, rule: Rule) -> None:
     newest = torch.where(is_live[:, None], chosen[:, None], slots.tokens.gather(1, place))
     slots.tokens.scatter_(1, place, newest)
 
-    has_ended = slots.position >= slots.last
-    for stop in rule.stops:
-        has_ended = has_ended | (chosen == stop)
-    slots.is_idle.logical_or_(has_ended)
+    has_stopped = (chosen[:, None] == stops).any(1)
+    slots.is_idle.logical_or_(has_stopped | (slots.position >= slots.last))
 
 
-def _start(model: Decoder, slots: Slots, requests: list[Request], rule: Rule) -> None:
+def _start(model: Decoder, slots: Slots, requests: list[Request], rule: Rule, stops: Tensor) -> None:
     """Run the requests' prompts as one forest, fill a slot for each request, and choose its first token."""
     device = slots.tokens.device
     to_device = partial(masks.to_device, device=device)
@@ -177,7 +179,7 @@ def _start(model: Decoder, slots: Slots, requests: list[Request], rule: Rule) ->
 
     ends = to_device(np.array([path[-1] for path in forest.paths]))
     logits = model(tokens, position, ends, attend, _logits)
-    _append(slots, logits[to_device(np.array(prompt_of))], rule)
+    _append(slots, logits[to_device(np.array(prompt_of))], rule, stops)
 
 
 # On the host
@@ -189,27 +191,27 @@ def sample(
     """All the replies so far, after each look. If the model is sharded, every rank must call it, with any requests."""
     device = next(model.parameters()).device
     is_sharded = hasattr(model, "reshard")
-    pace = pace or (ON_A_CPU if device.type == "cpu" else ON_A_GPU)
+    pace = pace or pace_on(device)
     if is_sharded:  # every pass gathers the model, so the ranks agree on each one
         pace = pace._replace(tokens_per_look=1, has_few_shapes=False)
 
     step = _compiled_decode() if compile and not is_sharded else decode
     requests = [_within_the_model(request, model) for request in requests]
-    room = _Room(model, requests, rule, pace, step)
+    scheduler = _Scheduler(model, requests, rule, pace, step)
     with model_utils.evaluating(model, device, many_passes=True):
-        while any(ranks.gather(room.has_work())) if is_sharded else room.has_work():
+        while any(ranks.gather(scheduler.has_work())) if is_sharded else scheduler.has_work():
             # Each branch is one pass. A rank that has no work left decodes an idle slot.
-            admitted = room.admit()
+            admitted = scheduler.admit()
             if admitted:
-                room.start(admitted)
+                scheduler.start(admitted)
             else:
-                room.decode()
-            room.look()
-            yield room.replies
+                scheduler.decode()
+            scheduler.look()
+            yield scheduler.replies
 
 
 @cache
-def _compiled_decode() -> Callable[[Decoder, Slots, Rule], None]:
+def _compiled_decode() -> Callable[..., None]:
     return hardware.compiled(decode)
 
 
@@ -223,7 +225,7 @@ def _within_the_model(request: Request, model: Decoder) -> Request:
     return request._replace(limit=min(request.limit, config.positions + 1 - len(request.prompt)))
 
 
-class _Room:
+class _Scheduler:
     """The slots, the requests that are in them, and those that wait. A request is known by its index."""
 
     def __init__(
@@ -235,6 +237,7 @@ class _Room:
         self.pace = pace
         self.step = step
         self.device = next(model.parameters()).device
+        self.stops = torch.tensor(rule.stops, dtype=torch.int64, device=self.device)
 
         # Every reply may run to its limit. One position is spare, so that the compiler never sees a step read them all.
         longest = max((len(request.prompt) + request.limit for request in requests), default=2)
@@ -282,7 +285,7 @@ class _Room:
         self.running += admitted
         requests = [self.requests[index] for index in admitted]
         slots = self.slots.part(first, len(self.running), self.slots.tokens.shape[1])
-        _start(self.model, slots, requests, self.rule)
+        _start(self.model, slots, requests, self.rule, self.stops)
 
     def decode(self) -> None:
         """Until the next look. Attention reads only as much of the slots' length as they can have filled by then."""
@@ -309,7 +312,7 @@ class _Room:
             if self.step is not decode:
                 hardware.mark_varying([slots.tokens], dimension=1)
                 hardware.mark_varying(slots.keys + slots.values, dimension=2)
-            step: Callable[[], None] = partial(self.step, self.model, slots, self.rule)
+            step: Callable[[], None] = partial(self.step, self.model, slots, self.rule, self.stops)
             if self.pace.has_few_shapes and self.device.type == "cuda":
                 step = hardware.replayed(step)
 

@@ -159,6 +159,8 @@ def train(
                     is_done = _loop(run, steps, optimizer, scaler, progress, journal, record, signals)
                 except rewards.RewardError:  # every rank has it, and between two steps
                     _save_finished_steps(run, optimizer, scaler, progress, record)
+                    if progress.step:
+                        log.say(f"Saved after step {progress.step}. Mend the reward, and {_how_to_resume(run)}")
                     raise
             if not is_done:
                 return _stop(run, f"after step {progress.step}", signals)
@@ -187,7 +189,12 @@ def _loop(
         if is_last:
             _export_latest(run)
         if _evaluation_is_due(run, progress.step):
-            figures = evaluation.evaluate(run) | evaluation.score(run, journal, progress.step)
+            is_exported = is_last and plan.steps > 0  # then a signal comes too late to stop the run
+            scores = evaluation.score(run, journal, progress.step, [] if is_exported else signals)
+            if scores is None:
+                _save_finished_steps(run, optimizer, scaler, progress, record)
+                return False
+            figures = evaluation.evaluate(run) | scores
             journal.write(progress.step, figures)
             best_model.consider(figures, progress, options, run.folder, run.save_model)
         if not is_last and best_model.is_out_of_patience(progress, options):
@@ -413,11 +420,9 @@ def _save_checkpoint(
 def _save_finished_steps(
     run: Run, optimizer: Optimizer, scaler: GradScaler, progress: log.Progress, record: dict[str, Any]
 ) -> None:
-    if not progress.step:
-        return
-    if not ranks.on_first(lambda: output_folder.checkpoints(run.folder, after=progress.step - 1)):
+    is_saved = ranks.on_first(lambda: output_folder.checkpoints(run.folder, after=progress.step - 1))
+    if progress.step and not is_saved:
         _save_checkpoint(run, optimizer, scaler, progress, record)
-    log.say(f"The {progress.step} finished steps are saved. Mend the reward, and {_how_to_resume(run)}")
 
 
 def _export_latest(run: Run) -> None:

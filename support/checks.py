@@ -10,21 +10,29 @@ from support.values import as_text, is_blank
 
 Check = Callable[[str, str], bool | None]
 
-_ANSWER_KEYS = ("answer", "ground_truth")
-_LAST_RESORTS = ("solution", "reference", "answers")
+_ANSWER_KEYS = ("answer", "ground_truth")  # these count before the row's own reply
+_LAST_RESORTS = ("solution", "reference", "answers")  # and these after it
+# The first of these that a row has is what its label judges.
 _OWN_REPLY_KEYS = ("messages", "conversations", "completion", "response", "target", "output", "answer")
 _END_OF_THOUGHT = "</think>"
 
 # A dash is a sign only where it follows no word, number or bracket, so 5-3 ends in 3. A comma is part of a number only
 # before just three digits, so 1,2,3 ends in 3 too.
 _NUMBER = r"""
-    (?P<sign> (?<![\w)\]]) [-−] [$€£]? )?
+    (?P<sign> (?<![\w)\]]) [-−–] [$€£]? )?
     (?P<digits> (?: \d{1,3} (?: ,\d{3} )+ (?!\d) | \d+ ) (?: \.\d+ )? | (?<![\w.]) \.\d+ )
     (?P<exponent> [eE] [-+]? \d{1,3} \b )?
     (?: / (?P<divisor> [1-9]\d* ) (?! [.,]?\d ) )?
 """
 _ANY_NUMBER = re.compile(_NUMBER, re.VERBOSE)
 _MARKED_NUMBER = re.compile(r"\#\#\#\# \s* [$€£]?" + _NUMBER, re.VERBOSE)  # how GSM8K ends a solution
+_NUMBERED_HEADING = re.compile(r"#### *\d+[.)] +(?=[^\W\d]|\*)")  # and how Markdown starts a section
+
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_LATEX_SPELLINGS = {"{,}": ",", ",\\!": ",", "\\$": "$"}
+# A number that follows the first of these, or that the second follows, is only part of a formula.
+_BEFORE_A_PART = re.compile(r"(\^|\\sqrt|\}\{)\{?$")
+_AFTER_A_PART = re.compile(r" ?\\(pi|sqrt)")
 
 
 def exact(reply: str, answer: str) -> bool | None:
@@ -44,10 +52,17 @@ CHECKS: dict[str, Check] = {"exact": exact, "number": number, "contains": contai
 
 
 def last_number(text: str) -> Decimal | None:
+    """None where there is none, or where the text ends in a formula, such as a root."""
+    for latex, plain in _LATEX_SPELLINGS.items():
+        text = text.replace(latex, plain)
+    text = _LATEX_FRACTION.sub(r"\1/\2", _NUMBERED_HEADING.sub("", text))
     found = list(_MARKED_NUMBER.finditer(text)) or list(_ANY_NUMBER.finditer(text))
     if not found:
         return None
     last = found[-1]
+    if _BEFORE_A_PART.search(text, 0, last.start()) or _AFTER_A_PART.match(text, last.end()):
+        return None
+
     value = Decimal(last["digits"].replace(",", "") + (last["exponent"] or ""))
     if last["divisor"]:
         value /= Decimal(last["divisor"])

@@ -86,6 +86,10 @@ INSTEAD = {
     "early_stopping_threshold": "any gain counts as better; a run stops by --early_stopping_patience alone",
     "use_vllm vllm_mode use_transformers_paged": "plaintune has a sampler of its own, so leave it out",
     "num_iterations steps_per_generation generation_batch_size": "each step samples its own replies, and updates once",
+    "max_prompt_length": "--max_seq_length bounds a prompt and its reply together",
+    "log_completions": "each evaluation writes its replies to replies.jsonl",
+    "remove_unused_columns": "a reward always gets all the columns",
+    "min_p": "sampling is cut by --top_k or --top_p",
     "epsilon epsilon_high": "there is one update for each rollout, so no ratio is ever clipped",
     "trust_remote_code": "no model's own code is ever run",
 }

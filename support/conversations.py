@@ -146,12 +146,27 @@ def _prompt_alone(template: chat.Template, messages: list[Message], start: int, 
         raise BadRow("a chat needs messages, with one to reply to")
 
     # Where the row has its reply, thinking is switched as training would switch it.
-    if not is_empty(messages[stop : stop + 1]):
+    has_reply = not is_empty(messages[stop : stop + 1])
+    if has_reply:
         with suppress(BadRow):
             variables = variables | turns.exchange(template, context, messages[stop], variables).switched
     template.require_whole(context, variables)
     _require_documents(template, context, variables)
-    return Draft([Part(_render(template, context, variables))], bos=False)
+    if context[-1]["role"] == "assistant" and not has_reply:
+        return Draft([Part(_left_open(template, context, variables))], bos=False)
+    text = template.render(list(map(template.spelling.of, context)), prompt=True, variables=variables)
+    return Draft([Part(text)], bos=False)
+
+
+def _left_open(template: chat.Template, messages: list[Message], variables: Variables) -> str:
+    """A prompt that ends with an assistant's message has begun the reply, and the model goes on from there."""
+    whole = _render(template, messages, variables)
+    begun = messages[-1]["content"]
+    for text in (begun, begun.strip()):  # some templates trim a message
+        start = whole.rfind(text)
+        if text.strip() and start >= 0:
+            return whole[: start + len(text)]
+    raise BadRow("its prompt ends with an assistant's message, which the chat template does not write as it is")
 
 
 # What the template leaves out

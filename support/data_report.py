@@ -67,6 +67,8 @@ def describe(source: Source, tokenizer: Tokenizer, options: EncodingOptions) -> 
     if source.shape.kind == "labelled":
         false = int(prepared.sequences["side"][source.column("first")].sum())
         lines.append(f"  labels: {len(source.kept) - false:,} true, {false:,} false")
+        if false in (0, len(source.kept)):
+            lines.append("  note: all its labels are alike, and KTO learns from the difference between the two")
 
     if len(prepared.files) > 1:
         names = [Path(name).name for name in prepared.files[:_FILES_NAMED]]

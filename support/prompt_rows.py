@@ -90,7 +90,12 @@ def _split_at_the_last_reply(job: Job) -> list[list[int]]:
 
 def shape_of(value: Any, options: EncodingOptions) -> Shape:
     """Such a source ignores no key, since a reward may read any."""
-    shape = detection.find_shape(*_as_training_row(_without_reply(value, options), options), "sft")
+    try:
+        whole_row, plain = _as_training_row(_without_reply(value, options), options)
+    except BadRow:
+        found = ", ".join(map(str, value))
+        raise BadRow(f"none of the keys {found:.500} is known to be a prompt. Name it: --columns prompt=KEY") from None
+    shape = detection.find_shape(whole_row, plain, "sft")
     keys = detection.read_keys(value, {})
     mapped = tuple(yours for yours in detection.renames(options).values() if yours in keys)
     return Shape(shape.name, "prompts", chat=shape.chat, mapped=mapped)
@@ -142,6 +147,8 @@ def _without_reply(value: Any, options: EncodingOptions) -> Any:
     unwanted = set(_NOT_OF_A_PROMPT)
     if "prompt" in detection.read_keys(value, names):
         unwanted |= _OTHER_PROMPTS
+
+    # With --columns prompt=text answer=gold, the row's `text` must stay, and its `gold` must go.
     mapped_to_replies = {yours for known, yours in names.items() if known in unwanted}
     unwanted = (unwanted - set(names.values())) | mapped_to_replies
     return {key: item for key, item in lower_keys(value).items() if key not in unwanted}

@@ -18,7 +18,7 @@ from statistics import fmean
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from support import UserError, checks, first_line
+from support import UserError, checks, first_line, log
 from support.options import RewardOptions
 
 Metrics = dict[str, list[float]]  # what functions have given to `log_metric`
@@ -338,6 +338,12 @@ def _with_its_row(fault: str, reward: Reward, answers: list[Answer], state: obje
     places = list(by_place)[:_ROWS_NAMED]
     more = f" and {len(by_place) - len(places):,} more rows" if len(by_place) > len(places) else ""
     return f"{fault}, on {'; '.join(places)}{more}"
+
+
+def warn_of_silent(answers: list[Answer], rewards: list[Reward]) -> None:
+    for reward in rewards:
+        if all(math.isnan(answer.scores[reward.name]) for answer in answers):
+            log.warn(f"The reward {reward.name} gave None or NaN for all of {len(answers):,} replies.")
 
 
 # Figures

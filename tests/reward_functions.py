@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import sys
 
 
@@ -40,3 +41,14 @@ def fragile(completion_ids, kind, trainer_state, **kwargs):
 
 def only_at_first(completion_ids, trainer_state, **kwargs):
     return by_ids(completion_ids) if trainer_state.global_step == 0 else [1.0] * len(completion_ids)
+
+
+STEPS_SEEN = set()
+
+
+def signals_once(completions, trainer_state):
+    """At the second evaluation, unless the run has resumed there."""
+    STEPS_SEEN.add(trainer_state.global_step)
+    if sorted(STEPS_SEEN) == [0, 1]:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return [0] * len(completions)

@@ -136,7 +136,7 @@ def without_room_for_a_copy():
     budget.fit_rollouts = then_run_out
 
 
-@pytest.mark.parametrize("more", [{}, {"lora_rank": 2, "beta": 0.2}], ids=str)
+@pytest.mark.parametrize("more", [pytest.param({}, marks=pytest.mark.slow), {"lora_rank": 2, "beta": 0.2}], ids=str)
 def test_the_layout_and_a_resume_change_nothing(tmp_path, train, more):
     train = partial(train, val_size=2, eval_steps=1, save_steps=1, save_total_limit=0, prompt="Hi", **more)
     train(output_dir=tmp_path / "one")
@@ -257,3 +257,11 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, model, prompt
     with pytest.raises(UserError, match=said):
         fit(model=model, data=prompts, output_dir=tmp_path / "out", **RECIPE | changes)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_text_file_has_a_prompt_on_each_line_and_idle_steps_are_explained(tmp_path, llama):
+    (lines := tmp_path / "prompts.txt").write_text("One?\n\nTwo?\nThree?\n")
+    changes = {"reward": f"{FUNCTIONS}:by_ids", "max_completion_length": 1, "max_steps": 10, "num_generations": 2}
+    changes |= {"mask_truncated_completions": True, "top_k": 5}
+    output = tiny.train(model=llama, data=lines, output_dir=tmp_path / "out", **RECIPE | changes).output
+    assert "3 kept" in output and "the replies are cut off, and masked" in output

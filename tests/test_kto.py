@@ -56,7 +56,7 @@ def stop_among_the_mismatched():
     kto._mean_log_prob = then_stop
 
 
-@pytest.mark.parametrize("more", [{}, {"lora_rank": 2}], ids=str)
+@pytest.mark.parametrize("more", [{}, pytest.param({"lora_rank": 2}, marks=pytest.mark.slow)], ids=str)
 def test_the_layout_and_a_resume_change_nothing(tmp_path, llama, labelled, more):
     recipe = {"batch_size": 3, "max_steps": 5, "lr": 1e-3, "adam_epsilon": 1e-5, "logging_steps": 2, "val_size": 3}
     recipe |= {"save_steps": 1, "save_total_limit": 0, "desirable_weight": 3}

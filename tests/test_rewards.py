@@ -1,6 +1,7 @@
 """--reward on held-out rows: the checks that are built in, and functions that were written for TRL."""
 
 import json
+import signal
 from decimal import Decimal
 from functools import partial
 
@@ -61,6 +62,16 @@ def score(tmp_path, llama):
         ("#### Step 1\nSo 9", "9"),
         ("9" * 5000, "9" * 5000),
         ("none", None),
+        ("-\\frac{1}{2}", "-0.5"),
+        ("\\boxed{1{,}000}", "1000"),
+        ("-\\$5", "-5"),
+        ("–5", "-5"),
+        ("#### 1. Add\nThe answer is 42", "42"),
+        ("#### 18.", "18"),
+        ("3\\sqrt{2}", None),
+        ("x^2", None),
+        ("2\\pi", None),
+        ("\\frac{x}{2}", None),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -131,6 +142,7 @@ LONGER = CHAT + "x<|im_end|>\n" + CHAT
         ({"messages": [user("Q"), bot("x"), user("Q"), bot("A")]}, {}, LONGER, "A"),
         ({"messages": [user("Q")], "ground_truth": "A"}, {}, CHAT, "A"),
         ({"prompt": [user("Q")], "answer": "A"}, {}, CHAT, "A"),
+        ({"prompt": [user("Q"), bot("It is")], "ground_truth": "A"}, {}, CHAT + "It is", "A"),
         ({"instruction": "Q", "output": "A"}, {"chat_template": "chatml"}, CHAT, "A"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, {}, "Q", "A"),
         ({"text": "Q: x A: y"}, {"response_template": "A:"}, "Q: x A:", " y"),
@@ -223,6 +235,9 @@ def test_a_file_may_import_its_neighbour_and_an_edit_is_noticed(tmp_path, llama,
         ({"reward": "number"}, "an answer with a number in it"),
         ({"reward_weights": [1, 2]}, "a number for each of the 1 rewards"),
         ({"reward_weights": "nan"}, "a number for each"),
+        ({"chat": True}, "use --prompt_style chat"),
+        ({"max_new_tokens": 9}, "use --max_completion_length"),
+        ({"data": [{"problem": "Q"}], "objective": "grpo"}, "Name it: --columns prompt=KEY"),
         ({"val_size": None}, "Give --eval_data or --val_size"),
         ({"data": [{"text": "some words"}] * 30}, "is plain text"),
     ],
@@ -234,3 +249,30 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, llama, rows, 
             **{"model": llama, "data": rows, "val_size": 2, "reward": "exact", "output_dir": tmp_path / "out"} | changes
         )
     assert not (tmp_path / "out").exists()
+
+
+def test_with_no_steps_the_data_itself_is_scored(tmp_path, llama, capsys):
+    (table := tmp_path / "rows.csv").write_text("question,answer\nQ,007\nR,8\n")
+    given = []
+
+    def silent(answer):
+        given.extend(answer)
+        return [None] * len(answer)
+
+    result = fit(
+        model=llama, data=table, reward=silent, max_steps=0, max_completion_length=1, output_dir=tmp_path / "o"
+    )
+    assert given == ["007", "8"] and result.metrics[0]["eval_reward"] is None
+    warnings = capsys.readouterr().err
+    assert "reach a reward as text" in warnings and "silent gave None or NaN for all of 2" in warnings
+
+
+def test_a_signal_ends_the_scoring_and_the_resumed_run_repeats_it(tmp_path, llama, rows):
+    held_out = tiny.write_rows(tmp_path / "held.jsonl", [{"prompt": f"{n}?"} for n in range(200)])
+    recipe = {"max_steps": 2, "eval_steps": 1, "max_completion_length": 1, "reward": f"{FUNCTIONS}:signals_once"}
+    train = partial(tiny.train, model=llama, data=rows, eval_data=held_out, output_dir=tmp_path / "out", **recipe)
+    assert "saved after step 1" in train(status=128 + signal.SIGTERM).output
+    assert len(logged(tmp_path / "out", "eval_reward")) == 1
+    train()
+    steps = [line["step"] for line in tiny.read_lines(tmp_path / "out" / "replies.jsonl")]
+    assert steps == [0] * 200 + [1] * 200 + [2] * 200

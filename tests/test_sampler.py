@@ -108,9 +108,9 @@ def test_a_decoding_step_is_one_graph_for_all_shapes(tmp_path, monkeypatch, caps
     monkeypatch.setattr(hardware, "can_pack", lambda *_: False)
     step = hardware.compiled(sampler.decode)
 
-    def counted(model, slots, rule):
+    def counted(model, slots, *more):
         shapes.add(slots.tokens.shape)
-        step(model, slots, rule)
+        step(model, slots, *more)
 
     monkeypatch.setattr(sampler, "_compiled_decode", lambda: counted)
     rule = RANDOM._replace(top_p=0.9, repetition_penalty=1.2)
@@ -153,7 +153,7 @@ def draws(logits, rule, noise, position):
     return choosing.choose(logits.expand(len(noise), -1), tokens, position, noise, rule).tokens
 
 
-@pytest.mark.parametrize("varying", ["noise", "position"])
+@pytest.mark.parametrize("varying", ["noise", pytest.param("position", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (300, 1.0), (0, 0.7), (400, 0.8)])
 def test_tokens_come_with_transformers_probabilities(top_k, top_p, varying):
     logits, count = 0.5 * torch.randn(1, 700, generator=torch.Generator().manual_seed(0)), 40_000
