@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 import torch
-from peft import PeftModel
 from test_models import edit_weights, their_logits
 from test_resume import flip_last_byte, in_step, on_call, signal_in_step, throw
 
@@ -72,6 +71,8 @@ def test_a_gentle_run_is_not_rounded_away(half, runs):
 
 
 def test_a_merge_changes_only_adapted_weights_and_only_to_a_neighbour(half, runs):
+    from peft import PeftModel
+
     base = tiny.oracle(half)
     base.resize_token_embeddings(tiny.VOCAB + 1)
     exact = PeftModel.from_pretrained(base, runs / "lora" / "adapter").merge_and_unload().state_dict()
@@ -132,6 +133,8 @@ def test_a_checkpoint_of_format_1_is_exported(tmp_path):
 
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_an_fp32_export_of_a_bf16_run_has_the_frozen_weights_whole(tmp_path, llama, rows, ranks):
+    from peft import PeftModel
+
     lora = {"lora_rank": 2, "target_modules": "up_proj", "precision": "bf16"}
     train(model=llama, data=rows, output_dir=tmp_path, ranks=ranks, **lora, **GENTLE)
     source, exported = weights_in(llama), weights_in(tmp_path)

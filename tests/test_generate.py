@@ -8,7 +8,6 @@ from io import StringIO
 import pytest
 import torch
 from test_models import CASES
-from transformers import AutoTokenizer, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import generate
 import tiny
@@ -49,6 +48,8 @@ def test_a_sample_does_not_depend_on_its_batch(llama):
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (4, 1.0), (0, 0.7), (5, 0.8), (99, 0.01)])
 def test_tokens_are_drawn_with_transformers_probabilities(top_k, top_p):
+    from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
     logits, count = torch.randn(1, 12, generator=torch.Generator().manual_seed(0)), 10_000
     options, draws = Options(temperature=0.7, top_k=top_k, top_p=top_p), (torch.arange(count) + 0.5) / count
     chosen = generate.next_tokens(logits.expand(count, -1), torch.zeros(1, 12, dtype=torch.bool), draws, options)
@@ -67,6 +68,8 @@ def type_in(text):
 
 
 def test_a_base_model_learns_to_chat_and_to_stop(tmp_path, llama):
+    from transformers import AutoTokenizer
+
     turns = [("user", "hi"), ("assistant", "héllo"), ("user", "hi"), ("assistant", "again")]
     chat = [{"role": role, "content": content} for role, content in turns]
     data, out = tiny.write_rows(tmp_path / "chat.jsonl", [{"messages": chat}]), tmp_path / "out"

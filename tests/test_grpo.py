@@ -7,9 +7,7 @@ from functools import partial
 import pytest
 import reward_functions
 import torch
-from datasets import Dataset
 from test_preference import as_sgd
-from transformers import AutoTokenizer
 
 import tiny
 from tiny import logged, weights_in
@@ -44,6 +42,8 @@ def set_variable(name, value):
 
 
 def trl_on(replies, start, folder, prompts, settings, functions):
+    from datasets import Dataset
+    from transformers import AutoTokenizer
     from trl import GRPOConfig, GRPOTrainer
 
     class OnOurReplies(GRPOTrainer):
@@ -76,6 +76,8 @@ def trl_on(replies, start, folder, prompts, settings, functions):
     ids=str,
 )
 def test_three_steps_give_trls_figures_and_gradients(tmp_path, train, model, prompts, settings):
+    from transformers import AutoTokenizer
+
     names = ["uneven", "slow_length"][: len(settings.get("reward_weights", [1]))]
     settings = settings | {"max_grad_norm": 0}
     ours = settings | as_sgd(0.2) | {"reward": [f"{FUNCTIONS}:{name}" for name in names], "shuffle": False}
@@ -138,7 +140,8 @@ def without_room_for_a_copy():
 
 @pytest.mark.parametrize("more", [pytest.param({}, marks=pytest.mark.slow), {"lora_rank": 2, "beta": 0.2}], ids=str)
 def test_the_layout_and_a_resume_change_nothing(tmp_path, train, more):
-    train = partial(train, val_size=2, eval_steps=1, save_steps=1, save_total_limit=0, prompt="Hi", **more)
+    """Rounding may flip a near tie between two tokens. With this seed the closest are 0.2% apart."""
+    train = partial(train, seed=1, val_size=2, eval_steps=1, save_steps=1, save_total_limit=0, prompt="Hi", **more)
     train(output_dir=tmp_path / "one")
     train(output_dir=tmp_path / "apart", micro_batch_tokens=1, share_prefixes=False)
     train(output_dir=tmp_path / "ranks", ranks=4, shard_size=2, micro_batch_tokens=50, gradient_checkpointing=True)

@@ -6,9 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from datasets import Dataset
 from test_preference import as_sgd
-from transformers import AutoTokenizer
 
 import tiny
 from tiny import logged, weights_in
@@ -26,6 +24,8 @@ def labelled(tmp_path_factory):
 
 @pytest.mark.parametrize("weights", [{}, {"desirable_weight": 2.5, "undesirable_weight": 0.7, "beta": 0.3}], ids=str)
 def test_two_epochs_give_trls_figures_and_gradients(tmp_path, llama, labelled, weights, monkeypatch):
+    from datasets import Dataset
+    from transformers import AutoTokenizer
     from trl import KTOConfig, KTOTrainer
 
     recipe = {"num_train_epochs": 2, "learning_rate": 0.005, "max_grad_norm": 0, "logging_steps": 1, **weights}

@@ -8,7 +8,6 @@ from importlib import import_module
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import export
 import model_utils
@@ -103,6 +102,8 @@ REAL = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "di
 
 @pytest.mark.parametrize("name", [*REAL, "openai-community/gpt2", "EleutherAI/pythia-70m"])
 def test_real_models(tmp_path, name):
+    from transformers import AutoModelForCausalLM
+
     (ours, blueprint, options), theirs = tiny.loaded(name), tiny.oracle(name)
     start = "The old lighthouse keeper climbed the stairs every single night,"
     sequences = [blueprint.tokenizer.encode(start + end) for end in (" and lit the lamp.", " but not tonight.")]
@@ -131,6 +132,8 @@ def test_real_models(tmp_path, name):
 @tiny.needs_shared
 @pytest.mark.parametrize("path", sorted((tiny.SHARED / "configs").glob("*.json")), ids=lambda path: path.stem)
 def test_published_configs(path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     raw = json.loads(path.read_text())
     if raw["model_type"] == "mixtral":
         with pytest.raises(UserError, match="'mixtral' is not supported"):
@@ -147,6 +150,8 @@ def test_published_configs(path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_key_that_transformers_writes_is_known(family):
+    from transformers import AutoConfig
+
     raw = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
     families.describe(raw, 8)
     assert families.unknown_keys(raw) == []
@@ -154,6 +159,8 @@ def test_every_key_that_transformers_writes_is_known(family):
 
 @pytest.mark.parametrize("kind", ["mixtral", "smollm3", "granite", "gemma2", "qwen3_moe", "cohere", "deepseek_v3"])
 def test_another_architecture_under_llamas_name_is_refused(kind):
+    from transformers import AutoConfig
+
     settings = {"logits_scaling": 8.0} if kind == "granite" else {}
     raw = AutoConfig.for_model(kind, **settings).to_dict() | {"model_type": "llama"}
     with pytest.raises(UserError, match="not implemented for llama"):
@@ -264,6 +271,8 @@ def test_a_fetch_leaves_the_hubs_progress_bars_as_they_were(tmp_path, monkeypatc
 @pytest.mark.parametrize(("rows", "grown"), [(257, 259), (258, 259), (288, 288)])
 @pytest.mark.parametrize("family", ["gptj", "gpt2"])
 def test_new_tokens_take_spare_rows_then_grow(tmp_path, family, rows, grown):
+    from transformers import AutoTokenizer
+
     source = tiny.make_model(tmp_path / "source", family, vocab_size=rows)
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "a<x>b<y>c"}])
     common = {"model": source, "data": data, "add_special_tokens": ["<x>", "<y>", "<x>", "a"], "max_steps": 1}
@@ -281,6 +290,8 @@ def test_new_tokens_take_spare_rows_then_grow(tmp_path, family, rows, grown):
 
 
 def test_the_export_keeps_the_sources_type_and_can_be_sharded(tmp_path, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
     source = tiny.make_model(tmp_path / "source", dtype=torch.bfloat16)
     ours, blueprint, options = tiny.loaded(source)
     monkeypatch.setattr(weights, "FILE_BYTES", 20_000)

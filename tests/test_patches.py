@@ -4,12 +4,10 @@ import doctest
 import re
 import shutil
 import subprocess
-import sys
 from functools import partial
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
 import tiny
 from tiny import logged, weights_in
@@ -17,18 +15,12 @@ from tiny import logged, weights_in
 HACKING = tiny.ROOT / "docs" / "hacking.md"
 
 
-def use_the_copy(folder):
-    for name in [name for name in sys.modules if name.split(".")[0] == "support" or (folder / f"{name}.py").exists()]:
-        del sys.modules[name]
-    sys.path.insert(0, str(folder))
-
-
 def copied(tmp_path):
     """A function that trains with a copy of the product."""
     shutil.copytree(tiny.ROOT / "support", tmp_path / "copy" / "support")
     for path in tiny.ROOT.glob("*.py"):
         shutil.copy(path, tmp_path / "copy")
-    return partial(tiny.train, before=partial(use_the_copy, tmp_path / "copy"), logging_steps=1)
+    return partial(tiny.train, before=partial(tiny.import_from, tmp_path / "copy"), logging_steps=1)
 
 
 def patched(tmp_path, name):
@@ -49,6 +41,8 @@ def edited(tmp_path, heading):
 
 
 def reply_logits(folder, row):
+    from transformers import AutoTokenizer
+
     tok = AutoTokenizer.from_pretrained(folder)
     ids, start = torch.tensor([*tok.encode(row["prompt"] + row["completion"]), tiny.EOS]), len(row["prompt"])
     return tiny.oracle(folder)(ids[None]).logits[0, start - 1 : -1].detach(), ids[start:]
@@ -133,6 +127,8 @@ def test_a_row_of_importance_three_counts_as_three_copies(tmp_path, llama):
 
 
 def test_distillation_lowers_the_divergence_on_the_students_own_replies(tmp_path, llama):
+    from transformers import AutoTokenizer
+
     teacher, prompt = tiny.make_model(tmp_path / "teacher", "gpt2"), "What is red?"
     recipe = {"data": tiny.write_rows(tmp_path / "row.jsonl", [{"prompt": prompt}]), "max_steps": 12, "lr": 3e-3}
     recipe |= {"objective": "distil", "temperature": 0, "num_generations": 1, "max_completion_length": 8}

@@ -5,8 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from datasets import Dataset
-from transformers import AutoTokenizer
 
 import tiny
 from tiny import logged, train, weights_in
@@ -29,6 +27,8 @@ def as_sgd(rate):
 
 @pytest.mark.parametrize("objective", ["dpo", "ipo"])
 def test_three_steps_give_trls_figures_and_gradients(tmp_path, llama, pairs, objective):
+    from datasets import Dataset
+    from transformers import AutoTokenizer
     from trl import DPOConfig, DPOTrainer
 
     recipe = {"max_steps": 3, "learning_rate": 0.02, "max_grad_norm": 0, "beta": 0.3, "logging_steps": 1}
@@ -69,6 +69,7 @@ def test_three_steps_give_trls_figures_and_gradients(tmp_path, llama, pairs, obj
 @pytest.mark.filterwarnings("ignore:.*experimental")
 @pytest.mark.parametrize("objective", ["simpo", "orpo"])
 def test_reference_free_losses_and_gradients_are_trls(tmp_path, llama, pairs, objective):
+    from transformers import AutoTokenizer
     from trl.experimental.cpo import CPOTrainer
     from trl.experimental.orpo import ORPOTrainer
 

@@ -9,7 +9,6 @@ from functools import partial
 import pytest
 import torch
 from test_models import edit_config
-from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 import tiny
 from tiny import logged, train, weights_in
@@ -35,6 +34,8 @@ def padded(rows):
     ("family", "schedule"), [("llama", "linear"), ("gpt2", "cosine"), ("qwen2", "constant_with_warmup")]
 )
 def test_ten_steps_give_trainers_losses_and_weights(tmp_path, rows, family, schedule):
+    from transformers import AutoTokenizer, Trainer, TrainingArguments
+
     model = tiny.make_model(tmp_path / "model", family)
     recipe = {"max_steps": 10, "learning_rate": 2e-3, "warmup_steps": 2, "lr_scheduler_type": schedule}
     recipe |= {"weight_decay": 0.1, "max_grad_norm": 0.5, "logging_steps": 1, "adam_epsilon": 1e-6}
@@ -112,6 +113,8 @@ def test_from_scratch_starts_uniform_and_alike_on_any_ranks(tmp_path, llama, row
 
 
 def test_evaluation_is_the_mean_over_all_targets(tmp_path, alone):
+    from transformers import AutoTokenizer
+
     llama, texts = alone, {"short": ["red green"], "long": [" ".join(tiny.WORDS * 3), "stone river cloud seven north"]}
     files = [tiny.write_rows(tmp_path / f"{name}.jsonl", [{"text": text} for text in texts[name]]) for name in texts]
     train(model=llama, eval_data=files, max_steps=0, output_dir=tmp_path / "out", ranks=2)
@@ -131,6 +134,8 @@ def test_evaluation_is_the_mean_over_all_targets(tmp_path, alone):
 
 
 def test_a_command_copied_from_another_trainer_runs(tmp_path, llama, rows):
+
+    from transformers import AutoTokenizer
 
     command = f"""--include_tokens_per_second=true --learning_rate=1e-05 --logging_steps=1 --logging_strategy=steps
         --max_steps=100 --model_name_or_path={llama} --output_dir={tmp_path} --per_device_train_batch_size=1

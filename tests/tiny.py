@@ -23,9 +23,9 @@ EOS, VOCAB = 256, 257  # a token for each byte, and <|endoftext|>
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
 WORDS = "red green blue stone river cloud seven north quiet paper".split()  # noqa: SIM905
 
-# Ranks are forked from a process that has imported torch already, which saves seconds a run.
+# Ranks are forked from a process that has imported torch and the product already, which saves seconds a run.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest"])
+FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest", "train"])
 
 
 def write_tokenizer(folder):
@@ -128,6 +128,8 @@ def one_rank(script, arguments, environment, output, before):
     torch.set_num_threads(1)
     sys.modules["matplotlib"] = None  # a plot for each run would double the tests' time
     sys.argv = [script, *arguments]
+    # A rank imports the module that `before` is in. Importing an oracle would take each rank five seconds.
+    assert "transformers" not in sys.modules, "import it inside the tests that use it"
     if before:
         before()
     main = import_module(script).main
@@ -207,6 +209,10 @@ def logits_of(decoder, sequences):
 
 
 def import_from(folder):
+    """Forget the product, and the packages that `folder` has too. They are imported anew, from there first."""
+    names = {path.stem for path in [*folder.iterdir(), *ROOT.glob("*.py")]} | {"support"}
+    for name in [name for name in sys.modules if name.split(".")[0] in names]:
+        del sys.modules[name]
     sys.path.insert(0, str(folder))
 
 
