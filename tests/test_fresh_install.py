@@ -41,7 +41,7 @@ def test_the_wheel_trains_in_an_empty_environment(tmp_path, llama, age):
     fresh = tiny.flags(options | {"output_dir": "fresh", "cache_dir": "cache"})
     call(python, "-m", "plaintune", "train", *fresh, cwd=tmp_path, OMP_NUM_THREADS=1)
     call(python, "-m", "plaintune", "generate", "--model", "fresh", "--chat", "--prompt", "hi", cwd=tmp_path)
-    hub = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", "chats.jsonl", "--cache_dir", "cache"]
+    hub = ["--model", "distilbert/distilgpt2", "--data", "chats.jsonl", "--cache_dir", "cache"]
     assert "6 kept" in call(python, "-m", "plaintune", "data", *hub, cwd=tmp_path)
 
     tiny.train(output_dir=tmp_path / "here", **options)

@@ -153,7 +153,9 @@ def test_only_never_trained_template_tokens_get_rows(tmp_path, row, settings):
 def test_never_trained_tokens_of_real_models(name, untrained):
     from support import hub, weights
 
-    table = weights.index(hub.fetch(f"HuggingFaceTB/{name}", "", weights=True))["model.embed_tokens.weight"]
+    model = f"HuggingFaceTB/{name}"
+    tiny.skip_unless_served(model)
+    table = weights.index(hub.fetch(model, "", weights=True))["model.embed_tokens.weight"]
     assert lora_choices.never_trained(table, [0, 1, 2]) == untrained
 
 

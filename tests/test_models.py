@@ -104,6 +104,7 @@ REAL = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "di
 def test_real_models(tmp_path, name):
     from transformers import AutoModelForCausalLM
 
+    tiny.skip_unless_served(name)
     (ours, blueprint, options), theirs = tiny.loaded(name), tiny.oracle(name)
     start = "The old lighthouse keeper climbed the stairs every single night,"
     sequences = [blueprint.tokenizer.encode(start + end) for end in (" and lit the lamp.", " but not tonight.")]

@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
+import tiny
 from support import UserError, hub, tokenizer
 from support.options import Options
 
@@ -54,6 +55,7 @@ def load(folder, config=None, **options):
 
 
 def hub_folder(model):
+    tiny.skip_unless_served(model)
     return hub.fetch(model, "", weights=False)
 
 

@@ -42,10 +42,11 @@ def under(version, function, *arguments):
     return pickle.loads(done.stdout)
 
 
-def test_every_row_shape_gets_the_same_ids_and_the_same_export(tmp_path, version_1):
+@pytest.mark.parametrize("published", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_every_row_shape_gets_the_same_ids_and_the_same_export(tmp_path, version_1, published):
     settings = {"special": ["<e>", "<unused1>"], "wrap": "<s> $A </s>", "chat_template": SIMPLE}
     folders = [write_tokenizer(tmp_path / style, style, **settings) for style in STYLES]
-    folders += [hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "two files"]
+    folders += [hub_folder(published), tmp_path / "two files"]
     folders[-1].mkdir()
     load(folders[0]).backend.model.save(str(folders[-1]))
 

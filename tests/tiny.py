@@ -28,6 +28,21 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest", "train"])
 
 
+def skip_unless_served(model):
+    """A mirror of the hub may lack a model. The hub's own client is asked, so that no fault of ours becomes a skip."""
+    from huggingface_hub import errors, snapshot_download
+
+    if model.endswith("gpt2"):  # these never skip, so that some real model is always tested
+        return
+    try:
+        snapshot_download(model, allow_patterns="config.json")
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        if isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code in (403, 404):
+            pytest.skip(f"the hub answers {refusal.response.status_code} for {model}")
+        raise
+
+
 def write_tokenizer(folder):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
