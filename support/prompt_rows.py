@@ -93,6 +93,7 @@ def shape_of(value: Any, options: EncodingOptions) -> Shape:
     try:
         whole_row, plain = _as_training_row(_without_reply(value, options), options)
     except BadRow:
+        _refuse_a_null_prompt(value, options)
         found = ", ".join(map(str, value))
         raise BadRow(f"none of the keys {found:.500} is known to be a prompt. Name it: --columns prompt=KEY") from None
     shape = detection.find_shape(whole_row, plain, "sft")
@@ -176,6 +177,7 @@ def _as_training_row(value: Any, options: EncodingOptions) -> tuple[dict[str, An
         shape = detection.find_shape(row, options)
     except BadRow as error:
         if not detection.has_a_prompt(row, options):
+            _refuse_a_null_prompt(value, options)
             raise error from None
         return row | {"completion": ""}, options
 
@@ -187,6 +189,16 @@ def _as_training_row(value: Any, options: EncodingOptions) -> tuple[dict[str, An
     else:
         text = _filled_in_part_way(columns, options)
     return _row_of(_before_the_last_reply(text, options)), plain
+
+
+def _refuse_a_null_prompt(value: Any, options: EncodingOptions) -> None:
+    """For a row with no shape. Reading drops null keys, so the advice to name the prompt's key would mislead."""
+    if not isinstance(value, dict):
+        return
+    mapped = {yours for known, yours in detection.renames(options).items() if known in _PROMPT_KEYS}
+    for key, item in value.items():
+        if item is None and str(key).lower() in _PROMPT_KEYS | mapped:
+            raise BadRow(f"it has no prompt: '{key}' is null") from None
 
 
 def _row_of(text: str) -> dict[str, Any]:

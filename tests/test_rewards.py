@@ -251,6 +251,16 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, llama, rows, 
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("line", [1, 2])
+@pytest.mark.parametrize(("key", "columns"), [("prompt", []), ("Question", []), ("problem", ["prompt=problem"])])
+def test_a_null_prompt_is_named(tmp_path, llama, line, key, columns):
+    rows = [{key: "Which?", "answer": "1"} for _ in range(3)]
+    rows[line - 1][key] = None
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    with pytest.raises(UserError, match=f"line {line}: it has no prompt: '{key}' is null"):
+        fit(model=llama, data=data, columns=columns, objective="grpo", reward="exact", output_dir=tmp_path / "out")
+
+
 def test_with_no_steps_the_data_itself_is_scored(tmp_path, llama, capsys):
     (table := tmp_path / "rows.csv").write_text("question,answer\nQ,007\nR,8\n")
     given = []
