@@ -196,9 +196,10 @@ def _refuse_a_null_prompt(value: Any, options: EncodingOptions) -> None:
     if not isinstance(value, dict):
         return
     mapped = {yours for known, yours in detection.renames(options).items() if known in _PROMPT_KEYS}
-    for key, item in value.items():
-        if item is None and str(key).lower() in _PROMPT_KEYS | mapped:
-            raise BadRow(f"it has no prompt: '{key}' is null") from None
+    null_keys = lower_keys({key: key for key, item in value.items() if item is None})
+    for key, as_written in null_keys.items():
+        if key in _PROMPT_KEYS or key in mapped:
+            raise BadRow(f"it has no prompt: '{as_written}' is null") from None
 
 
 def _row_of(text: str) -> dict[str, Any]:

@@ -252,7 +252,9 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, llama, rows, 
 
 
 @pytest.mark.parametrize("line", [1, 2])
-@pytest.mark.parametrize(("key", "columns"), [("prompt", []), ("Question", []), ("problem", ["prompt=problem"])])
+@pytest.mark.parametrize(
+    ("key", "columns"), [("prompt", []), ("Question", []), (" prompt ", []), ("problem", ["prompt=problem"])]
+)
 def test_a_null_prompt_is_named(tmp_path, llama, line, key, columns):
     rows = [{key: "Which?", "answer": "1"} for _ in range(3)]
     rows[line - 1][key] = None
