@@ -13,7 +13,7 @@ demo: $(VENV)/has-base
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
-test-all: $(VENV)/has-test
+test-all: $(VENV)/has-triton
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "" $(ARGS)
 
 lint: $(VENV)/has-test
@@ -30,4 +30,9 @@ $(VENV)/has-base: pyproject.toml packaging/constraints.txt packaging/__main__.py
 
 $(VENV)/has-test: $(VENV)/has-base
 	$(INSTALL) --editable ".[test]"
+	touch $@
+
+# It builds a GPU's kernels without a GPU.
+$(VENV)/has-triton: $(VENV)/has-test
+	$(INSTALL) 'triton; sys_platform == "linux"'
 	touch $@

@@ -66,8 +66,8 @@ class Totals:
     weight: float  # the sum of the targets' absolute weights; in pairs, of the chosen replies' only
     tokens: int
     rejected: int = 0  # examples that have a reply which is rejected, or labelled false
-    baseline: float = 0.0  # KTO's
-    figures: dict[str, float] = field(default_factory=dict)  # known before the step, and logged with it
+    baseline: Tensor | float = 0.0  # KTO's
+    figures: dict[str, Any] = field(default_factory=dict)  # known before the step, and logged with it
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ def _mean_figures(run: "Run", dataset: data.Dataset) -> dict[str, float]:
     read = losses.objective, totals, run.options
     results = without_gradients(run, "Evaluating", dataset, dataset.groups(), *read)
     mine = losses.sum_over_batches(list(results.values()))
-    return ranks.sum_over_ranks(mine, run.device) | totals.figures
+    return ranks.sum_over_ranks(mine, run.device) | {name: float(value) for name, value in totals.figures.items()}
 
 
 def _short_names(datasets: list[data.Dataset]) -> list[str]:

@@ -135,9 +135,10 @@ def sample(
 ) -> Iterator[Line]:
     """From a model as it is. Every rank must call it."""
     rule = choosing.rule_for(options, stops, tok.size)
+    workspace = sampler.Workspace()
 
     def replies_to(requests: list[Request]) -> list[Reply]:
-        return sampler.finished(sampler.sample(model, requests, rule, bool(options.compile)))
+        return sampler.finished(sampler.sample(model, requests, rule, bool(options.compile), workspace=workspace))
 
     return shared_out(replies_to, prompts, stops, tok, options)
 

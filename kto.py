@@ -40,12 +40,12 @@ def with_baseline(
     totals: data.Totals, run: "Run", dataset: data.Dataset, numbers: np.ndarray, reference: float
 ) -> data.Totals:
     """It stands for a KL divergence, which cannot be negative."""
-    baseline = max(_mean_log_prob(run, dataset, numbers) - float(reference), 0.0)
+    baseline = (_mean_log_prob(run, dataset, numbers) - float(reference)).clamp(min=0).float()
     return replace(totals, baseline=baseline, figures={"kl": baseline})
 
 
-def _mean_log_prob(run: "Run", dataset: data.Dataset, numbers: np.ndarray) -> float:
-    """Of the mismatched replies. Every rank must call it."""
+def _mean_log_prob(run: "Run", dataset: data.Dataset, numbers: np.ndarray) -> Tensor:
+    """Of the mismatched replies. It stays on the device, so the host does not wait. Every rank must call it."""
     pairs = np.stack([numbers, np.roll(numbers, 1)], axis=1)
     sums = []
     with model_utils.evaluating(run.model, run.device):
@@ -53,8 +53,8 @@ def _mean_log_prob(run: "Run", dataset: data.Dataset, numbers: np.ndarray) -> fl
             examples = [_mismatched(dataset, pair) for pair in some]
             for batch in data.my_batches(examples, run.options, run.pad_id, run.device):
                 sums.append(run.forward(batch, losses.reply_log_probs, run.options).flatten())
-    mine = math.fsum(torch.cat(sums).tolist())
-    return math.fsum(ranks.gather(mine)) / len(numbers)
+    widest = torch.float32 if run.device.type == "mps" else torch.float64
+    return ranks.add_up(torch.cat(sums).sum(dtype=widest)) / len(numbers)
 
 
 def _mismatched(dataset: data.Dataset, numbers: np.ndarray) -> data.Example:
@@ -87,7 +87,7 @@ def fill_in_reference(
                     return
                 began = time.monotonic()
                 numbers = run.plan.numbers(step) if dataset is run.dataset else np.arange(len(dataset))
-                means[step] = _mean_log_prob(run, dataset, numbers)
+                means[step] = _mean_log_prob(run, dataset, numbers).item()
                 if dataset is run.dataset:
                     scores["seconds"] += time.monotonic() - began
                 bar.update()

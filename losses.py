@@ -27,7 +27,9 @@ else:
     __getattr__ = _released_names(__name__)
 
 Figures = dict[str, Tensor]
-Score = Callable[[Tensor, slice], Tensor]  # a chunk's logits (n, V), and which targets they are -> a number for each
+# From the head, what it has projected of a chunk, and which targets those are, to a number for each. The score calls
+# `head.logits` itself, so that it can be fused with what follows.
+Score = Callable[[Table, Tensor, slice], Tensor]
 
 
 def objective(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hidden: Tensor) -> Figures:
@@ -57,10 +59,10 @@ def sft(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hid
         return {"loss": total / totals.weight}
 
     # An evaluation also counts the targets that the model would have chosen.
-    def loss_and_hit(logits: Tensor, part: slice) -> Tensor:
+    def loss_and_hit(head: Table, projected: Tensor, part: slice) -> Tensor:
         weights = batch.weights[part]
-        hits = logits.argmax(1) == batch.targets[part]
-        losses = score(logits, part) * weights
+        hits = head.logits(projected).argmax(1) == batch.targets[part]
+        losses = score(head, projected, part) * weights
         return torch.stack([losses, hits * weights.abs()], dim=1)
 
     both = in_chunks(head, hidden, loss_and_hit).scores
@@ -186,9 +188,9 @@ def grpo(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hi
     surprise_at = surprise(batch, options, options.temperature)
     divergences = torch.zeros_like(batch.weights)
 
-    def loss_of_each(logits: Tensor, part: slice) -> Tensor:
+    def loss_of_each(head: Table, projected: Tensor, part: slice) -> Tensor:
         # The policy that sampled is the one being trained, so the ratio of the two is 1, and only its gradient counts.
-        logps = -surprise_at(logits, part)
+        logps = -surprise_at(head, projected, part)
         ratio = (logps - logps.detach()).exp()
         if batch.target_reference is None:
             return -advantages[part] * ratio
@@ -242,9 +244,11 @@ OBJECTIVES = {
 # The head, in chunks. All the logits at once, (N, V) in fp32, would be the largest tensor of the run by far.
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+@hardware.fused
+def cross_entropy(head: Table, projected: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
     # This is the only cast of logits to fp32, and it is of one chunk.
-    return F.cross_entropy(scaled(logits.float(), 1 / temperature), targets, reduction="none")
+    logits = head.logits(projected).float()
+    return F.cross_entropy(scaled(logits, 1 / temperature), targets, reduction="none")
 
 
 @cache
@@ -255,7 +259,7 @@ def compiled_cross_entropy() -> Callable[..., Tensor]:
 def surprise(batch: "Batch", options: LossOptions, temperature: float = 1.0) -> Score:
     """The score that is minus a target's log-probability."""
     function = compiled_cross_entropy() if options.compile else cross_entropy
-    return lambda logits, part: function(logits, batch.targets[part], temperature)
+    return lambda head, projected, part: function(head, projected, batch.targets[part], temperature)
 
 
 def weighted_sum(head: Table, hidden: Tensor, score: Score, weights: Tensor) -> Tensor:
@@ -277,18 +281,19 @@ class Chunked(NamedTuple):
 
 def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None = None) -> Chunked:
     """Each target's score. With `weights`, also the gradients of the scores' weighted sum."""
-    most = budget.chunk_of(head, hidden.device)
+    most = budget.chunk_size(head, hidden.dtype, hidden.device)
     count = math.ceil(len(hidden) / most)
     size = math.ceil(len(hidden) / count)  # even chunks, so that the last is not tiny
 
     # Autocast would cast the matrix anew for every chunk.
-    matrix = head.weight.detach().to(hidden.dtype)
+    matrix = head.matrix(hidden.dtype)
     hidden = hidden.detach().requires_grad_()
 
     # Autograd would make a whole gradient of the matrix for each chunk. It is asked only for the small ones.
     wants_gradients = weights is not None
     parameters = trainable(head) if wants_gradients else {}
-    sums = {name: torch.zeros_like(one, dtype=torch.float32) for name, one in parameters.items()}
+    shapes = {name: matrix.shape if name == "weight" else one.shape for name, one in parameters.items()}
+    sums = {name: matrix.new_zeros(shape, dtype=torch.float32) for name, shape in shapes.items()}
     small = {name: one for name, one in parameters.items() if name != "weight"}
     for_hidden = []
 
@@ -297,7 +302,7 @@ def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None 
         with torch.set_grad_enabled(wants_gradients), hardware.autocast(hidden.dtype, hidden.device):
             states = hidden[part]
             projected = head.project(states, matrix)  # (n, V)
-            values = score(head.logits(projected), part)
+            values = score(head, projected, part)
         if weights is None:
             return values
 
@@ -312,7 +317,8 @@ def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None 
 
     starts = range(0, len(hidden), size)
     scores = [one_chunk(slice(start, start + size)) for start in starts]
-    gradients = [torch.cat(for_hidden), *sums.values()] if wants_gradients else []
+    unpadded = [sums[name][: len(one)] for name, one in parameters.items()]
+    gradients = [torch.cat(for_hidden), *unpadded] if wants_gradients else []
     return Chunked(torch.cat(scores), gradients)
 
 

@@ -363,7 +363,6 @@ def flex(forest: Forest, device: torch.device) -> Attend:
 def flex_kernel() -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    hardware.allow_many_graphs()
     # After a graph break, flex would quietly compute the whole square.
     return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]
 
@@ -432,6 +431,8 @@ def choose_back_end(wanted: str, config: Config, dtype: torch.dtype, device: tor
     """The first that suits the model and passes its check, among `wanted` and the portable one. "auto" wants all."""
     candidates = [wanted]
     if wanted == "auto":
+        if not hardware.is_ampere_or_newer(device):  # on a T4, flex would multiply without the tensor cores
+            return "portable"
         candidates = [name for name in BACK_ENDS if not obstacle(name, config, dtype, device)]
 
     for name in candidates:
@@ -452,7 +453,7 @@ def obstacle(back_end: str, config: Config, dtype: torch.dtype, device: torch.de
         return "CUDA: elsewhere it has no backward pass"
     if back_end != "varlen":
         return ""
-    if not hardware.has_flash_attention(device):
+    if not hardware.is_ampere_or_newer(device):
         return "CUDA, on an Ampere GPU or a newer one"
     if dtype == torch.float32:
         return "--precision bf16 or fp16"

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from masks import Attend
+from support import hardware
 from support.families import Config, Layer, Rope
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -56,9 +57,9 @@ class Linear(nn.Module):
         return F.linear(x, weight, self.bias)
 
     def add_product(self, total: Tensor, x: Tensor) -> Tensor:
-        """`total` plus this layer's matmul, in one kernel. It is all that LoRA knows of how a layer is stored."""
+        """Add this layer's matmul to `total`, in place. It is all that LoRA knows of how a layer is stored."""
         weight = self.weight if self.transposed else self.weight.T
-        return torch.addmm(total, x, weight)
+        return total.addmm_(x.to(total.dtype), weight.to(total.dtype))
 
 
 class Norm(nn.Module):
@@ -72,8 +73,11 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if self.kind == "layer" else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda:  # fused, it keeps only its input anyway
+            return self.normalise(x)
         return recomputed(self.normalise, x)
 
+    @hardware.fused
     def normalise(self, x: Tensor) -> Tensor:
         """In fp32, whatever the compute type."""
         weight = self.weight.float()
@@ -105,14 +109,21 @@ class Table(nn.Module):
         """As a head: (N, D) -> (N, V). The loss calls the two halves itself, so make any change in one of them."""
         return self.logits(self.project(hidden))
 
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        """The table in the compute type. A GPU's fast matmuls need a multiple of 8 rows, so there it may have more."""
+        matrix = self.weight.detach().to(dtype)
+        missing = -len(matrix) % 8 if matrix.is_cuda else 0
+        return F.pad(matrix, (0, 0, 0, missing)) if missing else matrix
+
     def project(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
-        """`weight` is a copy of the table in the compute type, which the loss casts once for all its chunks."""
+        """`weight` is the table's `matrix`, which the loss makes once for all its chunks."""
         if weight is None:
             weight = self.weight
-        return F.linear(hidden, weight, self.bias)
+        bias = None if self.bias is None else F.pad(self.bias, (0, len(weight) - len(self.bias)))
+        return F.linear(hidden, weight, bias)
 
     def logits(self, projected: Tensor) -> Tensor:
-        logits = scaled(projected, self.config.logit_scale)
+        logits = scaled(projected[:, : self.config.vocab], self.config.logit_scale)
         cap = self.config.logit_softcap
         if cap:
             logits = cap * torch.tanh(logits / cap)
@@ -235,7 +246,7 @@ class Block(nn.Module):
             return self.down(activation(up))
 
         def gated(gate: Tensor, up: Tensor) -> Tensor:
-            return self.down(activation(gate) * up)
+            return self.down(gated_unit(activation, gate, up))
 
         if "gate_up" in self.config.names:
             gate, up = self.gate_up(x).chunk(2, dim=1)
@@ -310,6 +321,11 @@ def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     return checkpoint(function, *inputs, use_reentrant=False)
 
 
+@hardware.fused
+def gated_unit(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return activation(gate) * up
+
+
 def scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
@@ -328,6 +344,7 @@ def rope_angles(rope: Rope | None, position: Tensor) -> Angles:
     return angles.cos() * rope.scale, angles.sin() * rope.scale
 
 
+@hardware.fused
 def rotate(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     """Turn pairs of each head's features by their token's angles."""
     if angles is None:

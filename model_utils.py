@@ -82,7 +82,7 @@ class TokenRows(Table):
         bias = None if self.bias is None else self.bias[self.ids]
         trained = F.linear(hidden, self.rows, bias)
         frozen = super().project(hidden, weight)
-        return frozen.index_copy(1, self.ids, trained)
+        return frozen.index_copy_(1, self.ids, trained)
 
 
 def _take_over(wrapper: nn.Module, base: nn.Module) -> None:
@@ -103,8 +103,6 @@ def build(blueprint: Blueprint, options: BuildOptions, device: torch.device) -> 
             four_bit().convert(model, blueprint)
         if options.lora_rank:
             _add_lora(model, blueprint, options, device)
-    if blueprint.four_bit:
-        four_bit().spare_logits(model)
 
     _cast(model)
     if blueprint.stored:
@@ -170,7 +168,7 @@ def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
 # Sharding
 
 
-def distribute(model: Any, options: HardwareOptions, device: torch.device) -> None:
+def distribute(model: Any, options: HardwareOptions, device: torch.device, keeps_gathered: bool = False) -> None:
     """Compile, checkpoint and shard from outside, and give each rank the memory for its own slices."""
     for block in model.blocks:
         if options.compile:  # all blocks of a kind share these graphs
@@ -179,11 +177,11 @@ def distribute(model: Any, options: HardwareOptions, device: torch.device) -> No
         if options.gradient_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if torch.distributed.is_initialized():
-        _shard(model, options.shard_size or 1, device)
+        _shard(model, options.shard_size or 1, device, keeps_gathered)
     model.to_empty(device=device)
 
 
-def _shard(model: Any, shard_size: int, device: torch.device) -> None:
+def _shard(model: Any, shard_size: int, device: torch.device, keeps_gathered: bool) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import Shard
@@ -207,13 +205,14 @@ def _shard(model: Any, shard_size: int, device: torch.device) -> None:
     def placement(parameter: Tensor) -> Shard:
         return Shard(weights.cut_along(parameter.shape, shard_size))
 
-    shard = partial(fully_shard, mesh=mesh, mp_policy=policy, shard_placement_fn=placement)
+    # FSDP would copy even a weight that is whole and frozen, for each pass.
+    left_alone = {one for one in model.parameters() if shard_size == 1 and not one.requires_grad}
+    shard = partial(fully_shard, mesh=mesh, mp_policy=policy, shard_placement_fn=placement, ignored_params=left_alone)
 
     # Backward starts with the head and the last block, so those stay gathered after forward.
-    *earlier, last = model.blocks
-    for block in earlier:
-        shard(block, reshard_after_forward=True)
-    shard(last, reshard_after_forward=False)
+    model.freed_blocks = [] if keeps_gathered else list(model.blocks)[:-1]
+    for block in model.blocks:
+        shard(block, reshard_after_forward=block in model.freed_blocks)
     shard(model, reshard_after_forward=False)
 
     if device.type == "cuda":
@@ -226,11 +225,13 @@ def evaluating(model: Any, device: torch.device, many_passes: bool = False) -> I
     """For passes that train nothing. With `many_passes`, a sharded model is gathered only once, if there is room."""
     is_sharded = hasattr(model, "reshard")
     kept_whole = []
+    if is_sharded:
+        ranks.meet()
     if is_sharded and many_passes:
         size = budget.computing_bytes(model.parameters(), model.dtype)
         has_room = 2 * size < budget.free_bytes(device)
         if all(ranks.gather(has_room)):
-            kept_whole = model.blocks[:-1]  # the last is kept anyway
+            kept_whole = model.freed_blocks
 
     for block in kept_whole:
         block.set_reshard_after_forward(False)

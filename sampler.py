@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -94,6 +94,23 @@ class Slots(NamedTuple):
             values=[tensor[:, :, :length] for tensor in self.values],
         )
         return shorter.each(lambda tensor: tensor[start:stop].detach())
+
+
+@dataclass
+class Workspace:
+    """What one round of sampling leaves for the next. A CUDA graph holds the addresses of the weights and the slots
+    that it was recorded on, so it can be replayed for only as long as those are kept."""
+
+    room: float = 0  # bytes that it may hold while the model trains
+    copy: Decoder | None = None
+    slots: Slots | None = None
+    steps: dict[Any, Callable[[], None]] = field(default_factory=dict)  # by their shapes and settings
+    pool: Any = None  # of the graphs' temporaries
+
+    def drop_slots(self) -> None:
+        self.slots = None
+        self.steps = {}
+        self.pool = None
 
 
 # On the device
@@ -191,7 +208,12 @@ def _start(model: Decoder, slots: Slots, requests: list[Request], rule: Rule, st
 
 
 def sample(
-    model: Decoder, requests: list[Request], rule: Rule, compile: bool = False, pace: Pace | None = None
+    model: Decoder,
+    requests: list[Request],
+    rule: Rule,
+    compile: bool = False,
+    pace: Pace | None = None,
+    workspace: Workspace | None = None,  # of an earlier round with this model
 ) -> Iterator[list[Reply]]:
     """All the replies so far, after each look. If the model is sharded, every rank must call it, with any requests."""
     device = next(model.parameters()).device
@@ -202,7 +224,7 @@ def sample(
 
     step = _compiled_decode() if compile and not is_sharded else decode
     requests = [_within_the_model(request, model) for request in requests]
-    scheduler = _Scheduler(model, requests, rule, pace, step)
+    scheduler = _Scheduler(model, requests, rule, pace, step, workspace or Workspace())
     with model_utils.evaluating(model, device, many_passes=True):
         while any(ranks.gather(scheduler.has_work())) if is_sharded else scheduler.has_work():
             # Each branch is one pass. A rank that has no work left decodes an idle slot.
@@ -234,22 +256,28 @@ class _Scheduler:
     """The slots, the requests that are in them, and those that wait. A request is known by its index."""
 
     def __init__(
-        self, model: Decoder, requests: list[Request], rule: Rule, pace: Pace, step: Callable[..., None]
+        self,
+        model: Decoder,
+        requests: list[Request],
+        rule: Rule,
+        pace: Pace,
+        step: Callable[..., None],
+        workspace: Workspace,
     ) -> None:
         self.model = model
         self.requests = requests
         self.rule = rule
         self.pace = pace
         self.step = step
+        self.workspace = workspace
         self.device = next(model.parameters()).device
         self.stops = torch.tensor(rule.stops, dtype=torch.int64, device=self.device)
 
-        # Every reply may run to its limit. One position is spare, so that the compiler never sees a step read them all.
+        # Every reply may run to its limit.
         longest = max((len(request.prompt) + request.limit for request in requests), default=2)
-        length = self._rounded(longest) + 1
-        self.size = max(min(len(requests), pace.most_slots, self._slots_that_fit(length)), 1)
-        self.slots = _empty_slots(model, self.size, length, self.device)
-        self.recorded: dict[tuple[int, int], Callable[[], None]] = {}  # steps, by their shapes
+        wanted = min(max(len(requests), 1), pace.most_slots)
+        self.slots = self._slots_for(wanted, _slot_length(longest, pace))
+        self.size = min(wanted, len(self.slots.tokens))
 
         self.replies = [Reply() for _ in requests]
         self.running: list[int] = []  # in the first slots
@@ -258,14 +286,21 @@ class _Scheduler:
             group = list(same)
             self.waiting += [group[start : start + self.size] for start in range(0, len(group), self.size)]
 
-    def _rounded(self, length: int) -> int:
-        return length + -length % self.pace.length_step
+    def _slots_for(self, count: int, length: int) -> Slots:
+        """The workspace's, if they are enough. Else new ones, which will do for the earlier rounds too if they fit."""
+        workspace = self.workspace
+        old_count, old_length = workspace.slots.tokens.shape if workspace.slots else (0, 0)
+        if workspace.slots and count <= old_count and length <= old_length:
+            return workspace.slots
 
-    def _slots_that_fit(self, length: int) -> int:
-        one = _empty_slots(self.model, 1, length, torch.device("meta"))
-        kept = [*one.keys, *one.values, *(tensor for state in one.states for tensor in state)]
-        per_slot = sum(tensor.nbytes for tensor in kept) + _COPIES_OF_LOGITS * 4 * self.model.config.vocab
-        return int(_SHARE_OF_FREE_MEMORY * budget.free_bytes(self.device) / per_slot)
+        workspace.drop_slots()
+        room = _SHARE_OF_FREE_MEMORY * budget.free_bytes(self.device)
+        if max(count, old_count) * _bytes_of_a_slot(self.model, max(length, old_length)) <= room:
+            count = max(count, old_count)
+            length = max(length, old_length)
+        count = max(min(count, int(room / _bytes_of_a_slot(self.model, length))), 1)
+        workspace.slots = _empty_slots(self.model, count, length, self.device)
+        return workspace.slots
 
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
@@ -307,24 +342,30 @@ class _Scheduler:
         if self.pace.has_few_shapes:
             power_of_two = 1 << (count - 1).bit_length()
             count = min(max(power_of_two, _FEWEST_SLOTS), self.size)
-        step = self._step_for(count, self._rounded(length))
+        step = self._step_for(count, length + -length % self.pace.length_step)
         for _ in range(tokens):
             step()
 
     def _step_for(self, count: int, length: int) -> Callable[[], None]:
-        if (count, length) not in self.recorded:
-            slots = self.slots.part(0, count, length)
-            if self.step is not decode:
-                hardware.mark_varying([slots.tokens], dimension=1)
-                hardware.mark_varying(slots.keys + slots.values, dimension=2)
-            step: Callable[[], None] = partial(self.step, self.model, slots, self.rule, self.stops)
-            if self.pace.has_few_shapes and self.device.type == "cuda":
-                step = hardware.replayed(step)
+        workspace = self.workspace
+        key = count, length, self.rule, self.step
+        if key in workspace.steps:
+            return workspace.steps[key]
 
-            # A recording holds memory of its own, and a length seldom comes back.
-            self.recorded = {shape: one for shape, one in self.recorded.items() if shape[1] == length}
-            self.recorded[count, length] = step
-        return self.recorded[count, length]
+        slots = self.slots.part(0, count, length)
+        if self.step is not decode:
+            hardware.mark_varying([slots.tokens], dimension=1)
+            hardware.mark_varying(slots.keys + slots.values, dimension=2)
+        step: Callable[[], None] = partial(self.step, self.model, slots, self.rule, self.stops)
+        if self._can_record():
+            workspace.pool = workspace.pool or torch.cuda.graph_pool_handle()
+            step = workspace.steps[key] = hardware.replayed(step, workspace.pool)
+        return step
+
+    def _can_record(self) -> bool:
+        if self.device.type != "cuda" or not self.pace.has_few_shapes:
+            return False
+        return not self.model.config.sparse or hardware.groups_without_waiting(self.device, self.model.dtype)
 
     def look(self) -> None:
         """The only place where the host waits for the device."""
@@ -357,6 +398,25 @@ class _Scheduler:
         del self.running[live:]
 
 
+def _slot_length(longest: int, pace: Pace) -> int:
+    """One position is spare, so that the compiler never sees a step read them all."""
+    return longest + -longest % pace.length_step + 1
+
+
+def _bytes_of_a_slot(model: Decoder, length: int) -> int:
+    one = _empty_slots(model, 1, length, torch.device("meta"))
+    kept = [*one.keys, *one.values, *(tensor for state in one.states for tensor in state)]
+    return sum(tensor.nbytes for tensor in kept) + _COPIES_OF_LOGITS * 4 * model.config.vocab
+
+
+def bytes_to_keep(model: Decoder, replies: int, longest: int, device: torch.device) -> int:
+    """About what a workspace holds after a round of so many replies. Only a GPU gains from keeping one."""
+    if device.type != "cuda":
+        return 0
+    slots = min(replies, ON_A_GPU.most_slots) * _bytes_of_a_slot(model, _slot_length(longest, ON_A_GPU))
+    return slots + budget.gathered_bytes(model.parameters(), model.dtype, shards=1)
+
+
 def _empty_slots(model: Decoder, count: int, length: int, device: torch.device) -> Slots:
     zeros = partial(torch.zeros, device=device)
     configs = [model.config.at(layer) for layer in model.config.layers]
@@ -379,12 +439,31 @@ def replies_from(run: "Run", requests: list[Request], options: SamplingOptions, 
     """From a model that is being trained, to this rank's own requests. Every rank must call it."""
     tok = run.blueprint.tokenizer
     rule = choosing.rule_for(options, model_files.stop_ids(run.blueprint.origin, tok), tok.size)
-    model = sampling_copy.of(run.model, run.blueprint, run.options, run.device) or run.model
+    workspace = run.workspace
+    if workspace.copy:
+        ranks.meet()
+        sampling_copy.refresh(workspace.copy, run.model)
+    else:
+        workspace.copy = sampling_copy.of(run.model, run.blueprint, run.options, run.device)
+    model = workspace.copy or run.model
 
     # Blocks that were compiled for training would be compiled again. On a CPU, packing gains more than compiling.
     compile = compile and model is not run.model and run.device.type == "cuda"
-    with hardware.uncompiled(bool(run.options.compile) and not compile):
-        return finished(sample(model, requests, rule, compile))
+    with hardware.uncompiled(bool(run.options.compile) and model is run.model):
+        replies = finished(sample(model, requests, rule, compile, workspace=workspace))
+
+    if not all(ranks.gather(_is_worth_keeping(workspace, run))):
+        workspace.drop_slots()
+        workspace.copy = None
+    return replies
+
+
+def _is_worth_keeping(workspace: Workspace, run: "Run") -> bool:
+    if run.device.type != "cuda" or not workspace.copy or not workspace.slots:
+        return False
+    count, length = workspace.slots.tokens.shape
+    copy = sampling_copy.bytes_of(run.model, run.options, run.device)
+    return copy + count * _bytes_of_a_slot(run.model, length) <= workspace.room
 
 
 def finished(looks: Iterator[list[Reply]]) -> list[Reply]:

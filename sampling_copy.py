@@ -1,4 +1,4 @@
-"""A copy of a model that is only good for sampling, and fast at it. It lasts for one round of replies.
+"""A copy of a model that is only good for sampling, and fast at it.
 
 A model in training would cast its fp32 weights anew for every token, and under FSDP its ranks would wait for each
 other. The copy is whole, and in the compute type.
@@ -14,13 +14,19 @@ import model_utils
 from model import Decoder, Linear, Table
 from support import budget, hardware, ranks, weights
 from support.model_files import Blueprint
-from support.options import BuildOptions
+from support.options import HardwareOptions, Options
 
 
-def of(model: Decoder, blueprint: Blueprint, options: BuildOptions, device: torch.device) -> Decoder | None:
+def bytes_of(model: Decoder, options: HardwareOptions, device: torch.device) -> int:
+    """A CPU lays out even the frozen matrices anew. A GPU shares them with the model, if they are whole."""
+    if device.type == "cuda":
+        return budget.gathered_bytes(model.parameters(), model.dtype, options.shard_size or 1)
+    return budget.computing_bytes(model.parameters(), model.dtype)
+
+
+def of(model: Decoder, blueprint: Blueprint, options: Options, device: torch.device) -> Decoder | None:
     """None unless it takes under half of each rank's free memory. Every rank must call it."""
-    size = budget.computing_bytes(model.parameters(), model.dtype)
-    if not all(ranks.gather(2 * size < budget.free_bytes(device))):
+    if not all(ranks.gather(2 * bytes_of(model, options, device) < budget.free_bytes(device))):
         return None
 
     copy = model_utils.build(blueprint, options, device).eval()
@@ -28,6 +34,15 @@ def of(model: Decoder, blueprint: Blueprint, options: BuildOptions, device: torc
         _take_values(module, model.get_submodule(name), model.dtype)
         _pack(module, copy, device)
     return copy
+
+
+@torch.no_grad()
+def refresh(copy: Decoder, model: Decoder) -> None:
+    """On a GPU: take the weights that have been trained since, into the same memory. Every rank must call it."""
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            own = copy.get_parameter(name)
+            own.copy_(weights.whole(parameter.to(own.dtype)))
 
 
 def _take_values(module: nn.Module, original: nn.Module, dtype: torch.dtype) -> None:
@@ -42,17 +57,22 @@ def _take_values(module: nn.Module, original: nn.Module, dtype: torch.dtype) -> 
 
 
 def pack(model: Decoder, device: torch.device) -> None:
-    """On a CPU, make a frozen model's matmuls faster for a few rows. It is then only good for sampling."""
+    """Make a frozen model's matmuls faster for a few rows. It is then only good for sampling."""
     for module in model.modules():
         _pack(module, model, device)
 
 
 def _pack(module: Any, model: Decoder, device: torch.device) -> None:
     """A layer of any other class, or one with more tensors than we know of, keeps its own way to multiply."""
-    if not hardware.can_pack(device, model.dtype):
-        return
     kind: type = type(module)
     is_head = module is (model.head or model.embed)
+    if is_head and device.type == "cuda":
+        padded = module.matrix(model.dtype)
+        module.weight.data = padded[: len(module.weight)]
+        module.project = partial(module.project, weight=padded)
+
+    if not hardware.can_pack(device, model.dtype):
+        return
     if kind is Table and is_head:
         module.project = partial(hardware.PackedMatrix(module.weight).linear, bias=module.bias)
 

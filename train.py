@@ -42,6 +42,7 @@ import masks
 import model_utils
 import questions
 import report
+import sampler
 from model import Decoder
 from support import (
     UserError,
@@ -77,6 +78,8 @@ if not TYPE_CHECKING:
 
 Steps = Generator[data.Step, None, None]
 
+_MOST_UNREAD_STEPS = 100  # on a GPU, so that a run that seldom logs still stops soon after it has diverged
+
 
 @dataclass(frozen=True)
 class Run:
@@ -89,6 +92,8 @@ class Run:
     plan: data.Plan
     prompts: list[list[int]]
     rewards: list[Reward] = field(default_factory=list)
+    keeps_gathered: bool = False  # under FSDP, the weights stay whole throughout a step
+    workspace: sampler.Workspace = field(default_factory=sampler.Workspace)
 
     @property
     def objective(self) -> losses.Objective:
@@ -208,76 +213,66 @@ def _loop(
         if not is_last and best_model.is_out_of_patience(progress, options):
             is_last = True
             _export_latest(run)
-        if run.prompts and (is_last or _samples_are_due(run, progress.step)):
+        if _samples_are_due(run, progress.step) or (run.prompts and is_last):
             evaluation.sample(run, journal, progress.step)
         if is_last:
             return True
 
-        step_began = time.monotonic()
         if began is None:  # the first evaluation does not count, and the time before a resume does
-            began = step_began - progress.elapsed
-        batches, totals = next(steps)
-        result = train_step(run, optimizer, scaler, batches, totals, progress.step, signals, save_by)
+            began = time.monotonic() - progress.elapsed
 
-        seconds = time.monotonic() - step_began
-        elapsed = step_began + seconds - began
-        progress.add(result.sums | totals.figures, totals.examples, totals.tokens, seconds, elapsed)
-        if result.skipped:
-            progress.skipped += 1
-        journal.advance(result.sums["loss"], totals.tokens / seconds)
+        # The host queues steps for the device, and waits for their results only when something needs them.
+        unread: list[StepResult] = []
+        count_them = partial(_count_steps, run, unread, progress, time.monotonic(), began)
+        for step in range(progress.step, plan.steps):
+            try:
+                batches, totals = next(steps)
+            except rewards.RewardError:  # the steps before it are then saved
+                count_them()
+                raise
+            unread.append(train_step(run, optimizer, scaler, batches, totals, step))
+            journal.bar.update()
+
+            # All ranks stop or save after the same step.
+            wishes = ranks.gather((bool(signals), time.monotonic() > save_by))
+            must_stop = any(wants_stop for wants_stop, _ in wishes)
+            must_save = any(wants_save for _, wants_save in wishes)
+            must_save |= plan.is_due(options.save_strategy, options.save_steps, step + 1)
+            if must_stop or must_save or _results_are_due(run, step + 1):
+                break
+
+        latest = count_them()
+        journal.show(latest["loss"], latest["tokens_per_second"])
         if _log_is_due(run, progress.step):
-            journal.write(progress.step, _training_line(run, progress, result))
-
-        is_due = plan.is_due(options.save_strategy, options.save_steps, progress.step)
-        if is_due or result.must_save or result.must_stop:
+            journal.write(progress.step, _training_line(run, progress, latest["grad_norm"]))
+        if must_save or must_stop:
             _save_checkpoint(run, optimizer, scaler, progress, record)
             save_by = _next_timed_save(options)
-        if result.must_stop:
+        if must_stop:
             return False
 
 
 @dataclass(frozen=True)
 class StepResult:
-    sums: dict[str, float]  # the loss and the objective's other figures, over all ranks
-    grad_norm: float  # before clipping
-    learning_rate: float
-    skipped: bool  # an fp16 overflow, so the weights did not move
-    must_stop: bool
-    must_save: bool
+    """Its tensors are on the device, which may not have got to them yet."""
+
+    figures: dict[str, Any]  # this rank's share of the loss, and of the objective's other figures
+    totals: data.Totals
+    grad_norm: Tensor  # before clipping
+    loss_scale: Tensor  # 1 unless in fp16
 
 
 def train_step(
-    run: Run,
-    optimizer: Optimizer,
-    scaler: GradScaler,
-    batches: list[data.Batch],
-    totals: data.Totals,
-    step: int,
-    signals: list[int],  # it grows when this rank is asked to stop
-    save_by: float,  # a time, after which this rank asks for a checkpoint
+    run: Run, optimizer: Optimizer, scaler: GradScaler, batches: list[data.Batch], totals: data.Totals, step: int
 ) -> StepResult:
-    """One update: forward, backward, clip, step. Every rank must call it."""
+    """One update: forward, backward, clip, step. Every rank must call it. Nothing in here waits for the device."""
     options = run.options
     figures = accumulate(run, batches, totals, scaler, step)
 
     scaler.unscale_(optimizer)
     most = options.max_grad_norm or math.inf
     norm = torch.nn.utils.clip_grad_norm_(run.model.parameters(), most)
-
-    # The host waits for the device here and nowhere else. The two requests ride along with the loss, so that all
-    # ranks stop or save after the same step.
-    requests = {"wants_stop": bool(signals), "wants_save": time.monotonic() > save_by}
-    sums = ranks.sum_over_ranks(figures | requests, run.device)
-    must_stop = sums.pop("wants_stop") > 0
-    must_save = sums.pop("wants_save") > 0
-    grad_norm = weights.whole(norm).item()
-
-    # In fp16 an overflow is routine: the scaler skips the step and halves its scale. Once the scale is down to 1, or
-    # in any other precision, the run has diverged.
-    overflowed = not math.isfinite(grad_norm)
-    skipped = overflowed and scaler.is_enabled() and scaler.get_scale() > 1
-    if not math.isfinite(sums["loss"]) or (overflowed and not skipped):
-        raise divergence_error(run, step, sums["loss"], grad_norm)
+    loss_scale = scaler.scale(torch.ones((), device=run.device))
 
     # A group keeps the rate that it was made with as its peak, so all groups follow the schedule in proportion.
     for group in optimizer.param_groups:
@@ -286,16 +281,43 @@ def train_step(
     scaler.step(optimizer)
     scaler.update()
     run.model.zero_grad()
+    return StepResult(figures, totals, weights.whole(norm), loss_scale)
 
-    rate = learning_rate(step, run.plan.steps, options)
-    return StepResult(sums, grad_norm, rate, skipped, must_stop, must_save)
+
+def _count_steps(
+    run: Run, results: list[StepResult], progress: log.Progress, queued_from: float, began: float
+) -> dict[str, float]:
+    """Wait for some steps' results, and add them to the progress. Returns the latest loss, norm and speed.
+
+    It comes before anything is saved, so weights that have diverged never reach the disk.
+    """
+    all_sums = [ranks.sum_over_ranks(result.figures, run.device) for result in results]
+    now = time.monotonic()
+    latest = {}
+    for result, sums in zip(results, all_sums):
+        # In fp16 an overflow is routine: the scaler skips the step and halves its scale. Once the scale is down to 1,
+        # or in any other precision, the run has diverged.
+        grad_norm = result.grad_norm.item()
+        overflowed = not math.isfinite(grad_norm)
+        if not math.isfinite(sums["loss"]) or (overflowed and result.loss_scale.item() <= 1):
+            raise divergence_error(run, progress.step, sums["loss"], grad_norm)
+        if overflowed:
+            progress.skipped += 1
+
+        totals = result.totals
+        seconds = (now - queued_from) / len(results)
+        sums |= {name: float(value) for name, value in totals.figures.items()}
+        progress.add(sums, totals.examples, totals.tokens, seconds, now - began)
+        latest = {"loss": sums["loss"], "grad_norm": grad_norm, "tokens_per_second": totals.tokens / seconds}
+    return latest
 
 
 def accumulate(
     run: Run, batches: list[data.Batch], totals: data.Totals, scaler: GradScaler, step: int
 ) -> dict[str, Any]:
-    """Forward and backward over this rank's micro-batches. Nothing in here waits for the device."""
+    """Forward and backward over this rank's micro-batches."""
     options = run.options
+    ranks.meet()  # the first rank may still be logging, or deleting an old checkpoint
     if options.dropout or options.lora_dropout:  # seeded by the step, a resumed run draws the same masks
         seeds = np.random.SeedSequence([options.seed, step, ranks.rank()])
         torch.manual_seed(seeds.generate_state(1)[0])
@@ -303,7 +325,9 @@ def accumulate(
     results = []
     for batch in batches:
         if torch.distributed.is_initialized():  # copies of the model exchange their gradients only once a step
-            run.model.set_requires_all_reduce(batch is batches[-1])
+            is_last = batch is batches[-1]
+            run.model.set_requires_all_reduce(is_last)
+            run.model.set_reshard_after_backward(is_last or not run.keeps_gathered)
         with hardware.autocast(run.model.dtype, run.device):
             figures = run.forward(batch, losses.objective, totals, options)
 
@@ -378,6 +402,13 @@ def learning_rate(step: int, steps: int, options: OptimizerOptions, peak: float 
 # Between steps. Here `step` counts the steps that are finished.
 
 
+def _results_are_due(run: Run, step: int) -> bool:
+    # Only a GPU runs behind its host. And a model that has diverged must not write the next step's replies.
+    if run.device.type != "cuda" or run.objective.takes == "prompts" or step % _MOST_UNREAD_STEPS == 0:
+        return True
+    return _log_is_due(run, step) or _evaluation_is_due(run, step) or _samples_are_due(run, step)
+
+
 def _evaluation_is_due(run: Run, step: int) -> bool:
     strategy = run.options.eval_strategy
     if not run.held_out:
@@ -391,7 +422,7 @@ def _evaluation_is_due(run: Run, step: int) -> bool:
 
 def _samples_are_due(run: Run, step: int) -> bool:
     every = run.options.prompt_every
-    return step == 0 or (every > 0 and step % every == 0)
+    return bool(run.prompts) and (step == 0 or (every > 0 and step % every == 0))
 
 
 def _log_is_due(run: Run, step: int) -> bool:
@@ -407,11 +438,11 @@ def _next_timed_save(options: SaveOptions) -> float:
     return time.monotonic() + 60 * options.save_minutes
 
 
-def _training_line(run: Run, progress: log.Progress, result: StepResult) -> dict[str, float]:
+def _training_line(run: Run, progress: log.Progress, grad_norm: float) -> dict[str, float]:
     latest = {
-        "learning_rate": result.learning_rate,
+        "learning_rate": learning_rate(progress.step - 1, run.plan.steps, run.options),
         "epoch": run.plan.epoch(progress.step),
-        "grad_norm": result.grad_norm,
+        "grad_norm": grad_norm,
     }
     line = progress.line(latest, budget.peak_flops(run.device))
     peaks = ranks.gather(budget.peak_mib(run.device))
@@ -488,7 +519,7 @@ def divergence_error(run: Run, step: int, loss: float, norm: float) -> UserError
     if run.options.precision == "fp16":
         advice += ", or use --precision bf16 or fp32"
     problem = f"Step {step + 1} is not finite: the loss is {loss:g} and the gradient norm is {norm:g}"
-    return UserError(f"{problem}. It was not applied or saved. {advice}. Its rows: {'; '.join(places)}")
+    return UserError(f"{problem}. Nothing from that step on was saved. {advice}. Its rows: {'; '.join(places)}")
 
 
 # Before the loop
@@ -516,7 +547,7 @@ def tune(options: Options, source: StepSource = planned_steps) -> Outcome:
             return Outcome(run.options, 0, None)
 
         run = fit_hardware(run, resumed)
-        model_utils.distribute(run.model, run.options, device)
+        model_utils.distribute(run.model, run.options, device, run.keeps_gathered)
         model_utils.load(run.model, run.blueprint, options.seed, resumed)
         if best_model.is_wanted(options):
             _check_evaluations(run)
@@ -594,7 +625,7 @@ def fit_hardware(run: Run, resumed: Path | None = None) -> Run:
     on_policy = run.objective.takes == "prompts"
     work = data.first_work(run.dataset, plan, run.options)
     attention = masks.choose_back_end(run.options.attention, model.config, model.dtype, run.device)
-    compile = _wants_compiling(run, work, resumed) and hardware.compiler_works(run.device)
+    compile = _wants_compiling(run, work, resumed) and all(ranks.gather(hardware.compiler_works(run.device)))
     options = replace(run.options, attention=attention, compile=compile)
     log.say("\n".join(summary.lines(model, run.blueprint, options, on_policy)))
 
@@ -603,11 +634,13 @@ def fit_hardware(run: Run, resumed: Path | None = None) -> Run:
     if work.tokens and attention != "flex":
         keys_per_token = work.unshared_tokens / work.tokens
     longest = max(dataset.longest(options) for dataset in (run.dataset, *run.held_out))
-    in_four_bits = partial(model_utils.build_in_four_bits, run.blueprint, options, run.device)
+    demand = budget.Demand(longest, keys_per_token, options.batch_size or 1)
     if on_policy and plan.steps:
-        options = budget.fit_rollouts(model, options, run.device, longest, keys_per_token, in_four_bits)
-    else:
-        options = budget.fit(model, options, run.device, longest, keys_per_token, in_four_bits=in_four_bits)
+        demand = budget.of_rollouts(demand, options)
+        replies = math.ceil(demand.examples / ranks.size())
+        demand = demand._replace(for_the_sampler=sampler.bytes_to_keep(model, replies, demand.longest, run.device))
+    in_four_bits = partial(model_utils.build_in_four_bits, run.blueprint, options, run.device)
+    options, keeps_gathered, spare = budget.fit(model, options, run.device, demand, in_four_bits)
 
     if plan.steps:
         saves = 0
@@ -619,8 +652,8 @@ def fit_hardware(run: Run, resumed: Path | None = None) -> Run:
         budget.check_disk(model, options, saves, dtype.itemsize, carried.size(run.blueprint.carried))
     if compile:
         log.say("The blocks and the loss are compiled at their first use, which may take a minute or two.")
-        log.say("Later steps are faster for it. --compile false starts at once.")
-    return replace(run, options=options)
+        log.say("Later steps are faster for it. --compile false starts sooner.")
+    return replace(run, options=options, keeps_gathered=keeps_gathered, workspace=sampler.Workspace(room=spare))
 
 
 def _wants_compiling(run: Run, work: data.Work, resumed: Path | None) -> bool:
@@ -629,6 +662,8 @@ def _wants_compiling(run: Run, work: data.Work, resumed: Path | None) -> bool:
     if resumed:  # compiled code rounds differently, and a resumed run should end where an unbroken one would
         return checkpoint.options_in(resumed)["compile"]
     if not run.plan.steps:
+        return False
+    if run.blueprint.four_bit and run.device.type == "cuda":  # it would move no fewer bytes, and take more memory
         return False
 
     flops = budget.flops(run.model, work.tokens, work.targets, work.keys_seen)
@@ -670,10 +705,10 @@ def fit(**options: Any) -> Result:
 
     A mistake raises UserError. Running it again with the same `output_dir` resumes, or returns the finished run.
     """
-    with ranks.together(), process.left_as_found(), torch.enable_grad():
+    with ranks.together(), process.left_as_found(), hardware.settings_restored(), torch.enable_grad():
         outcome = tune(python_api.options_from(options))
         folder = Path(outcome.options.output_dir)
-        ranks.gather(None)  # the first rank has written everything
+        ranks.meet()  # the first rank has written everything
         metrics = python_api.read_metrics(folder)
         model = outcome.model or _finished_model(outcome.options)
 

@@ -27,7 +27,7 @@ import memory
 import numpy as np
 import torch
 from compare import ROOT, flags
-from gpu import LLAMA, SHAPES, write_run
+from random_models import LLAMA, SHAPES, write_run
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,30 +26,12 @@ import numpy as np
 import sampling
 import torch
 from compare import ROOT, compare
-from tokenizers import Tokenizer, models, pre_tokenizers
+from random_models import LLAMA, SHAPES, uneven_lengths, write_run
 
 import masks
-import model_utils
-from model import Decoder
-from support import budget, families, first_line, hardware, tensor_names, weights, write_json
+from support import budget, families, first_line, hardware, write_json
 
 Keep = Callable[[dict[str, Any]], None]
-LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
-LLAMA |= {"max_position_embeddings": 8192, "rope_theta": 5e5, "dtype": "bfloat16", "eos_token_id": 0, "bos_token_id": 0}
-QWEN = {"model_type": "qwen3", "vocab_size": 151936, "num_attention_heads": 16, "head_dim": 128, "rope_theta": 1e6}
-QWEN |= {"tie_word_embeddings": True}
-# Qwen3.5 0.8B, and Qwen3 30B-A3B at half its widths, with half its experts and a third of its layers.
-DELTA = {"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 1024, "intermediate_size": 3584}
-DELTA |= {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
-DELTA |= {"linear_num_value_heads": 16, "tie_word_embeddings": True}
-EXPERTS = QWEN | {"model_type": "qwen3_moe", "hidden_size": 1024, "num_hidden_layers": 16, "num_key_value_heads": 2}
-EXPERTS |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 384, "norm_topk_prob": True}
-SHAPES: dict[str, dict[str, Any]] = {  # Qwen3 0.6B, Llama 3.2 1B, and Llama 3.1 8B
-    "short": QWEN | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28},
-    "full": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "lora": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-}
-SHAPES |= {"4bit": SHAPES["lora"], "delta": DELTA, "experts": EXPERTS}
 TINY = {"hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 1000, "head_dim": 8}
 STEPS, WARM = 8, 3
 # For each workload: its options, with the batch of one rank; plaintune's variants; and the peers' settings.
@@ -73,35 +55,6 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "peers": ["1 checkpointed", "1 checkpointed liger", "1 checkpointed unsloth"],
     },
 }
-
-
-def uneven_lengths(count: int, longest: int) -> list[int]:
-    """Like instruction data: with 4,096 as `longest`, the median is 256 tokens and one row in twenty is over 800."""
-    lengths = np.random.default_rng(0).lognormal(np.log(longest / 16), 0.7, count)
-    return lengths.clip(4, longest / 2).astype(int).tolist()
-
-
-def write_run(folder: Path, shape: dict[str, Any], lengths: Sequence[int], device: torch.device) -> None:
-    """A model of random weights, and rows.jsonl, of random ids."""
-    raw = LLAMA | shape
-    config = families.describe(raw, 4096)
-    with model_utils.no_init():
-        tensors: Any = {tensor_names.stored_name(config, name): p for name, p in Decoder(config).named_parameters()}
-
-    def draw(name: str) -> torch.Tensor:
-        return 0.02 * torch.randn(tensors[name].shape, device=device) + name.endswith("norm.weight")
-
-    weights.write(folder, "model", tensors, torch.bfloat16, draw)
-    write_json(folder / "config.json", raw)
-    vocab = {"<|endoftext|>": 0} | {f"t{index}": index for index in range(1, config.vocab)}
-    tokenizer = Tokenizer(models.WordLevel(vocab, "<|endoftext|>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
-    write_json(folder / "tokenizer_config.json", settings)
-    generator = np.random.default_rng(0)
-    rows = [{"input_ids": generator.integers(1, config.vocab, length).tolist()} for length in lengths]
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def tests() -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from compare import flags
-from gpu import LLAMA, SHAPES, write_run
+from random_models import LLAMA, SHAPES, write_run
 
 import model_utils
 from support import budget, families, log, model_files, ranks

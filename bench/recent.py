@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 from compare import compare
-from gpu import DELTA, EXPERTS, write_run
 from memory import figures, random_run
+from random_models import DELTA, EXPERTS, write_run
 
 # 4 of Qwen3.5-0.8B's 24 layers, with a sixth of its vocabulary. Qwen3-30B-A3B at half its widths and experts.
 SHAPES: dict[str, dict[str, Any]] = {

@@ -10,14 +10,16 @@ a chunk the rule comes down to a few matmuls, and only the state goes from one c
 
 A chunk never holds two sequences, and a first chunk starts from nothing, so packing changes nothing. Sequences that
 share a prefix share its whole chunks, and a branch starts from the state of its *parent* chunk. So the chunks are a
-forest too. All those at one depth are run together.
+forest too. Only the states are worked out depth by depth, with one matmul for each. All else is done for all chunks at
+once, so a GPU launches few kernels.
 
-Shapes: T tokens in the flat row, N chunks, C tokens in a chunk, K key heads, G value heads for each key head,
-S a key's size, V a value's size, W all heads' queries, keys and values side by side.
+Shapes: T tokens in the flat row, N chunks, P of them that pass a state on, C tokens in a chunk, K key heads, G value
+heads for each key head, S a key's size, V a value's size, W all heads' queries, keys and values side by side.
 """
 
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -39,21 +41,34 @@ _KEY_EPS = 1e-6  # under the root, as queries and keys are given a length of 1
 # The chunks
 
 
+class Depth(NamedTuple):
+    own: slice  # the chunks that pass a state on
+    parents: slice | Tensor  # a slice unless the forest forks here
+
+
 class Chunks(NamedTuple):
-    """In order of depth. A place in the row of T, which is past its end, stands for a token of zeros."""
+    """Those that pass a state on come first, in order of depth. In the row, the place T stands for a token of zeros."""
 
     tokens: Tensor  # (N, lead + C) where each chunk's tokens are in the row, after the few that the convolution needs
-    counts: list[int]  # of the chunks at each depth
-    going_on: list[int]  # how many of those have children. They come first
-    parents: list[Tensor | None]  # for each depth, counted within the depth before. None is those that go on, in order
+    passing: int  # P
+    parents: Tensor  # (N,) where P stands for none, and so for a state of zeros
+    depths: list[Depth]  # but for the first
     places: Tensor  # (T,) where each token of the row is among the chunks' N * C
     last_chunks: Tensor  # of each sequence
     last_tokens: Tensor  # (sequences, lead) where they are in the row
 
 
-def cut_into_chunks(forest: masks.Forest, lead: int, device: torch.device) -> Chunks:
+class _Chunk(NamedTuple):
+    depth: int
+    parent: int | None  # its last token
+    tokens: np.ndarray
+
+
+def cut_into_chunks(forest: masks.Forest, lead: int, device: torch.device, every_state: bool = False) -> Chunks:
+    """Without `every_state`, a chunk's last state is worked out only if another chunk starts from it."""
     paths = forest.paths
     nothing = len(forest.tokens)
+    to_device = partial(masks.to_device, device=device)
 
     # A sequence's last chunk is filled up with zeros. So short sequences get short chunks.
     size = CHUNK
@@ -61,42 +76,45 @@ def cut_into_chunks(forest: masks.Forest, lead: int, device: torch.device) -> Ch
         size //= 2
     padded = [np.pad(path, (lead, -len(path) % size), constant_values=nothing) for path in paths]
 
-    windows = []
-    counts: list[int] = []
-    going_on: list[int] = []
-    parents = []
-    latest = [0] * len(paths)  # each sequence's chunk, counted within its depth
-    last_chunks = [0] * len(paths)
-    going = sorted(range(len(paths)), key=lambda sequence: -len(paths[sequence]))
-    while going:
-        # A place in the row has only one path to it. So a chunk is known by its last token, whichever sequence has it.
-        start = size * len(counts)
-        number_of: dict[int, int] = {}
-        own_parents = []
-        for sequence in going:
-            last_token = paths[sequence][: start + size][-1]
-            if last_token not in number_of:
-                number_of[last_token] = len(number_of)
-                own_parents.append(latest[sequence])
-                windows.append(padded[sequence][start : start + lead + size])
-            latest[sequence] = number_of[last_token]
-            last_chunks[sequence] = sum(counts) + latest[sequence]
+    # A place in the row has only one path to it. So a chunk is known by its last token, whichever sequence has it.
+    found: dict[int, _Chunk] = {}
+    for path, whole in sorted(zip(paths, padded), key=lambda pair: -len(pair[0])):
+        parent = None
+        for depth, start in enumerate(range(0, len(path), size)):
+            last_token = int(path[: start + size][-1])
+            found.setdefault(last_token, _Chunk(depth, parent, whole[start : start + lead + size]))
+            parent = last_token
 
-        has_forks = counts and len(own_parents) > going_on[-1]
-        parents.append(masks.to_device(np.array(own_parents), device) if has_forks else None)
-        going = [sequence for sequence in going if len(paths[sequence]) > start + size]
-        going_on.append(len({latest[sequence] for sequence in going}))
-        counts.append(len(number_of))
+    passing = found.keys() if every_state else found.keys() & {chunk.parent for chunk in found.values()}
+    order = sorted(found, key=lambda last_token: (last_token not in passing, found[last_token].depth))
+    chunks = [found[last_token] for last_token in order]
+    number_of: dict[int | None, int] = {last_token: number for number, last_token in enumerate(order)}
+    parents = np.array([number_of.get(chunk.parent, len(passing)) for chunk in chunks])
+
+    depths = []
+    for depth, group in groupby(range(len(passing)), key=lambda number: chunks[number].depth):
+        numbers = list(group)
+        theirs = parents[numbers]
+        are_in_a_row = (np.diff(theirs) == 1).all()
+        if depth > 0:
+            own = slice(numbers[0], numbers[-1] + 1)
+            depths.append(Depth(own, slice(theirs[0], theirs[-1] + 1) if are_in_a_row else to_device(theirs)))
 
     # The row's own pads are in no chunk. Nothing reads their outputs, so any place will do.
-    tokens = np.stack(windows)
+    tokens = np.stack([chunk.tokens for chunk in chunks])
     places = np.zeros(nothing + 1, np.int64)
     places[tokens[:, lead:].ravel()] = np.arange(len(tokens) * size)
+    last_chunks = np.array([number_of[path[-1]] for path in paths])
     last_tokens = np.stack([whole[len(path) :][:lead] for whole, path in zip(padded, paths)])
-
-    to_device = partial(masks.to_device, device=device)
-    ends = to_device(np.array(last_chunks)), to_device(last_tokens)
-    return Chunks(to_device(tokens), counts, going_on, parents, to_device(places[:nothing]), *ends)
+    return Chunks(
+        tokens=to_device(tokens),
+        passing=len(passing),
+        parents=to_device(parents),
+        depths=depths,
+        places=to_device(places[:nothing]),
+        last_chunks=to_device(last_chunks),
+        last_tokens=to_device(last_tokens),
+    )
 
 
 _chunks_of: WeakKeyDictionary[masks.Layout, Chunks] = WeakKeyDictionary()  # all layers use the same
@@ -113,7 +131,8 @@ def _gathered(x: Tensor, places: Tensor) -> Tensor:
 class Prepared(NamedTuple):
     """All that can be worked out for a chunk without knowing the state that it begins with."""
 
-    lookups: Tensor  # (N, K, G, 2 * C, S) its queries and keys, faded as that state is when they meet it
+    queries: Tensor  # (N, K, G, C, S) faded as that state is when they meet it
+    keys: Tensor  # the same
     values: Tensor  # (N, K, G, C, V)
     to_writes: Tensor  # (N, K, G, C, C) from the values that the state lacks, to what each token writes
     to_outputs: Tensor  # (N, K, G, C, C) from those writes to the outputs
@@ -140,7 +159,8 @@ def within_chunks(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: 
     solved = torch.linalg.solve_triangular(overlap, strength.diag_embed(), upper=False, unitriangular=True)
 
     return Prepared(
-        lookups=torch.cat([q * from_start.to(dtype), k * from_start.to(dtype)], dim=-2),
+        queries=q * from_start.to(dtype),
+        keys=k * from_start.to(dtype),
         values=v,
         to_writes=(solved * left).to(dtype),
         to_outputs=(q @ k.mT) * left.to(dtype),
@@ -153,32 +173,52 @@ def _faded(log_decay: Tensor) -> Tensor:
     return log_decay.clamp(_FORGOTTEN, 0).exp()
 
 
-class _Outcome(NamedTuple):
-    mixed: Tensor  # (N, K, G, C, V)
-    states: list[Tensor]  # for each depth, (chunks, K, G, S, V) as they end, in fp32
+def last_states(prepared: Prepared, chunks: Chunks) -> Tensor:
+    """(P + 1, K, G, S, V) in fp32: the state at the end of each chunk that passes one on, and then one of zeros.
+
+    A chunk's last state is linear in its first: it is `carry @ first + fresh`.
+    """
+    own = Prepared._make(part[: chunks.passing] for part in prepared)
+    from_values = own.to_state.mT @ own.to_writes  # (P, K, G, S, C)
+    fresh = from_values @ own.values
+    identity = torch.eye(own.keys.shape[-1], device=fresh.device)
+    carry = torch.addcmul(-from_values @ own.keys, own.fading, identity)
+    return _Scan.apply(carry, fresh, chunks)
 
 
-def across_chunks(prepared: Prepared, chunks: Chunks, every_state: bool) -> _Outcome:
-    """Without `every_state`, a chunk's last state is worked out only if another chunk starts from it."""
-    mixed = []
-    states: list[Tensor] = []
-    by_depth = map(Prepared._make, zip(*(part.split(chunks.counts) for part in prepared)))
-    for depth, own in enumerate(by_depth):
-        wanted = slice(None if every_state else chunks.going_on[depth])
-        if depth == 0:  # a first chunk starts from nothing
-            writes = own.to_writes @ own.values
-            mixed.append(own.to_outputs @ writes)
-            states.append((own.to_state[wanted].mT @ writes[wanted]).float())
-            continue
+class _Scan(torch.autograd.Function):
+    """In fp32, since a slow decay would round to 1. Autograd would launch several times as many kernels."""
 
-        parents = chunks.parents[depth]
-        state = states[-1][: len(own.values)] if parents is None else states[-1].index_select(0, parents)
-        for_queries, for_keys = (own.lookups @ state.to(own.values.dtype)).chunk(2, dim=-2)
-        writes = own.to_writes @ (own.values - for_keys)
-        mixed.append(for_queries + own.to_outputs @ writes)
-        written = own.to_state[wanted].mT @ writes[wanted]
-        states.append(torch.addcmul(written, state[wanted], own.fading[wanted]))
-    return _Outcome(torch.cat(mixed), states)
+    @staticmethod
+    def forward(ctx: Any, carry: Tensor, fresh: Tensor, chunks: Chunks) -> Tensor:
+        states = torch.cat([fresh, carry.new_zeros(1, *fresh.shape[1:])])
+        for own, parents in chunks.depths:
+            _add_product(states[own], carry[own], states[parents])
+        ctx.save_for_backward(carry, states)
+        ctx.chunks = chunks
+        return states
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        carry, states = ctx.saved_tensors
+        for_states = gradients[0].clone(memory_format=torch.contiguous_format)
+        for own, parents in reversed(ctx.chunks.depths):
+            if isinstance(parents, slice):
+                _add_product(for_states[parents], carry[own].mT, for_states[own])
+            else:
+                for_states.index_add_(0, parents, carry[own].mT @ for_states[own])
+        firsts = states.index_select(0, ctx.chunks.parents[: len(carry)])
+        return for_states[:-1] @ firsts.mT, for_states[:-1], None
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    total.flatten(0, 2).baddbmm_(a.flatten(0, 2), b.flatten(0, 2))
+
+
+def outputs(prepared: Prepared, first_states: Tensor) -> Tensor:
+    """(N, K, G, C, V)"""
+    writes = prepared.to_writes @ (prepared.values - prepared.keys @ first_states)
+    return prepared.queries @ first_states + prepared.to_outputs @ writes
 
 
 # Around the rule
@@ -258,7 +298,7 @@ class DeltaNet(Block):
             mixed = self._one_token_each(*inputs, *kept)
         else:
             if attend not in _chunks_of:
-                _chunks_of[attend] = cut_into_chunks(attend.forest, self.delta.taps - 1, x.device)
+                _chunks_of[attend] = cut_into_chunks(attend.forest, self.delta.taps - 1, x.device, bool(kept))
             # The rule's temporaries are many times its inputs, so only the layer in hand has them.
             mixed = recomputed(partial(self._whole_sequences, _chunks_of[attend], kept), *inputs)
         return recomputed(self.gated_norm, mixed, gate)
@@ -273,12 +313,13 @@ class DeltaNet(Block):
         own_tokens = chunks.tokens[:, self.delta.taps - 1 :]
         windows = _gathered(qkv, chunks.tokens)
         prepared = self.prepare(windows, _gathered(log_decay, own_tokens), _gathered(strength, own_tokens))
-        mixed, states = across_chunks(prepared, chunks, every_state=bool(kept))
+        states = last_states(prepared, chunks)
+        mixed = outputs(prepared, states.to(qkv.dtype).index_select(0, chunks.parents))
 
         if kept:
             last_inputs, state = kept
             last_inputs.copy_(_gathered(qkv, chunks.last_tokens))
-            state.copy_(torch.cat(states)[chunks.last_chunks].flatten(1, 2))
+            state.copy_(states[chunks.last_chunks].flatten(1, 2))
         by_token = mixed.flatten(1, 2).transpose(1, 2).flatten(0, 1)  # (N * C, K * G, V)
         return by_token.index_select(0, chunks.places)
 

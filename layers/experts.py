@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import ACTIVATIONS, Block, Decoder, Linear, Norm, recomputed
-from support import ranks, stacked
+from support import hardware, ranks, stacked
 from support.families import Config, Layer
 
 _ALIGNMENT = 16  # bytes; grouped_mm takes only rows that are a multiple of it
@@ -37,7 +37,7 @@ def _has_grouped_kernel(x: Tensor, matrices: Tensor) -> bool:
         return False
     if torch.compiler.is_compiling() and x.dtype != torch.bfloat16:
         raise NotImplementedError("experts compile only in bf16")
-    return x.is_cpu or (x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0))
+    return x.is_cpu or (x.is_cuda and hardware.is_ampere_or_newer(x.device))
 
 
 class Stack(nn.Module):

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Decoder, Linear, recomputed
-from support import UserError, budget, four_bit_options, process, tensor_names, weights
+from support import UserError, budget, four_bit_options, hardware, process, tensor_names, weights
 from support.bnb_files import GROUP, Packed, Scheme, StoredPacked
 from support.model_files import Blueprint
 from support.weights import Tensors
@@ -110,32 +110,39 @@ def _pieces(blocks: int, block: int, device: torch.device) -> Iterator[slice]:
 
 
 def _unpack(packed: Packed, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    """What `Packed.blocks` gives, by a faster road: each byte is looked up once, for both its weights."""
-    pairs = torch.cartesian_prod(packed.levels, packed.levels)  # (256, 2)
-    scales = packed.block_scales()
-    count, half = packed.codes.shape
-
-    if torch.compiler.is_compiling():  # it fuses these steps into one kernel, which writes only the result
-        blocks = (F.embedding(packed.codes.int(), pairs).flatten(1) * scales).to(dtype)
-    else:
-        blocks = torch.empty(count, 2 * half, dtype=dtype, device=scales.device)
-        as_one = pairs.view(torch.int64).flatten()  # two fp32 numbers are moved faster as one of 64 bits
-        for part in _pieces(count, 2 * half, scales.device):
-            codes = packed.codes[part]
-            levels = as_one.expand(len(codes), -1).gather(1, codes.long()).view(torch.float32)
-            blocks[part] = levels.mul_(scales[part])
+    # The compiler would make a kernel for each shape of a Parameter, and makes one for all plain tensors.
+    blocks = _blocks(packed._replace(codes=packed.codes.detach()), dtype)
     return blocks.flatten()[: math.prod(shape)].view(shape)
 
 
+@hardware.fused
+def _blocks(packed: Packed, dtype: torch.dtype) -> Tensor:
+    """What `Packed.blocks` gives, by a faster road: each byte is looked up once, for both its weights."""
+    pairs = torch.cartesian_prod(packed.levels, packed.levels)  # (256, 2)
+    scales = packed.block_scales()
+    if torch.compiler.is_compiling():  # it fuses these steps into one kernel, which writes only the result
+        return (F.embedding(packed.codes.int(), pairs).flatten(1) * scales).to(dtype)
+
+    count, half = packed.codes.shape
+    blocks = torch.empty(count, 2 * half, dtype=dtype, device=scales.device)
+    as_one = pairs.view(torch.int64).flatten()  # two fp32 numbers are moved faster as one of 64 bits
+    for part in _pieces(count, 2 * half, scales.device):
+        codes = packed.codes[part]
+        levels = as_one.expand(len(codes), -1).gather(1, codes.long()).view(torch.float32)
+        blocks[part] = levels.mul_(scales[part])
+    return blocks
+
+
 class _AddProduct(torch.autograd.Function):
-    """total + x W^T. Left to itself, autograd would keep the unpacked W of every layer for the backward pass."""
+    """total += x W^T. Left to itself, autograd would keep the unpacked W of every layer for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, total: Tensor, x: Tensor, packed: Packed, shape: tuple[int, int]) -> Tensor:
         # With save_for_backward, `recomputed` would have to run this matmul again only to get them back.
         ctx.packed = packed
         ctx.shape = shape
-        return torch.addmm(total, x, _unpack(packed, shape, x.dtype).T)
+        ctx.mark_dirty(total)
+        return total.addmm_(x.to(total.dtype), _unpack(packed, shape, total.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
@@ -168,8 +175,8 @@ class FourBitLinear(Linear):
             self.register_buffer(name, buffer, persistent=False)  # they come of the base model, and are never saved
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = x.new_zeros(self.outputs) if self.bias is None else self.bias
-        return self.add_product(bias, x)
+        total = x.new_zeros(len(x), self.outputs)
+        return self.add_product(total if self.bias is None else total.add_(self.bias), x)
 
     def add_product(self, total: Tensor, x: Tensor) -> Tensor:
         packed = _packed_in(self, self.weight)
@@ -216,12 +223,6 @@ def convert(model: Decoder, blueprint: Blueprint) -> None:
             model.set_submodule(name, FourBitLinear(layer, stored.block, stored.mean_scale is not None))
         elif not files_are_packed:
             model.set_submodule(name, FourBitLinear(layer, _BLOCK, blueprint.four_bit.is_nested))
-
-
-def spare_logits(model: Decoder) -> None:
-    """On a GPU the loss's usual chunk takes as much as the 4-bit matrices of an 8B model. This is an eighth of it."""
-    head: Any = model.head or model.embed
-    head.most_logits = 2**25
 
 
 def load(model: Decoder, blueprint: Blueprint) -> set[str]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from support import UserError, _released_names, log, ranks, weights, written
+from support import UserError, _released_names, hardware, log, ranks, weights, written
 from support.families import Config
 from support.options import HardwareOptions, Options, longest_reply
 from support.tensor_names import STACKS
@@ -27,6 +27,8 @@ PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A10
 _FP32 = 4  # bytes
 _TRAINED = 4 * _FP32  # a trained parameter has its value, its gradient and Adam's two moments
 _CHECKPOINTED = 3 * _FP32  # a checkpoint leaves out the gradient
+_UNFUSED_LOGIT = 4 * _FP32  # it comes with its fp32 copy, log-softmax and gradient. Fused, only with its gradient
+_FEWEST_TARGETS = 128
 _USABLE = 0.92  # the share of free memory that a run plans on; the rest is for what the formula misses
 
 
@@ -59,21 +61,23 @@ def computing_bytes(parameters: Iterable[Tensor], dtype: torch.dtype) -> int:
     return sum(one.numel() if _is_packed(one) else one.numel() * dtype.itemsize for one in parameters)
 
 
+def gathered_bytes(parameters: Iterable[Tensor], dtype: torch.dtype, shards: int) -> int:
+    """What it takes to have them whole and in the compute type as well. A frozen one that is not sharded is so."""
+    return computing_bytes((one for one in parameters if one.requires_grad or shards > 1), dtype)
+
+
 # Memory
 
 
-def chunk_size(vocab: int, device: torch.device) -> int:
+def chunk_size(head: Any, dtype: torch.dtype, device: torch.device) -> int:
     """Targets whose logits are held at once. Each chunk passes over the whole head, so very few would be slow."""
-    logits = 2**28 if device.type == "cuda" else 2**24
-    return max(logits // vocab, 128)
+    each = 2 * dtype.itemsize if hardware.fuses(device) else _UNFUSED_LOGIT
+    return max(_room_for_logits(head, device) // (each * head.config.vocab), _FEWEST_TARGETS)
 
 
-def chunk_of(head: Any, device: torch.device) -> int:
-    """`chunk_size`, unless the head asks for fewer logits, as that of a 4-bit model does."""
-    size = chunk_size(head.config.vocab, device)
-    if hasattr(head, "most_logits"):
-        return min(size, max(head.most_logits // head.config.vocab, 128))
-    return size
+def _room_for_logits(head: Any, device: torch.device) -> int:
+    """A chunk also passes over a trained head's gradient, so on a GPU it takes more targets to repay that."""
+    return 2**30 if device.type == "cuda" and head.weight.requires_grad else 2**28
 
 
 def unpacked_at_once(device: torch.device) -> int:
@@ -106,41 +110,52 @@ def bytes_needed(
             more = -len(stack) % shards / shards * stack.numel() / len(stack)
             state += more * (_TRAINED if stack.requires_grad else byte)
 
-    # A chunk of logits comes with its fp32 copy, log-softmax and gradient. The head's gradient is summed in fp32.
-    head = sizes((model.head or model.embed).parameters())
-    chunk = min(chunk_of(model.head or model.embed, device), tokens)
-    working = chunk * config.vocab * (3 * _FP32 + byte) + head.trained * _FP32
-
-    # Every rank has all the scales of 4-bit matrices. One is unpacked at a time, in pieces, and never beside logits.
+    # Every rank has all the scales of 4-bit matrices. One is unpacked at a time.
     packed = [_weights_in(parameter) for parameter in model.parameters() if _is_packed(parameter)]
+    unpacked = byte * max(packed, default=0)
     if packed:
         state += sum(buffer.nbytes for buffer in model.buffers())
-        piece = min(max(packed), unpacked_at_once(device))
-        working = max(working, byte * max(packed) + 3 * _FP32 * piece)
 
+    # The weights in the compute type. FSDP keeps the root's, and gathers a block while the next arrives.
     block = max((sizes(block.parameters()) for block in model.blocks), key=sum)
-    root = sizes(parameter for name, parameter in model.named_parameters() if not name.startswith("blocks."))
+    in_root = [parameter for name, parameter in model.named_parameters() if not name.startswith("blocks.")]
+    root = sizes(in_root)
+    copies = 0
     if sharded:
-        # The root stays gathered, and a block is gathered while the next arrives. Gradients are reduced in fp32.
-        gathered = max(computing_bytes(one.parameters(), model.dtype) for one in model.blocks)
-        working += byte * 2 * sum(root) + 3 * gathered
-        working += (_FP32 + byte) * (root.trained + block.trained)
-    elif byte < _FP32:
-        # Autocast's copies of the weights are kept for the backward pass.
-        copied = root.trained + block.trained if options.gradient_checkpointing else trained
-        working += byte * copied
+        of_a_block = max(gathered_bytes(one.parameters(), model.dtype, shards) for one in model.blocks)
+        copies = gathered_bytes(in_root, model.dtype, shards) + 3 * of_a_block
+    elif byte < _FP32:  # autocast's are kept for the backward pass
+        copies = byte * (root.trained + block.trained if options.gradient_checkpointing else trained)
+    reduced = _FP32 + byte if sharded else 0  # bytes of a gradient, while FSDP copies it to fp32
 
-    # The layer in hand also has temporaries and gradients.
     configs = [config.at(layer) for layer in config.layers]
     kept = [_kept_by_a_layer(own, keys_per_token) for own in configs]
-    in_hand = max(3 * numbers + _more_in_hand(own, keys_per_token) for numbers, own in zip(kept, configs))
-    throughout = len(kept) * config.width if options.gradient_checkpointing else sum(kept)
-    in_a_step = state + working + tokens * byte * (throughout + in_hand)
+    activations = tokens * byte * (len(kept) * config.width if options.gradient_checkpointing else sum(kept))
+
+    # The peak comes in the loss, in the backward pass of the last block, or as the root's gradients are reduced.
+    head = model.head or model.embed
+    head_gradient = _FP32 * sizes(head.parameters()).trained
+    logits = min(tokens * config.vocab * _UNFUSED_LOGIT, _room_for_logits(head, device))
+    padded_head = byte * head.weight.numel() if device.type == "cuda" and config.vocab % 8 else 0
+    in_the_loss = activations + logits + padded_head + 3 * tokens * byte * config.width
+
+    # The layer in hand has temporaries and gradients. A GPU's shares are those that bench/count.py traces.
+    layers_in_hand = 3.0
+    if device.type == "cuda":
+        layers_in_hand = 0.9 if options.compile else 0.4
+        if options.gradient_checkpointing:
+            layers_in_hand += 1
+    in_hand = max(layers_in_hand * numbers + _more_in_hand(own, keys_per_token) for numbers, own in zip(kept, configs))
+    in_a_block = activations + tokens * byte * in_hand + unpacked + reduced * block.trained
+    at_the_root = reduced * (root.trained + block.trained) + (byte * sum(root) if sharded else 0)
+    in_a_step = state + copies + head_gradient + max(in_the_loss, in_a_block, at_the_root)
 
     # At a save there are no gradients or activations, but a file's worth of whole tensors, and some to spare.
     file = min(weights.FILE_BYTES, _FP32 * trained + byte * frozen)
     if packed and not getattr(options, "merge", True):  # only the adapter is ever saved
         file = _FP32 * trained
+    if device.type == "cuda":  # the file is on the host, and its tensors are gathered one at a time
+        file = max(one.nbytes for one in model.parameters())
     at_a_save = state - _FP32 * trained / shards + 1.25 * file
     return Needed(max(in_a_step, at_a_save), state)
 
@@ -203,82 +218,142 @@ def peak_mib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / MIB
 
 
-def fit_rollouts(
-    model: Any,
-    options: Options,
-    device: torch.device,
-    prompt: int,
-    keys_per_token: float,
-    in_four_bits: Callable[[], Any] = lambda: None,
-) -> Options:
-    """As `fit`, for replies to prompts of up to `prompt` tokens. The sampler takes what is free between steps."""
-    longest = prompt + longest_reply(options, prompt)
-    replies = (options.batch_size or 1) * options.num_generations
-    starting_weights = _FP32 * sizes(model.parameters()).trained / (options.shard_size or 1) if options.beta else 0
+class Demand(NamedTuple):
+    """What a run's memory depends on, beside the model and the options."""
 
-    # Each reply has a copy of its prompt's keys, which comes to the most where the replies are very short.
-    keys_per_token = max(keys_per_token, options.num_generations)
-    by_replies = replace(options, batch_size=replies)
-    fitted = fit(model, by_replies, device, longest, keys_per_token, starting_weights, in_four_bits)
-    return replace(fitted, batch_size=options.batch_size)
+    longest: int  # example, in tokens
+    keys_per_token: float = 1.0
+    examples: int = 1  # in a step, unless --batch_tokens sizes it
+    keeps_starting_weights: bool = False
+    for_the_sampler: float = 0  # bytes that it would like to keep between its rounds
+
+
+def of_rollouts(prompts: Demand, options: Options) -> Demand:
+    """The same, once each prompt has its replies."""
+    return prompts._replace(
+        longest=prompts.longest + longest_reply(options, prompts.longest),
+        # Each reply has a copy of its prompt's keys, which comes to the most where the replies are very short.
+        keys_per_token=max(prompts.keys_per_token, options.num_generations),
+        examples=prompts.examples * options.num_generations,
+        keeps_starting_weights=options.beta > 0,
+    )
+
+
+class Fit(NamedTuple):
+    options: Options
+    keeps_gathered: bool  # the blocks' weights, throughout a step, as ZeRO-2 does
+    spare: float  # bytes that training leaves free on each rank
 
 
 def fit(
     model: Any,
     options: Options,
     device: torch.device,
-    longest: int,
-    keys_per_token: float = 1.0,
-    more_bytes: float = 0,  # that the run holds throughout
+    demand: Demand,
     in_four_bits: Callable[[], Any] = lambda: None,  # makes the model as --load_in_4bit would, where that is a way out
-) -> Options:
-    """Choose the micro-batch size and activation checkpointing. `longest` is the longest example, in tokens."""
-    free = _USABLE * min(ranks.gather(free_bytes(device)))
-    sharded = torch.distributed.is_initialized()
+) -> Fit:
+    """Choose --shard_size, the micro-batch size and activation checkpointing: the fastest that fit."""
+    free = min(ranks.gather(free_bytes(device)))
+    usable = _USABLE * free
+    needs = [(choice, _needed_for(demand, model, choice, device)) for choice in _choices(options, device)]
+    fitting = [(choice, needed) for choice, needed in needs if needed.peak <= usable]
 
-    # A micro-batch is no longer than a rank's share of a step, and no shorter than an example.
-    step = options.batch_tokens or longest * (options.batch_size or 1)
-    share = step // ranks.size() + longest
-    for checkpointing, limit in _memory_choices(options.gradient_checkpointing, options.micro_batch_tokens, device):
-        choice = replace(options, gradient_checkpointing=checkpointing, micro_batch_tokens=limit)
-        tokens = max(min(limit, share), longest)
-        peak, state = bytes_needed(model, choice, device, tokens, sharded, keys_per_token)
-        peak += more_bytes
-        if peak <= free:
-            break
+    def layout(choice: Options, needed: Needed) -> Fit:
+        spare = _USABLE * free - needed.peak
+        gathered = gathered_bytes(model.blocks.parameters(), model.dtype, choice.shard_size or 1)
+        if device.type == "cuda" and torch.distributed.is_initialized() and gathered + demand.for_the_sampler <= spare:
+            return Fit(choice, True, spare - gathered)
+        return Fit(choice, False, spare)
+
+    if fitting:
+        choice, needed = min(fitting, key=lambda pair: _slowness(layout(*pair), demand, device))
     else:
+        # With no faster choice to give up, a GPU needs no margin: the longest example is tried before the first step.
+        choice, needed = min(needs, key=lambda pair: pair[1].peak)
+        usable = free if device.type == "cuda" else usable
+    if needed.peak > usable:
         advice = "Use more ranks, a larger --shard_size, LoRA, or a lower --max_seq_length or --micro_batch_tokens."
         lighter = in_four_bits()
-        if lighter is not None:
-            # `more_bytes` is a copy of the trained weights, so it shrinks as they do.
-            shrinks = sizes(lighter.parameters()).trained / sizes(model.parameters()).trained
-            less = bytes_needed(lighter, choice, device, tokens, sharded, keys_per_token).peak + more_bytes * shrinks
-            if less <= free:
-                flags = "--load_in_4bit" if options.lora_rank else "--lora_rank 8 --load_in_4bit"
-                advice += f" With {flags} it would fit, in about {less / MIB:,.0f} MiB."
-        amounts = f"about {peak / MIB:,.0f} MiB on each rank, and {free / MIB:,.0f} MiB are usable"
+        if lighter is not None and (less := _needed_for(demand, lighter, choice, device).peak) <= usable:
+            flags = "--load_in_4bit" if options.lora_rank else "--lora_rank 8 --load_in_4bit"
+            advice += f" With {flags} it would fit, in about {less / MIB:,.0f} MiB."
+        amounts = f"about {needed.peak / MIB:,.0f} MiB on each rank, and {usable / MIB:,.0f} MiB are usable"
         raise UserError(f"This run does not fit in memory: it needs {amounts}. {advice}")
 
     # On a CPU, the peak that is logged includes Python and torch themselves.
+    fitted = layout(choice, needed)
     held = 0 if device.type == "cuda" else peak_mib(device)
+    peak = _USABLE * free - fitted.spare
     log.say(
-        f"Memory: about {held + peak / MIB:,.0f} MiB on each rank ({state / MIB:,.0f} for weights"
-        f" and optimizer), of {held + free / MIB:,.0f} usable; micro-batches of up to {limit:,}"
-        f" tokens; activation checkpointing {'on' if checkpointing else 'off'}"
+        f"Memory: about {held + peak / MIB:,.0f} MiB on each rank ({needed.state / MIB:,.0f} for weights"
+        f" and optimizer), of {held + usable / MIB:,.0f} usable; micro-batches of up to {choice.micro_batch_tokens:,}"
+        f" tokens; activation checkpointing {'on' if choice.gradient_checkpointing else 'off'}"
     )
-    return choice
+    if ranks.size() > 1:
+        log.say(f"Sharding: --shard_size {choice.shard_size}, so {_sharding_in_words(fitted)}")
+    return fitted
 
 
-def _memory_choices(checkpointing: bool | None, limit: int | None, device: torch.device) -> list[tuple[bool, int]]:
-    """Pairs of activation checkpointing and a micro-batch's tokens, the fastest first. None is free to choose."""
-    largest = 16384 if device.type == "cuda" else 2048  # past these, a longer row is no faster
-    limits = [limit] if limit else [largest // 2**halvings for halvings in range(7)]
-    modes = [False, True] if checkpointing is None else [checkpointing]
+def _slowness(fitted: Fit, demand: Demand, device: torch.device) -> tuple[int, ...]:
+    """What a choice costs, the dearest first. Recomputing costs a third more, and sharding over fast links little."""
+    options = fitted.options
+    shards = options.shard_size or 1
+    limit = options.micro_batch_tokens or 1
+    has_short_rows = limit < _longest_row(device) // 8
+    shards_over_slow_links = shards if shards > _linked_ranks(device) else 0
+    recomputes = bool(options.gradient_checkpointing)
+    gathers_again = shards > 1 and not fitted.keeps_gathered
+    crowds_the_sampler = fitted.spare < demand.for_the_sampler
+    return has_short_rows, shards_over_slow_links, recomputes, gathers_again, shards, crowds_the_sampler, -limit
 
-    # Recomputing costs a third more, and rows under an eighth of the largest cost more than that.
-    long = [(mode, tokens) for mode in modes for tokens in limits if tokens >= largest // 8]
-    short = [(mode, tokens) for mode in modes for tokens in limits if tokens < largest // 8]
-    return long + short
+
+def _sharding_in_words(fitted: Fit) -> str:
+    if fitted.options.shard_size == 1:
+        return "the model is replicated: each rank has a whole copy"
+    how_often = "once a step" if fitted.keeps_gathered else "twice a micro-batch"
+    return f"{fitted.options.shard_size} ranks share each copy of the model, and gather it {how_often}"
+
+
+def _needed_for(demand: Demand, model: Any, choice: Options, device: torch.device) -> Needed:
+    # A micro-batch is no longer than a rank's share of a step, and no shorter than an example.
+    step = choice.batch_tokens or demand.longest * demand.examples
+    share = step // ranks.size() + demand.longest
+    tokens = max(min(choice.micro_batch_tokens or share, share, step), demand.longest)
+    peak, state = bytes_needed(model, choice, device, tokens, torch.distributed.is_initialized(), demand.keys_per_token)
+    if demand.keeps_starting_weights:
+        peak += _FP32 * sizes(model.parameters()).trained / (choice.shard_size or 1)
+    return Needed(peak, state)
+
+
+def _choices(options: Options, device: torch.device) -> list[Options]:
+    """Every way to fill in the memory options that the user has left open."""
+    node = ranks.per_node()
+    shard_sizes = [node]  # a CPU's ranks share one memory, so more copies would only fill it
+    if device.type == "cuda":
+        divisors = [size for size in range(1, ranks.size() + 1) if ranks.size() % size == 0]
+        shard_sizes = [size for size in divisors if node % size == 0 or size % node == 0]
+    limits = [_longest_row(device) // 2**halvings for halvings in range(7)]
+
+    free_to_choose: dict[str, list[Any]] = {
+        "shard_size": shard_sizes,
+        "gradient_checkpointing": [False, True],
+        "micro_batch_tokens": limits,
+    }
+    choices = [options]
+    for name, values in free_to_choose.items():
+        if getattr(options, name) is None:
+            choices = [replace(choice, **{name: value}) for choice in choices for value in values]
+    return choices
+
+
+def _longest_row(device: torch.device) -> int:
+    """Past it, a longer micro-batch is no faster."""
+    return 16384 if device.type == "cuda" else 2048
+
+
+def _linked_ranks(device: torch.device) -> int:
+    """Those that gather weights from each other faster than they compute. The cards of known speed have NVLink."""
+    return ranks.per_node() if peak_flops(device) else 1
 
 
 # Disk

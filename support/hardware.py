@@ -8,14 +8,16 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from support import UserError, first_line, log, ranks
 from support.options import Options
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What a device gets through in a second while it trains, roughly. Only --compile auto uses these, so they are round.
 _FLOPS_OF_A_GPU = 2e14
@@ -34,16 +36,15 @@ class Settled(NamedTuple):
 
 
 def settle(options: Options) -> Settled:
-    """This rank's device, and the options with --device, --precision and --shard_size filled in."""
+    """This rank's device, and the options with --device and --precision filled in."""
     device = choose_device(options.device, options.tf32)
     precision = options.precision
     if precision == "auto":
         precision = best_precision(device)
 
-    shard_size = options.shard_size or ranks.per_node()
-    if ranks.size() % shard_size:
-        raise UserError(f"--shard_size is {shard_size}, which does not divide the {ranks.size()} ranks.")
-    return Settled(device, replace(options, device=device.type, precision=precision, shard_size=shard_size))
+    if options.shard_size and ranks.size() % options.shard_size:
+        raise UserError(f"--shard_size is {options.shard_size}, which does not divide the {ranks.size()} ranks.")
+    return Settled(device, replace(options, device=device.type, precision=precision))
 
 
 def choose_device(wanted: str, tf32: bool) -> torch.device:
@@ -66,9 +67,30 @@ def choose_device(wanted: str, tf32: bool) -> torch.device:
 
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
-    torch.backends.cuda.matmul.allow_tf32 = tf32
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length, and sampling has many
+    tune_the_compiler()
     return device
+
+
+@contextmanager
+def settings_restored() -> Iterator[None]:
+    """Put back each global setting of torch's that this file changes."""
+    matmul = torch.backends.cuda.matmul
+    precision = matmul.fp32_precision
+    cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    of_the_compiler = [(config, name, getattr(config, name)) for config, name, _ in _compiler_settings()]
+    try:
+        yield
+    finally:
+        # Reading gives the value in effect, which may be inherited from torch.backends. Then it should stay inherited.
+        matmul.fp32_precision = "none"
+        if matmul.fp32_precision != precision:
+            matmul.fp32_precision = precision
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
+        for config, name, value in of_the_compiler:
+            setattr(config, name, value)
+        _try_the_last_graph_first(True)  # it cannot be read, and this is torch's default
 
 
 def best_precision(device: torch.device) -> str:
@@ -82,9 +104,14 @@ def best_precision(device: torch.device) -> str:
     return max(ranks.gather(mine), key=["bf16", "fp16", "fp32"].index)
 
 
-def has_flash_attention(device: torch.device) -> bool:
-    """FlashAttention needs an Ampere GPU, or a newer one."""
+def is_ampere_or_newer(device: torch.device) -> bool:
+    """FlashAttention needs such a GPU, and so does Triton to use the tensor cores."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def groups_without_waiting(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the experts' grouped matmul is one kernel. Elsewhere torch reads the groups' sizes back, and loops."""
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
@@ -114,18 +141,37 @@ def repays_compiling(flops: float, device: torch.device) -> bool:
     return flops / sum(ranks.gather(rate)) > _SECONDS_THAT_REPAY_COMPILING
 
 
+@cache
 def compiler_works(device: torch.device) -> bool:
-    """It needs a C compiler, and on a GPU a recent one. Every rank must call it."""
-    ones = torch.ones(8, device=device)
-    fault = fault_in(lambda: torch.compile(lambda x: x * 2 + 1, fullgraph=True)(ones))
-    if fault:
-        log.warn(f"torch.compile fails here ({fault}), so nothing is compiled.")
-    return not fault
+    """It needs a C compiler, and on a GPU Triton. TORCH_COMPILE_DISABLE=1 switches it off."""
+    trial = torch.compile(lambda x: x + torch.compiler.is_compiling())
+    try:
+        return bool(trial(torch.zeros(8, device=device)).all())
+    except Exception as error:  # compilers and drivers fail in many ways
+        log.warn(f"torch.compile fails here ({first_line(error)}), so nothing is compiled.")
+        return False
+
+
+def fuses(device: torch.device) -> bool:
+    return device.type == "cuda" and compiler_works(device)
+
+
+def fused(function: Function) -> Function:
+    """For a chain of cheap steps. Each would pass over a GPU's memory, so there it is compiled in any run."""
+    compiled_once = cache(compiled)
+
+    @wraps(function)
+    def call(*inputs: Any) -> Any:
+        if torch.compiler.is_compiling() or not fuses(next(_tensors_in(inputs)).device):
+            return function(*inputs)
+        return compiled_once(function)(*inputs)
+
+    return cast(Function, call)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One whole graph for all lengths. If the compiler cannot make one, the function runs as it is, with a warning."""
-    _tune_the_compiler()
+    tune_the_compiler()
     current = torch.compile(function, fullgraph=True)
 
     def call(*inputs: Any) -> Any:
@@ -151,10 +197,11 @@ def mark_varying(tensors: Iterable[Tensor], dimension: int) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
-def replayed(step: Callable[[], None]) -> Callable[[], None]:
+def replayed(step: Callable[[], None], pool: Any) -> Callable[[], None]:
     """On CUDA, for a function that only changes tensors in place. Its kernels are recorded, and launched as one.
 
-    The first call runs as it is, since whatever is compiled or allocated at first use must not be recorded.
+    The first call runs as it is, since whatever is compiled or allocated at first use must not be recorded. Steps
+    with the same `pool` share the memory of their temporaries.
     """
     graph = torch.cuda.CUDAGraph()
     replay: Callable[[], None] | None = None
@@ -166,7 +213,7 @@ def replayed(step: Callable[[], None]) -> Callable[[], None]:
         step()
         stream = torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's thread may go on meanwhile
+            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's thread goes on
                 step()  # recording runs nothing
             replay = graph.replay
         except RuntimeError as error:
@@ -190,22 +237,29 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors_in(value)
 
 
-def _tune_the_compiler() -> None:
-    # This one would compile the norms again whenever a length crosses a threshold.
-    with suppress(ImportError, AttributeError):
-        from torch._inductor import config
+def tune_the_compiler() -> None:
+    for config, name, value in _compiler_settings():
+        setattr(config, name, value)
+    # A checkpointed block must be recomputed by the graph that ran it.
+    _try_the_last_graph_first(False)
 
-        config.triton.mix_order_reduction = False
-    # A checkpointed block must be recomputed by the graph that ran it, and not by the one that ran last.
+
+def _compiler_settings() -> list[tuple[Any, str, Any]]:
+    """Each one's config, its name, and the value that a run wants."""
+    from torch._inductor import config as inductor
+
+    settings = [
+        # One function has a graph for training and one for evaluation, for each kind of layer, and for a lone token.
+        (torch._dynamo.config, "recompile_limit", 64),
+        # This one would compile the norms again whenever a length crosses a threshold.
+        (inductor.triton, "mix_order_reduction", False),
+    ]
+    return [(config, name, value) for config, name, value in settings if hasattr(config, name)]
+
+
+def _try_the_last_graph_first(wanted: bool) -> None:
     with suppress(AttributeError):
-        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-    allow_many_graphs()
-
-
-def allow_many_graphs() -> None:
-    """One function has a graph for training and one for evaluation, for each kind of layer, and for a lone token."""
-    with suppress(AttributeError):
-        torch._dynamo.config.recompile_limit = 64
+        torch._C._dynamo.eval_frame._set_lru_cache(wanted)  # type: ignore[attr-defined]
 
 
 @contextmanager

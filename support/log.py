@@ -218,9 +218,8 @@ class Log(ExitStack):
         with suppress(BrokenPipeError):  # Ctrl-C also ends `| tee`, and the save or the export is still to come
             say(text)
 
-    def advance(self, loss: float, speed: float) -> None:
-        self.bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
-        self.bar.update()
+    def show(self, loss: float, speed: float) -> None:
+        self.bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s")
 
 
 @contextmanager

@@ -113,7 +113,8 @@ class SeedOption:
 class CompileOption:
     compile: bool | None = opt(
         None,
-        "Compile the blocks and the loss. By default this is done if the run is long enough to repay the wait.",
+        "Compile the blocks and the loss. By default this is done if the run is long enough to repay the wait. On a "
+        "GPU the loss and a few other small functions are compiled in any case.",
     )
 
 
@@ -439,7 +440,8 @@ class HardwareOptions(CompileOption):
     )
     shard_size: int | None = opt(
         None,
-        "How many ranks share one copy of the model, where 1 is DDP. By default it is the ranks of one node.",
+        "How many ranks share one copy of the model, where 1 is DDP. By default it is as few as the GPUs' memory "
+        "allows, or on a CPU the ranks of one node.",
         low=1,
     )
 

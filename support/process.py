@@ -1,4 +1,4 @@
-"""What a run changes in its process: signal handlers, the collector and malloc. Each is put back afterwards."""
+"""What a run changes in its process, and puts back: signal handlers, the collector, malloc and the random numbers."""
 
 import ctypes
 import gc
@@ -106,18 +106,13 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def left_as_found() -> Iterator[None]:
-    """Around a whole run inside a program: its random numbers and CUDA settings are its own, and so is its memory."""
-    tf32 = torch.backends.cuda.matmul.allow_tf32 if torch.cuda.is_available() else None
-    cudnn = torch.backends.cuda.cudnn_sdp_enabled()
-    random_state = torch.get_rng_state()
+    """Around a whole run inside a program: its random numbers are its own, and so is its memory."""
+    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
     # An earlier run's model may be held only by reference cycles, and this run needs the room.
     gc.collect()
     try:
-        yield
+        with torch.random.fork_rng(cards):
+            yield
     finally:
         gc.collect()  # the data's mapped files close only then
-        torch.set_rng_state(random_state)
-        torch.backends.cuda.enable_cudnn_sdp(cudnn)
-        if tf32 is not None:
-            torch.backends.cuda.matmul.allow_tf32 = tf32

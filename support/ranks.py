@@ -24,6 +24,9 @@ OUT_OF_MEMORY = """Out of memory. Lower --micro_batch_tokens or --max_seq_length
 --lora_rank or more ranks. Checkpoints are untouched, and the same command with new memory options resumes."""
 DISK_FULL = "Earlier checkpoints are whole. Free some space or lower --save_total_limit, and run the command again."
 
+# Gloo notices a dead rank at once, but NCCL may learn of one only from its time-out.
+TIME_OUT = timedelta(minutes=30)
+
 patient: Any = None  # the group for `gather`, which may wait for hours while one rank prepares data
 _world: Any = None  # the default group that `patient` was made in
 
@@ -62,9 +65,14 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def meet() -> None:
+    """Wait for all ranks, however long one takes. It comes before NCCL's collectives, which would time out instead."""
+    gather(None)
+
+
 def on_first(function: Callable[[], T]) -> T:
     """Wait for all ranks, run `function` on the first, and give all of them its result, or its mistake."""
-    gather(None)
+    meet()
     result: Any = None
     try:
         if rank() == 0:
@@ -110,8 +118,7 @@ def _join() -> dist.Store | None:
             store=store,
             rank=index,
             world_size=count,
-            # Gloo notices a dead rank at once, but NCCL may learn of one only from its time-out.
-            timeout=timedelta(minutes=30),
+            timeout=TIME_OUT,
         )
 
     if dist.is_initialized() and _world is not dist.group.WORLD:
@@ -135,7 +142,7 @@ def together() -> Iterator[None]:
         atexit.register(_leave)  # not sooner: a sharded model needs the group, and so does the next run
     try:
         yield
-        gather(None)
+        meet()
     except (UserError, OSError) as error:
         # The other ranks are waiting in some `gather`, or have met the same mistake and come here too.
         if size() > 1 and not hasattr(error, "is_shared"):
@@ -149,7 +156,7 @@ def launch(main: Callable[[], int | None]) -> NoReturn:
     try:
         store = _join()
         status = main() or 0
-        gather(None)
+        meet()
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:  # as in `python data.py ... | head`

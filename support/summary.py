@@ -25,10 +25,7 @@ def lines(model: nn.Module, blueprint: Blueprint, options: Options, samples_repl
     rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
     yield f"Recipe: {options.objective}, {size} a step, {rate}"
 
-    parts = [f"{ranks.size()} x {options.device}"]
-    if ranks.size() > 1:
-        parts.append(f"FSDP in groups of {options.shard_size}")
-    parts += [options.precision, f"{options.attention} attention"]
+    parts = [f"{ranks.size()} x {options.device}", options.precision, f"{options.attention} attention"]
     if options.compile:
         parts.append("compiled")
     yield f"Hardware: {', '.join(parts)}"

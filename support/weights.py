@@ -178,6 +178,7 @@ def write(
         mine = {}
         for writer, file in enumerate(files[first : first + ranks.size()]):
             for name in names_in[file]:
+                ranks.meet()  # merging or writing may have kept one rank for long
                 if name in copied:
                     if writer == ranks.rank():
                         mine[name] = copied[name].read().to(dtypes[name]).contiguous()

@@ -1,16 +1,27 @@
-"""What only a GPU can show. `python bench/gpu.py` runs these, and then the benchmark."""
+"""The CUDA path, against the CPU's. It runs on a GPU where there is one, and else on the stand-in."""
 
+import os
 import shutil
+import signal
+import sys
+from functools import partial
 
 import pytest
 import torch
 
+import cards
+import losses
 import masks
+import reward_functions
+import sampler
 import tiny
-from support import budget, families, hardware
-from tiny import logged, train, weights_in
+from layers import four_bit
+from support import budget, choosing, families, hardware
+from support.bnb_files import Scheme
+from tiny import logged, weights_in
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+pytestmark = cards.needs_a_card
+slow = partial(pytest.param, marks=pytest.mark.slow)
 RECIPE = {
     "batch_size": 5,
     "max_steps": 4,
@@ -20,16 +31,31 @@ RECIPE = {
     "val_size": 2,
 }
 CUDA = torch.device("cuda")
-FAST = {"device": "cuda", "precision": "bf16", "compile": True}
-EAGER = {"device": "cuda", "compile": False, "attention": "portable"}
+TWO = min(cards.COUNT, 2)
+FAST = {"precision": "bf16", "compile": True, "compiler": "trace"}
+EXACT = {"precision": "fp32", "compile": False, "attention": "portable"}
+GRPO = {"objective": "grpo", "reward": f"{reward_functions.__file__}:by_ids", "max_completion_length": 12}
 
 
 @pytest.fixture(scope="module")
 def on_cpu(tmp_path_factory, rows):
     folder = tmp_path_factory.mktemp("cpu")
     common = {"model": tiny.make_model(folder / "model", head_dim=32), "data": rows, **RECIPE}
-    train(output_dir=folder / "out", **common)
+    tiny.train(output_dir=folder / "out", **common)
     return common, folder / "out"
+
+
+def assert_follows(folder, wanted, tolerance):
+    for key in ("loss", "eval_loss"):
+        assert logged(folder, key) == pytest.approx(logged(wanted, key), abs=tolerance)
+
+
+# Kernels
+
+
+def chosen_back_end(name, dtype, settings):
+    config = families.describe(tiny.SMALL | {"vocab_size": 99, "num_key_value_heads": 2} | settings, 512)
+    return masks.obstacle(name, config, dtype, CUDA), masks.choose_back_end(name, config, dtype, CUDA)
 
 
 @pytest.mark.parametrize(
@@ -45,117 +71,396 @@ def on_cpu(tmp_path_factory, rows):
     ],
 )
 def test_a_back_end_equals_the_portable_one(name, dtype, settings):
-    config = families.describe(tiny.SMALL | {"vocab_size": 99, "num_key_value_heads": 2} | settings, 512)
-    if need := masks.obstacle(name, config, dtype, CUDA):
+    need, chosen = cards.call(chosen_back_end, name, dtype, settings, compiler="trace")
+    if need and cards.IS_REAL:
         pytest.skip(f"it needs {need}")
-    assert masks.choose_back_end(name, config, dtype, CUDA) == name
+    assert chosen == name
+
+
+def sum_products(dtype):
+    a, b = torch.randn(2, 64, 5000, device=CUDA).to(dtype)
+    total = torch.full((5000, 5000), 1000.0, device=CUDA)  # in bf16 the sum would move in steps of 4
+    hardware.add_product(total, a.T, b)
+    return (total - 1000 - a.T.float() @ b.float()).abs().max().item()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_products_are_summed_in_fp32(dtype):
-    a, b = torch.randn(2, 64, 5000, device=CUDA).to(dtype)
-    total = torch.full((5000, 5000), 1000.0, device=CUDA)  # in bf16 the sum would move in steps of 4
-    hardware.add_product(total, a.T, b)
-    torch.testing.assert_close(total, 1000 + a.T.float() @ b.float(), atol=0.2, rtol=0)
+    assert cards.call(sum_products, dtype) <= 0.2
 
 
+@pytest.mark.skipif(not cards.IS_REAL, reason="it needs a real GPU's allocator")
 def test_memory_that_the_allocator_holds_counts_as_free():
     held = torch.empty(2**30, dtype=torch.uint8, device=CUDA)
     del held
     assert budget.free_bytes(CUDA) >= torch.cuda.mem_get_info(CUDA)[0] + 2**29
 
 
-@pytest.mark.parametrize(
-    ("settings", "tolerance"),
-    [
-        (EAGER, 1e-4),
-        (EAGER | {"precision": "fp16", "ranks": 1}, 0.01),
-        (FAST | {"compile": False}, 0.03),
-        (FAST | {"ranks": min(torch.cuda.device_count(), 2)}, 0.03),
-        (FAST | {"gradient_checkpointing": True}, 0.03),
-        (FAST | {"attention": "flex"}, 0.03),
-    ],
-    ids=["fp32", "fp16 under FSDP", "a short run's defaults", "compiled under FSDP", "checkpointed", "flex"],
-)
-def test_training_follows_the_cpu(tmp_path, on_cpu, settings, tolerance):
-    common, wanted = on_cpu
-    output = train(output_dir=tmp_path, **common, **settings).output
-    assert "fails here" not in output and "cannot be compiled" not in output
-    for key in ("loss", "eval_loss"):
-        assert logged(tmp_path, key) == pytest.approx(logged(wanted, key), abs=tolerance)
-
-
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "gpt_oss"])
-def test_the_other_kinds_of_layer_follow_the_cpu(tmp_path, rows, family):
-    (tmp_path / "prompts.txt").write_text("one\nanother one\n")
-    model = tiny.make_model(tmp_path / "model", family, head_dim=32, **tiny.GEMMA_EXPERTS if family == "gemma4" else {})
-    common = {"model": model, "data": rows, "prompt_file": tmp_path / "prompts.txt", "prompt_tokens": 20, **RECIPE}
-    train(output_dir=tmp_path / "cpu", **common)
-    train(output_dir=tmp_path / "eager", **common | EAGER)
-    assert "warning" not in train(output_dir=tmp_path / "fast", ranks=1, **common | FAST).output
-    assert logged(tmp_path / "eager") == pytest.approx(logged(tmp_path / "cpu"), abs=1e-4)
-    assert logged(tmp_path / "fast") == pytest.approx(logged(tmp_path / "cpu"), abs=0.05)
-    assert len({(tmp_path / name / "samples.jsonl").read_text() for name in ("cpu", "eager")}) == 1
-
-
-@pytest.mark.parametrize("kernels", [EAGER, FAST], ids=["eager", "compiled"])
-def test_lora_dpo_samples_and_resumes_over_nccl(tmp_path, on_cpu, pairs, kernels):
-    (tmp_path / "prompts.txt").write_text("one\nanother one\n")
-    common = on_cpu[0] | kernels | {"data": pairs, "lora_rank": 4, "add_special_tokens": "<x>", "precision": "bf16"}
-    common |= {"prompt_file": tmp_path / "prompts.txt", "prompt_tokens": 4, "save_steps": 2, "ranks": 1}
-    assert "fails here" not in train(output_dir=tmp_path / "whole", **common).output
-    start = shutil.copytree(tmp_path / "whole" / "checkpoint-2", tmp_path / "start")
-    train(output_dir=tmp_path / "resumed", resume_from_checkpoint=start, **common)
-    assert logged(tmp_path / "whole")[0] == pytest.approx(0.6931, abs=1e-3 if kernels is EAGER else 0.01)  # two graphs
-    torch.testing.assert_close(weights_in(tmp_path / "resumed"), weights_in(tmp_path / "whole"), atol=1e-4, rtol=0)
+def pack_on_both():
+    matrix = (0.02 * torch.randn(4096, 2080)).bfloat16()
+    wanted = four_bit.pack(matrix, Scheme())
+    got = four_bit.pack(matrix.to(CUDA), Scheme())
+    return [torch.equal(a.cpu(), b) for a, b in zip(got, wanted)]
 
 
 def test_a_matrix_is_packed_to_the_same_bytes_as_on_a_cpu():
     """export.py packs on a CPU what the run packed on its GPU."""
-    from layers import four_bit
-    from support.bnb_files import Scheme
+    assert cards.call(pack_on_both) == [True] * 6
 
-    matrix = (0.02 * torch.randn(4096, 2080)).bfloat16()
-    wanted = four_bit.pack(matrix, Scheme())
-    got = four_bit.pack(matrix.to(CUDA), Scheme())
-    torch.testing.assert_close(tuple(got), tuple(wanted), atol=0, rtol=0, check_device=False)
+
+def through_the_head(folder):
+    model = tiny.loaded(folder, "cuda")[0]
+    head = model.head or model.embed
+    hidden = torch.randn(30, 32, device=CUDA, requires_grad=True)
+    targets = torch.randint(tiny.VOCAB, (30,)).to(CUDA)
+    widths = []
+
+    def score(head, projected, part):
+        widths.append(projected.shape[1])
+        return losses.cross_entropy(head, projected, targets[part])
+
+    got = losses.weighted_sum(head, hidden, score, torch.ones(30, device=CUDA))
+    wanted = torch.nn.functional.cross_entropy(head(hidden), targets, reduction="sum")
+    torch.testing.assert_close(
+        *[(loss, *torch.autograd.grad(loss, [hidden, *head.parameters()])) for loss in (got, wanted)]
+    )
+    return widths
+
+
+@pytest.mark.parametrize("family", ["gptj", "gemma2"], ids=["with a bias", "soft-capped"])
+def test_the_heads_matmul_has_a_multiple_of_8_rows_and_the_spare_ones_count_for_nothing(tmp_path, family):
+    assert cards.call(through_the_head, tiny.make_model(tmp_path, family)) == [264]
+
+
+# Training
 
 
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
-    [(EAGER, 1e-4), (FAST, 0.03), (FAST | {"ranks": 1, "gradient_checkpointing": True}, 0.03)],
-    ids=["fp32", "compiled", "checkpointed under FSDP"],
+    [
+        (EXACT, 1e-4),
+        (EXACT | {"precision": "fp16", "ranks": 1}, 0.01),
+        (FAST | {"compile": False}, 0.03),
+        slow(FAST | {"ranks": TWO}, 0.03),
+        (FAST | {"gradient_checkpointing": True}, 0.03),
+        slow(FAST | {"attention": "flex"}, 0.03),
+        (EXACT | {"ranks": TWO, "shard_size": TWO, "micro_batch_tokens": 60}, 1e-4),
+    ],
+    ids=["fp32", "fp16 under FSDP", "a short run's defaults", "compiled under FSDP", "checkpointed", "flex", "sharded"],
+)
+def test_training_follows_the_cpu(tmp_path, on_cpu, settings, tolerance):
+    common, wanted = on_cpu
+    output = cards.train(output_dir=tmp_path, **common, **settings).output
+    assert "fails here" not in output and "cannot be compiled" not in output
+    assert_follows(tmp_path, wanted, tolerance)
+
+
+@cards.needs_the_stand_in
+@pytest.mark.parametrize(
+    ("card", "defaults"),
+    [("H100", "bf16, varlen"), ("A100", "bf16, varlen"), ("RTX4090", "bf16, varlen"), ("T4", "fp16, portable")],
+)
+def test_each_card_gets_its_defaults(tmp_path, on_cpu, card, defaults):
+    common, wanted = on_cpu
+    output = cards.train(card, output_dir=tmp_path, ranks=2, **common).output
+    assert (
+        f"Hardware: 2 x cuda, {defaults} attention\n" in output
+        and "--shard_size 1, so the model is replicated" in output
+    )
+    assert "warning" not in output and "flex" not in output
+    assert logged(tmp_path)[0] == pytest.approx(logged(wanted)[0], abs=0.03)
+    if card != "T4":  # fp16 skips its first steps
+        assert_follows(tmp_path, wanted, 0.03)
+
+
+@pytest.mark.parametrize("kernels", [{}, slow(FAST)], ids=["eager", "compiled"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "gpt_oss"])
+def test_the_other_kinds_of_layer_follow_the_cpu(tmp_path, rows, family, kernels):
+    (tmp_path / "prompts.txt").write_text("one\nanother one\n")
+    model = tiny.make_model(tmp_path / "model", family, head_dim=32, **tiny.GEMMA_EXPERTS if family == "gemma4" else {})
+    common = {"model": model, "data": rows, "prompt_file": tmp_path / "prompts.txt", "prompt_tokens": 20, **RECIPE}
+    tiny.train(output_dir=tmp_path / "cpu", **common)
+    assert "warning" not in cards.train(output_dir=tmp_path / "cuda", ranks=1, **common | (kernels or EXACT)).output
+    assert logged(tmp_path / "cuda") == pytest.approx(logged(tmp_path / "cpu"), abs=0.05 if kernels else 1e-4)
+    if not kernels:
+        assert len({(tmp_path / name / "samples.jsonl").read_text() for name in ("cpu", "cuda")}) == 1
+
+
+@pytest.mark.parametrize("kernels", [EXACT, slow(FAST)], ids=["eager", "compiled"])
+def test_lora_dpo_samples_and_resumes_under_fsdp(tmp_path, on_cpu, pairs, kernels):
+    (tmp_path / "prompts.txt").write_text("one\nanother one\n")
+    common = on_cpu[0] | kernels | {"data": pairs, "lora_rank": 4, "add_special_tokens": "<x>", "precision": "bf16"}
+    common |= {"prompt_file": tmp_path / "prompts.txt", "prompt_tokens": 4, "save_steps": 2, "ranks": 1}
+    assert "fails here" not in cards.train(output_dir=tmp_path / "whole", **common).output
+    start = shutil.copytree(tmp_path / "whole" / "checkpoint-2", tmp_path / "start")
+    cards.train(output_dir=tmp_path / "resumed", resume_from_checkpoint=start, **common)
+    assert logged(tmp_path / "whole")[0] == pytest.approx(0.6931, abs=1e-3 if kernels is EXACT else 0.01)  # two graphs
+    torch.testing.assert_close(weights_in(tmp_path / "resumed"), weights_in(tmp_path / "whole"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        (EXACT, 1e-4),
+        (FAST | {"compile": False}, 0.03),
+        slow(FAST, 0.03),
+        slow(FAST | {"ranks": 1, "gradient_checkpointing": True}, 0.03),
+    ],
+    ids=["fp32", "a short run's defaults", "compiled", "checkpointed under FSDP"],
 )
 def test_a_4_bit_base_follows_the_cpu(tmp_path, on_cpu, settings, tolerance):
     common = on_cpu[0] | {"lora_rank": 4, "load_in_4bit": True, "prompt": "red green", "prompt_tokens": 20}
-    train(output_dir=tmp_path / "cpu", **common)
-    assert "warning" not in train(output_dir=tmp_path / "cuda", **common, **settings).output
-    for key in ("loss", "eval_loss"):
-        assert logged(tmp_path / "cuda", key) == pytest.approx(logged(tmp_path / "cpu", key), abs=tolerance)
+    tiny.train(output_dir=tmp_path / "cpu", **common)
+    assert "warning" not in cards.train(output_dir=tmp_path / "cuda", **common, **settings).output
+    assert_follows(tmp_path / "cuda", tmp_path / "cpu", tolerance)
     torch.testing.assert_close(weights_in(tmp_path / "cuda"), weights_in(tmp_path / "cpu"), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_replayed_steps_give_the_replies_of_a_cpu(tmp_path, compile, capsys):
-    from test_sampler import replies, some_requests
+def name_what_is_compiled():
+    def compile(function, real=torch.compile, **settings):
+        print(f"compiling {function.__name__}")
+        return real(function, backend="eager")
 
-    folder, requests = tiny.make_model(tmp_path, head_dim=32), some_requests(prompts=80)
-    requests = [request._replace(limit=8 * request.limit) for request in requests]
-    wanted = replies(tiny.loaded(folder)[0], requests)
-    got = replies(tiny.loaded(folder, "cuda")[0].requires_grad_(False), requests, compile=compile)
-    assert sum(a.ids != b.ids for a, b in zip(got, wanted)) <= 2  # of 320: rounding may flip a near tie
-    assert "warning" not in capsys.readouterr().err
+    torch.compile = compile
 
 
-@pytest.mark.parametrize("more", [{}, {"ranks": 1, "lora_rank": 2, "beta": 0.1}], ids=str)
-def test_grpo_follows_the_cpu_and_runs_on_the_fast_path(tmp_path, rows, more):
-    import reward_functions
+def test_a_short_run_fuses_the_small_functions_and_leaves_the_blocks(tmp_path, on_cpu):
+    recipe = on_cpu[0] | {"lora_rank": 4, "load_in_4bit": True, "max_steps": 1, "val_size": 0}
+    output = cards.train(compiler="trace", before=name_what_is_compiled, output_dir=tmp_path, **recipe).output
+    names = {line.split()[1] for line in output.splitlines() if line.startswith("compiling")}
+    assert names - {"<lambda>"} == {"cross_entropy", "_blocks", "normalise", "rotate", "gated_unit"}
 
-    common = {"model": tiny.make_model(tmp_path / "model", head_dim=32), "data": rows, **RECIPE, **more}
-    common |= {"objective": "grpo", "reward": f"{reward_functions.__file__}:by_ids", "max_completion_length": 20}
-    train(output_dir=tmp_path / "cpu", **common)
-    train(output_dir=tmp_path / "eager", **common | EAGER)
+
+def kill_all_at(step):
+    tiny.WATCHERS.append(lambda run, number: number == step and os.kill(os.getpid(), signal.SIGKILL))
+
+
+@pytest.mark.parametrize("count", [3, slow(8)])
+def test_a_killed_job_resumes_and_exports(tmp_path, on_cpu, count):
+    """A step has 5 examples, so on 8 ranks some have none."""
+    common, wanted = on_cpu
+    train = partial(cards.train, output_dir=tmp_path, ranks=min(count, cards.COUNT), save_steps=2, **common)
+    train(before=partial(kill_all_at, 4), status=None)
+    assert not (tmp_path / "config.json").exists()
+    assert "after step 2" in train().output
+    assert_follows(tmp_path, wanted, 0.03)
+    start = weights_in(common["model"])
+    moved = [
+        torch.cat([(weights_in(one)[name] - start[name]).flatten() for name in start]) for one in (tmp_path, wanted)
+    ]
+    assert torch.cosine_similarity(*moved, dim=0) > 0.98
+
+
+def settings_around_fit(statement, options):
+    from torch._inductor import config
+
+    import train
+
+    def settings():
+        return {
+            "tf32": torch.backends.cuda.matmul.fp32_precision,
+            "cudnn": torch.backends.cuda.cudnn_sdp_enabled(),
+            "graphs": torch._dynamo.config.recompile_limit,
+            "reductions": config.triton.mix_order_reduction,
+            "random": torch.get_rng_state().tolist(),
+        }
+
+    def reward(completions, **_):
+        seen.append(settings())
+        return [0.0] * len(completions)
+
+    exec(statement)
+    seen = [settings()]
+    train.fit(reward=reward, **options)
+    seen.append(settings())
+    torch.backends.fp32_precision = "ieee"
+    return seen[0], seen[1], seen[-1], torch.backends.cuda.matmul.fp32_precision
+
+
+@pytest.mark.parametrize(
+    ("statement", "inherits"),
+    [
+        ("torch.backends.cuda.matmul.fp32_precision = 'tf32'; torch._dynamo.config.recompile_limit = 5", False),
+        ("torch.backends.cuda.matmul.allow_tf32 = True", False),
+        ("torch.backends.fp32_precision = 'tf32'", True),
+    ],
+)
+def test_fit_uses_its_own_settings_and_leaves_the_callers(tmp_path, on_cpu, statement, inherits):
+    options = on_cpu[0] | {"max_steps": 1, "max_completion_length": 1, "dropout": 0.1, "output_dir": tmp_path}
+    before, during, after, inherited = cards.call(settings_around_fit, statement, options)
+    assert after == before and before["tf32"] == "tf32"
+    assert (during["tf32"], during["cudnn"], during["graphs"]) == ("ieee", False, 64)
+    assert inherited == ("ieee" if inherits else "tf32")
+
+
+# Steps that the host does not wait for
+
+
+def forbid_waiting(also=None):
+    """From the second step to the start of the last, which logs."""
+    modes = {2: "error", 4: "default"}
+    tiny.WATCHERS.append(lambda run, number: number in modes and torch.cuda.set_sync_debug_mode(modes[number]))
+    if also:
+        also()
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"ranks": TWO, "micro_batch_tokens": 60},
+        {"precision": "fp16", "attention": "portable", "ranks": TWO, "shard_size": TWO},
+        {"lora_rank": 2, "load_in_4bit": True, "add_special_tokens": "<x>", "lora_dropout": 0.1},
+        {"objective": "dpo"},
+        {"objective": "kto"},
+        {"family": "qwen3_5_moe"},
+    ],
+    ids=str,
+)
+def test_the_host_never_waits_in_a_step_that_does_not_log(tmp_path, on_cpu, pairs, more):
+    recipe = on_cpu[0] | {"logging_steps": 10, "val_size": 0, "output_dir": tmp_path / "out"} | more
+    if more.get("objective") == "dpo":
+        recipe["data"] = pairs
+    if more.get("objective") == "kto":
+        labelled = [row | {"label": index % 2 == 0} for index, row in enumerate(tiny.make_rows(12))]
+        recipe["data"] = tiny.write_rows(tmp_path / "rows.jsonl", labelled)
+    if "family" in more:
+        if cards.IS_REAL and not hardware.groups_without_waiting(CUDA, torch.bfloat16):
+            pytest.skip("on this card torch's grouped matmul waits")
+        recipe["model"] = tiny.make_model(tmp_path / "model", recipe.pop("family"), head_dim=32)
+    cards.train(before=forbid_waiting, **recipe)
+    assert len(logged(tmp_path / "out")) == 1
+
+
+def look_at_the_loss():
+    def objective(*arguments, real=losses.objective):
+        figures = real(*arguments)
+        assert figures["loss"] > 0
+        return figures
+
+    losses.objective = objective
+
+
+def test_a_wait_that_is_planted_in_the_loss_is_caught(tmp_path, on_cpu):
+    recipe = on_cpu[0] | {"logging_steps": 10, "val_size": 0, "output_dir": tmp_path}
+    output = cards.train(before=partial(forbid_waiting, look_at_the_loss), status=None, **recipe).output
+    assert "called a synchronizing CUDA operation" in output
+
+
+def signal_the_last_rank_at(step):
+    is_last = int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"])
+    tiny.WATCHERS.append(lambda run, number: is_last and number == step and signal.raise_signal(signal.SIGTERM))
+
+
+def test_a_signal_between_two_logs_stops_after_its_own_step_and_the_line_is_the_cpus(tmp_path, on_cpu):
+    common, wanted = on_cpu
+    train = partial(
+        cards.train, output_dir=tmp_path, ranks=TWO, **common | EXACT | {"logging_steps": 10, "eval_strategy": "no"}
+    )
+    assert "Stopped and saved after step 2" in train(before=partial(signal_the_last_rank_at, 2), status=143).output
+    train()
+    assert logged(tmp_path) == pytest.approx([sum(logged(wanted)) / 4], abs=1e-4)
+    for key in ("grad_norm", "learning_rate", "tokens"):
+        assert logged(tmp_path, key) == pytest.approx(logged(wanted, key)[-1:], rel=1e-3)
+
+
+def spoil_a_gradient_in_step(step):
+    def spoil(run, number):
+        if number == step:
+            run.model.norm.weight.register_hook(lambda gradient: gradient * torch.inf)
+
+    tiny.WATCHERS.append(spoil)
+
+
+def test_a_step_that_diverges_unseen_is_named_and_nothing_after_it_is_saved(tmp_path, on_cpu):
+    recipe = on_cpu[0] | {
+        "logging_strategy": "no",
+        "val_size": 0,
+        "max_steps": 9,
+        "save_steps": 3,
+        "output_dir": tmp_path,
+    }
+    output = cards.train(before=partial(spoil_a_gradient_in_step, 4), status=2, **recipe).output
+    assert "error: Step 4 is not finite" in output
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"]
+    assert all(value.isfinite().all() for value in weights_in(tmp_path / "checkpoint-3").values())
+
+
+# Sampling
+
+
+def replies_of(folder, device, compile):
+    generator = torch.Generator().manual_seed(0)
+    lengths, limits = (torch.randint(1, most, (80,), generator=generator).tolist() for most in (40, 200))
+    prompts = [torch.randint(200, (length,), generator=generator).tolist() for length in lengths]
+    requests = [
+        sampler.Request(prompt, choosing.noise_key(sample, *prompt), limit)
+        for prompt, limit in zip(prompts, limits)
+        for sample in range(4)
+    ]
+    model = tiny.loaded(folder, device)[0].requires_grad_(False)
+    rule = choosing.Rule(tuple(range(240, 257)), tiny.VOCAB, temperature=1.0)
+    hardware._warn_once = sys.exit
+    return [reply.ids for reply in sampler.finished(sampler.sample(model, requests, rule, compile))]
+
+
+@pytest.mark.parametrize("compile", [False, slow(True)])
+def test_replayed_steps_give_the_replies_of_a_cpu(tmp_path, compile):
+    folder = tiny.make_model(tmp_path, head_dim=32)
+    wanted = cards.call(replies_of, folder, "cpu", False)
+    got = cards.call(replies_of, folder, "cuda", compile, compiler="trace" if compile else "none")
+    assert sum(a != b for a, b in zip(got, wanted)) <= 2  # of 320: rounding may flip a near tie
+
+
+def name_each_recording(room=None):
+    def graph(*arguments, real=torch.cuda.graph, **settings):
+        print("recording")
+        return real(*arguments, **settings)
+
+    def begin(run, number):
+        print(f"sampled for step {number}")
+        if room is not None:
+            run.workspace.room = room
+
+    torch.cuda.graph = graph
+    tiny.WATCHERS.append(begin)
+
+
+@pytest.mark.parametrize(
+    ("more", "room"),
+    [
+        ({}, None),
+        ({"ranks": 1, "lora_rank": 2, "beta": 0.1}, None),
+        slow({"ranks": TWO, "shard_size": TWO}, None),
+        ({}, 0),
+    ],
+    ids=["alone", "LoRA under FSDP", "sharded", "with no room"],
+)
+def test_grpo_follows_the_cpu_and_records_its_graphs_once(tmp_path, on_cpu, more, room):
+    """At this rate, replies from the weights of an earlier step would have another entropy."""
+    common = on_cpu[0] | GRPO | {"learning_rate": 1e-2, "batch_size": 4, "num_generations": 4, "max_steps": 3} | more
+    tiny.train(output_dir=tmp_path / "cpu", **common)
+    output = cards.train(
+        output_dir=tmp_path / "cuda", before=partial(name_each_recording, room), **common | EXACT
+    ).output
     for key in ("reward", "grad_norm", "entropy"):
-        assert logged(tmp_path / "eager", key)[0] == pytest.approx(logged(tmp_path / "cpu", key)[0], rel=1e-3)
-    assert "warning" not in train(output_dir=tmp_path / "fast", **common | FAST).output
+        assert logged(tmp_path / "cuda", key) == pytest.approx(logged(tmp_path / "cpu", key), rel=1e-3)
+    before, _, last_round = output.rpartition("sampled for step 2")
+    last_round = last_round.partition("sampled for step 3")[0]
+    assert "recording" in before and ("recording" in last_round) == (room == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"ranks": 1, "lora_rank": 2, "beta": 0.1}], ids=str)
+def test_grpo_runs_on_the_fast_path(tmp_path, on_cpu, more):
+    common = on_cpu[0] | GRPO | more
+    tiny.train(output_dir=tmp_path / "cpu", **common)
+    assert "warning" not in cards.train(output_dir=tmp_path / "fast", **common | FAST).output
     assert logged(tmp_path / "fast", "entropy") == pytest.approx(logged(tmp_path / "cpu", "entropy"), rel=0.05)
+
+
+@cards.needs_the_stand_in
+def test_experts_sample_without_graphs_where_their_matmul_waits(tmp_path, rows):
+    model = tiny.make_model(tmp_path / "model", "qwen3_moe", head_dim=32)
+    recipe = {"model": model, "data": rows, "max_steps": 1, "prompt": "red", "prompt_tokens": 8}
+    output = cards.train("A100", before=name_each_recording, output_dir=tmp_path / "out", **recipe).output
+    assert "sample: 'red'" in output and "recording" not in output and "warning" not in output

@@ -5,10 +5,10 @@ import os
 from functools import partial
 
 import pytest
-import reward_functions
 import torch
 from test_preference import as_sgd
 
+import reward_functions
 import tiny
 from tiny import logged, weights_in
 
@@ -130,12 +130,12 @@ def test_the_reference_of_an_adapter_is_that_adapter_as_in_trl(tmp_path, train, 
 def without_room_for_a_copy():
     from support import budget
 
-    def then_run_out(*arguments, fit=budget.fit_rollouts):
-        options = fit(*arguments)
+    def then_run_out(*arguments, fit=budget.fit):
+        fitted = fit(*arguments)
         budget.free_bytes = lambda device: 50_000  # so the model stays sharded, and there is one slot
-        return options
+        return fitted
 
-    budget.fit_rollouts = then_run_out
+    budget.fit = then_run_out
 
 
 @pytest.mark.parametrize("more", [pytest.param({}, marks=pytest.mark.slow), {"lora_rank": 2, "beta": 0.2}], ids=str)

@@ -16,6 +16,7 @@ CPU = torch.device("cpu")
 
 def on_a_core_of(flops):
     hardware._FLOPS_OF_A_CORE = flops
+    hardware.compiler_works = lambda device: True
     torch.compile = lambda function, **settings: function
 
 
@@ -28,7 +29,7 @@ def test_a_run_compiles_if_it_is_long_and_a_resumed_one_decides_as_it_did(tmp_pa
     train = partial(tiny.train, model=llama, data=rows, batch_size=14, save_steps=2, before=partial(on_a_core_of, 1e6))
     short, long = train(output_dir=tmp_path / "short", max_steps=3), train(output_dir=tmp_path / "long", max_steps=12)
     assert not compiled(tmp_path / "short") and "compiled" not in short.output
-    assert compiled(tmp_path / "long") and "--compile false starts at once" in long.output
+    assert compiled(tmp_path / "long") and "--compile false starts sooner" in long.output
 
     for first, steps, speed in (("short/checkpoint-2", 3, 1), ("long/checkpoint-10", 12, 1e15)):
         elsewhere = {"before": partial(on_a_core_of, speed), "resume_from_checkpoint": tmp_path / first}
@@ -88,16 +89,18 @@ class Allocations(TorchDispatchMode):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_heads_gradient_exists_once_and_in_fp32(monkeypatch, llama, dtype):
-    monkeypatch.setattr(budget, "chunk_size", lambda vocab, device: 7)
+    monkeypatch.setattr(budget, "chunk_size", lambda *_: 7)
     monkeypatch.setattr(hardware, "_ROWS_AT_A_TIME", 100)
     head, hidden, targets = tiny.loaded(llama)[0].embed, torch.randn(30, 32), torch.randint(tiny.VOCAB, (30,))
 
-    def score(logits, part):
-        return losses.cross_entropy(logits, targets[part])
+    def score(head, projected, part):
+        return losses.cross_entropy(head, projected, targets[part])
 
     with Allocations() as made:
         _, (_, gradient) = losses.in_chunks(head, hidden.to(dtype), score, torch.ones(30))
     cast = [dtype] if dtype != torch.float32 else []  # of the head itself, once
     assert [kind for shape, kind in made.shapes if sorted(shape) == [32, tiny.VOCAB]] == [*cast, torch.float32]
-    [wanted] = torch.autograd.grad(score(head(hidden), slice(None)).sum(), head.weight)
+    [wanted] = torch.autograd.grad(
+        torch.nn.functional.cross_entropy(head(hidden), targets, reduction="sum"), head.weight
+    )
     assert (gradient - wanted).norm() < (0.02 if cast else 1e-6) * wanted.norm()

@@ -251,7 +251,8 @@ def test_any_forest_gives_each_sequence_the_rule_token_by_token(delta_block, sha
 def test_a_shared_prefixs_whole_chunks_are_run_once():
     start = np.arange(64 * 5 + 10)
     forest = masks.lay_out([np.append(start, [token] * 20) for token in range(3)])
-    assert delta_net.cut_into_chunks(forest, 3, CPU).counts == [1, 1, 1, 1, 1, 3]
+    chunks = delta_net.cut_into_chunks(forest, 3, CPU)
+    assert chunks.passing == 5 and chunks.parents.tolist() == [5, 0, 1, 2, 3, 4, 4, 4]
 
 
 # Experts

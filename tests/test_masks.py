@@ -244,14 +244,14 @@ def test_changing_one_sequence_does_not_move_another(llama):
 @pytest.mark.parametrize("anticipated", [False, True])
 @pytest.mark.parametrize("family", ["gptj", "gemma2"])
 def test_chunks_of_logits_give_the_whole_matrixs_gradients(tmp_path, monkeypatch, family, anticipated):
-    monkeypatch.setattr(budget, "chunk_size", lambda vocab, device: 7)
+    monkeypatch.setattr(budget, "chunk_size", lambda *_: 7)
     model = tiny.loaded(tiny.make_model(tmp_path, family))[0]
     head, hidden, sizes = model.head or model.embed, torch.randn(30, 32, requires_grad=True), []
     targets, weights = torch.randint(tiny.VOCAB, (30,)), torch.rand(30)
 
-    def score(logits, part):
-        sizes.append(len(logits))
-        return losses.cross_entropy(logits, targets[part])
+    def score(head, projected, part):
+        sizes.append(len(projected))
+        return losses.cross_entropy(head, projected, targets[part])
 
     wanted = (torch.nn.functional.cross_entropy(head(hidden), targets, reduction="none") * weights).sum()
     if anticipated:

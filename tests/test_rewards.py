@@ -6,10 +6,10 @@ from decimal import Decimal
 from functools import partial
 
 import pytest
-import reward_functions
 import torch
 from transformers import AutoTokenizer
 
+import reward_functions
 import tiny
 from support import checks
 from tiny import logged
