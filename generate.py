@@ -216,7 +216,7 @@ def main() -> None:
         largest_id = max(map(max, prompts), default=0)
         base_as = four_bit_options.given_by(options)
         model = model_utils.load_frozen(origin, tok, options, device, least_vocab=largest_id + 1, **base_as)
-        if not options.compile:
+        if device.type == "cuda" or not options.compile:
             sampling_copy.pack(model, device)
         file = None
         if options.output_file and ranks.rank() == 0:

@@ -70,6 +70,8 @@ def survey(job: dict[str, Any]) -> dict[str, Any]:
 
 def ours(job: Job) -> Job:
     before_torch("")
+    import torch
+
     import train
     from support import ranks
 
@@ -83,7 +85,9 @@ def ours(job: Job) -> Job:
 
     def timed(*arguments: Any) -> Any:
         clock.begin()
-        result = train_step(*arguments)  # it has waited for the device
+        result = train_step(*arguments)
+        if result.grad_norm.is_cuda:
+            torch.cuda.synchronize()
         clock.end()
         return result
 
@@ -212,8 +216,8 @@ def compare(
     `variants` are more runs of plaintune, with some options changed. `rate` is the devices' most FLOPs, if it is known.
     """
     peer_name = "Trainer" if job.get("plain_trainer") else "TRL"
-    others = {f"plaintune, {title}": ("ours", {"changes": changes}) for title, changes in (variants or {}).items()}
-    others |= {f"{peer_name}, {setting}": ("peer", {"setting": setting}) for setting in settings}
+    others = {f"{peer_name}, {setting}": ("peer", {"setting": setting}) for setting in settings}
+    others |= {f"plaintune, {title}": ("ours", {"changes": changes}) for title, changes in (variants or {}).items()}
 
     # A GPU is not shared, and has no room for contenders that wait.
     on_a_cpu = job["options"]["device"] == "cpu" and job.get("ranks", 1) == 1
@@ -234,7 +238,8 @@ def compare(
             mine = results.get("plaintune", mine)
             passed = passed and len(results) == len(runs)
             for title in runs:
-                keep({"workload": name, "run": title, "tokens": job["tokens"]} | results.get(title, {"failed": True}))
+                about = {"workload": name, "run": title, "tokens": job["tokens"], "warm": job["warm"], "rate": rate}
+                keep(about | results.get(title, {"failed": True}))
                 cells = _cells(results[title], mine, job, rate) if title in results else ["failed; see above"]
                 print("|", " | ".join([title, *cells]), "|", flush=True)
     return passed

@@ -3,7 +3,6 @@
 python bench/four_bit.py values --data DIR  # SmolLM2-135M's first loss against bitsandbytes', and its bits a weight
 python bench/four_bit.py speed              # a pass of 2,048 tokens; also with --compile, or --precision fp32
 python bench/four_bit.py memory             # the estimate against the peak, on a Llama 3.2 1B shape
-python bench/four_bit.py trace              # the tensors alive in a step of a Llama 3.1 8B shape; nothing is computed
 python bench/four_bit.py gsm8k --data DIR   # tune with and without the flag, and score each way to merge
 
 DIR holds bench/gsm8k_train.jsonl and bench/gsm8k_test.jsonl.
@@ -15,31 +14,24 @@ import subprocess
 import sys
 import tempfile
 import time
-import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 from typing import Any
 
 import memory
-import numpy as np
 import torch
 from compare import ROOT, flags
-from random_models import LLAMA, SHAPES, write_run
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from random_models import SHAPES, write_run
 
 import data
 import losses
-import masks
 import model_utils
 from layers import four_bit
 from model import Decoder
-from support import budget, families, hardware, hub, lora_choices, model_files, process
+from support import hardware, hub, model_files, process
 from support.command_line import parse
-from support.options import Options
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 # A fifth of SmolLM2-135M, and an eighth of Llama 3.2 1B. Layers and vocabulary shrink alike, so their shares stay.
@@ -171,69 +163,6 @@ def peaks(arguments: argparse.Namespace) -> None:
             print(f"| {title} | {size:,} | {estimate:,} | {peak:,} | {peak / estimate:.2f} |", flush=True)
 
 
-class Ledger(TorchDispatchMode):
-    """The bytes of all the tensors that have been made under it, and are still alive."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.alive: dict[int, int] = {}
-        self.peak = 0
-
-    def __torch_dispatch__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:
-        result = function(*given, **named or {})
-        for one in result if isinstance(result, tuple | list) else [result]:
-            if isinstance(one, torch.Tensor) and id(storage := one.untyped_storage()) not in self.alive:
-                self.alive[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.alive.pop, id(storage))
-                self.peak = max(self.peak, sum(self.alive.values()))
-        return result
-
-
-def trace(arguments: argparse.Namespace) -> None:
-    """One sequence, uncompiled, on tensors that have only shapes. The pieces and the chunks are of a GPU's sizes."""
-    length = 4096
-    cuda = torch.device("cuda")
-    config = families.describe(LLAMA | SHAPES["4bit"], length)
-    files: Any = None
-    blueprint = model_files.Blueprint(files, files, config, {}, lora_choices.all_matrices(config), [], {}, 2.0)
-    options = Options(precision="bf16", lora_rank=8, gradient_checkpointing=True, compile=False)
-    model = model_utils.build_in_four_bits(blueprint, options, CPU)
-    assert model is not None
-    estimate = budget.bytes_needed(model, options, cuda, length, sharded=False).peak
-    for name in ("chunk_size", "unpacked_at_once"):
-        setattr(budget, name, partial(lambda function, *given: function(*given[:-1], cuda), getattr(budget, name)))
-
-    for block in model.blocks:
-        block.forward = partial(model_utils.checkpoint, block.forward, use_reentrant=False)
-    forest = masks.lay_out([np.arange(length)])
-    with FakeTensorMode(allow_non_fake_inputs=True), Ledger() as ledger:
-        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            path, _, leaf = name.rpartition(".")
-            fake = torch.empty(tensor.shape, dtype=tensor.dtype)
-            if isinstance(tensor, torch.nn.Parameter):
-                fake = torch.nn.Parameter(fake, tensor.requires_grad)
-            setattr(model.get_submodule(path), leaf, fake)
-        moments = [torch.empty(2, *one.shape) for one in model.parameters() if one.requires_grad]
-        figures = {"weights and Adam's moments": ledger.peak}
-
-        ids = torch.arange(length)
-        batch: Any = SimpleNamespace(targets=ids, weights=torch.ones(length))
-        totals: Any = SimpleNamespace(weight=length)
-        with hardware.autocast(model.dtype, CPU):
-            read = partial(losses.sft, batch, totals, options)
-            loss = model(ids, ids, ids, masks.portable(forest, CPU), read)["loss"]
-        figures |= {"kept for the backward pass, with those": sum(ledger.alive.values()), "forward peak": ledger.peak}
-        ledger.peak = 0
-        loss.backward()
-        figures |= {"backward peak": ledger.peak, "the estimate": int(estimate)}
-        del moments
-    print(
-        "| | MiB |\n|---|---|",
-        *(f"| {title} | {size / budget.MIB:,.0f} |" for title, size in figures.items()),
-        sep="\n",
-    )
-
-
 def gsm8k(arguments: argparse.Namespace) -> None:
     def script(name: str, **options: Any) -> None:
         subprocess.run([sys.executable, ROOT / f"{name}.py", *flags(options)], check=True, stdout=sys.stderr)
@@ -263,7 +192,7 @@ def gsm8k(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    jobs = {"values": values, "speed": speed, "memory": peaks, "trace": trace, "gsm8k": gsm8k}
+    jobs = {"values": values, "speed": speed, "memory": peaks, "gsm8k": gsm8k}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--data", type=Path)

@@ -1,27 +1,30 @@
-"""The CUDA tests, the attention back ends, and plaintune beside its peers. It needs no network and no data.
+"""The first hour on a GPU: the CUDA tests, and plaintune beside its peers. It needs no network and no data.
 
-python bench/gpu.py [--only tests attention short full lora 4bit delta experts sampling grpo] [--ranks 8]
-                    [--out F] [--rehearse]
+python bench/gpu.py [--only tests full lora ...] [--ranks 8] [--out DIR] [--rehearse]
 
-The weights are random. The peer is Trainer with peft; with Liger, and unsloth, where they are installed. Each figure
-is appended to --out as it comes, and a part that fails does not stop the rest. --rehearse runs this script's own code
-on a CPU, with a tiny model.
+Each part has a process of its own, which is stopped before ten minutes are up. A part that fails does not stop the
+rest. Each figure is appended to gpu.jsonl in --out as it comes, and gpu.md there is the manual's table of all of them.
+
+The weights are random. The peer is Trainer with peft; with Liger, and unsloth, where they are installed. --rehearse
+runs this script's own code on a CPU, with a tiny model.
 """
 
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import gpu_table
 import numpy as np
 import sampling
 import torch
@@ -34,6 +37,7 @@ from support import budget, families, first_line, hardware, write_json
 Keep = Callable[[dict[str, Any]], None]
 TINY = {"hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 1000, "head_dim": 8}
 STEPS, WARM = 8, 3
+SECONDS_FOR_A_PART = 570
 # For each workload: its options, with the batch of one rank; plaintune's variants; and the peers' settings.
 WORKLOADS: dict[str, dict[str, Any]] = {
     "short": {
@@ -51,15 +55,17 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "experts": {"options": {"batch_size": 8}, "variants": {}, "peers": ["2", "2 halved", "2 looped"]},
     "4bit": {  # the goal is a peak of at most 7,578 MiB, which torchtune publishes
         "options": {"batch_size": 1, "lora_rank": 8, "load_in_4bit": True, "gradient_checkpointing": True},
-        "variants": {"not compiled": {"compile": False}},
+        "variants": {"compiled": {"compile": True}},
         "peers": ["1 checkpointed", "1 checkpointed liger", "1 checkpointed unsloth"],
     },
 }
 
 
-def tests() -> bool:
-    workers = ["-n", "4"] if find_spec("xdist") else []
-    return not subprocess.call([sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py", *workers], cwd=ROOT)
+def tests(marks: str) -> bool:
+    workers = ["-n", str(min(os.cpu_count() or 1, 8))] if find_spec("xdist") else []
+    return not subprocess.call(
+        [sys.executable, "-m", "pytest", "-q", "-m", marks, "tests/test_cuda.py", *workers], cwd=ROOT
+    )
 
 
 def attention(device: torch.device, length: int, keep: Keep) -> bool:
@@ -129,7 +135,7 @@ def workload(name: str, device: torch.device, length: int, ranks: int, keep: Kee
         torch.cuda.empty_cache()
         options = {"model": folder, "data": f"{folder}/rows.jsonl", "max_steps": STEPS, "learning_rate": 2e-5}
         options |= {"device": device.type, "precision": "bf16" if is_real else "fp32", "show": 0}
-        options |= chosen["options"] | {"batch_size": batch, "compile": is_real}  # as a long run does by itself
+        options |= chosen["options"] | {"batch_size": batch, "compile": is_real and name != "4bit"}  # as in a long run
         job = {"options": options, "warm": WARM, "plain_trainer": True, "ranks": ranks}
         return compare(name, job, peers, budget.peak_flops(device) * ranks, chosen["variants"], keep)
 
@@ -160,50 +166,75 @@ def rollouts(part: str, device: torch.device, length: int, keep: Keep) -> bool:
         return sampling.compare(part, job, runs, keep)
 
 
-def main() -> None:
-    names = ["tests", "attention", *WORKLOADS, "sampling", "grpo"]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", nargs="+", default=names, choices=names)
-    parser.add_argument("--ranks", type=int, default=1, help="plaintune then shards, and the peers use DDP")
-    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "runs"), "gpu.jsonl"))
-    parser.add_argument("--rehearse", action="store_true")
-    arguments = parser.parse_args()
-    if arguments.ranks < 1 or (not arguments.rehearse and torch.cuda.device_count() < arguments.ranks):
-        count = torch.cuda.device_count()
-        sys.exit(f"--ranks is {arguments.ranks}, and there are {count} CUDA devices. --rehearse tries this on a CPU.")
+def run_part(name: str, arguments: argparse.Namespace, keep: Keep) -> bool:
     device, length = (torch.device("cpu"), 128) if arguments.rehearse else (torch.device("cuda"), 4096)
-    about = {"device": "cpu" if arguments.rehearse else torch.cuda.get_device_name(), "torch": torch.__version__}
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    if name in ("tests", "slow_tests"):
+        return tests("not slow" if name == "tests" else "slow")
+    if name == "attention":
+        return attention(device, length, keep)
+    if name in WORKLOADS:
+        return workload(name, device, length, arguments.ranks, keep)
+    return rollouts(name, device, length, keep)
 
-    def keep(figures: dict[str, Any]) -> None:
-        with arguments.out.open("a") as file:
-            file.write(json.dumps(about | {"ranks": arguments.ranks} | figures) + "\n")
 
-    parts = {"tests": tests, "attention": partial(attention, device, length, keep)}
-    parts |= {name: partial(workload, name, device, length, arguments.ranks, keep) for name in WORKLOADS}
-    parts |= {name: partial(rollouts, name, device, length, keep) for name in ("sampling", "grpo")}
+def in_its_own_process(name: str, rank_count: int) -> str:
+    """How the part ended."""
+    environment = dict(os.environ)
+    if "tests" not in name:  # Trainer would spread over every GPU that it sees, and multiply its batch
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(rank_count))))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[: rank_count if name in WORKLOADS else 1])
+
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, *sys.argv, "--part", name]
+        process = subprocess.Popen(command, env=environment | {"TMPDIR": scratch}, start_new_session=True)
+        try:
+            return "failed" if process.wait(SECONDS_FOR_A_PART) else "passed"
+        except subprocess.TimeoutExpired:
+            return "ran out of time"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def main() -> None:
+    names = ["tests", *WORKLOADS, "sampling", "grpo", "attention", "slow_tests"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="*", default=names, choices=names, help="with none, only the table is written")
+    parser.add_argument("--ranks", type=int, default=1, help="the peers then use DDP")
+    parser.add_argument("--out", type=Path, default=Path("runs"))
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--part", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    count = torch.cuda.device_count()
+    if arguments.ranks < 1 or (arguments.only and not arguments.rehearse and count < arguments.ranks):
+        sys.exit(f"--ranks is {arguments.ranks}, and there are {count} CUDA devices. --rehearse tries this on a CPU.")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    figures = arguments.out / "gpu.jsonl"
+    figures.touch()
+
+    def keep(line: dict[str, Any]) -> None:
+        device = gpu_table.REHEARSAL if arguments.rehearse else torch.cuda.get_device_name()
+        with figures.open("a") as file:
+            print(
+                json.dumps({"device": device, "torch": torch.__version__, "ranks": arguments.ranks} | line), file=file
+            )
+
+    if arguments.part:
+        sys.exit(0 if run_part(arguments.part, arguments, keep) else 1)
+
     failed = []
     for name in arguments.only:
-        environment = os.environ.copy()
-        if name not in (
-            "tests",
-            "attention",
-        ):  # Trainer would spread over every GPU that it sees, and multiply its batch
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(arguments.ranks))))
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(
-                visible.split(",")[: arguments.ranks if name in WORKLOADS else 1]
-            )
-        try:
-            passed = parts[name]()
-        except Exception:
-            traceback.print_exc()
-            passed = False
-        os.environ.clear()
-        os.environ.update(environment)
-        keep({"workload": name, "passed": passed})
-        failed += [] if passed else [name]
-    print(f"\nThe figures are in {arguments.out}")
-    sys.exit(f"These parts had a failure: {', '.join(failed)}" if failed else 0)
+        began = time.monotonic()
+        ending = in_its_own_process(name, arguments.ranks)
+        keep({"workload": name, "ending": ending, "minutes": (time.monotonic() - began) / 60})
+        if ending != "passed":
+            failed.append(f"{name} {ending}")
+
+    table = gpu_table.of([json.loads(line) for line in figures.read_text().splitlines()])
+    (arguments.out / "gpu.md").write_text(table)
+    print(f"\n{table}\nThis is {arguments.out / 'gpu.md'}")
+    sys.exit("; ".join(failed) or 0)
 
 
 if __name__ == "__main__":

@@ -43,15 +43,18 @@ def our_sampling(job: Job) -> Job:
     rule = choosing.Rule(tuple(model_files.stop_ids(origin, tok)), tok.size, temperature=1.0)
     with process.keeping_freed_memory(device):
         model = model_utils.load_frozen(origin, tok, options, device)
-        if not options.compile:
+        if device.type == "cuda" or not options.compile:
             sampling_copy.pack(model, device)
         clock = turns.Clock(job)
+        workspace = sampler.Workspace()
         tokens = []
         prompts = [prompt for prompt in job["prompts"] for _ in range(REPLIES)]
         for round, limit in enumerate(_limits(job)):
             requests = [sampler.Request(ids, choosing.noise_key(round, n), limit) for n, ids in enumerate(prompts)]
             clock.begin()
-            replies = sampler.finished(sampler.sample(model, requests, rule, bool(options.compile)))
+            replies = sampler.finished(
+                sampler.sample(model, requests, rule, bool(options.compile), workspace=workspace)
+            )
             clock.end()
             tokens.append(sum(len(reply.ids) for reply in replies))
         return {"seconds": clock.seconds, "tokens": tokens, "peak": budget.peak_mib(device)}
@@ -96,6 +99,8 @@ def their_sampling(job: Job) -> Job:
 
 def our_grpo(job: Job) -> Job:
     before_torch("")
+    import torch
+
     import train
     from support import python_api, ranks
 
@@ -110,6 +115,8 @@ def our_grpo(job: Job) -> Job:
 
     def timed(*arguments: Any) -> Any:
         result = train_step(*arguments)
+        if result.grad_norm.is_cuda:
+            torch.cuda.synchronize()
         clock.end()
         return result
 
@@ -188,7 +195,7 @@ def compare(part: str, job: Job, runs: dict[str, Job], keep: Callable[[Job], Non
 
     print(f"\n| {part} | seconds a round | its reply tokens | tokens/s | plaintune is | peak MiB |\n|{'---|' * 6}")
     for title in runs:
-        keep({"workload": part, "run": title} | results.get(title, {"failed": True}))
+        keep({"workload": part, "run": title, "warm": 1} | results.get(title, {"failed": True}))
         if title in results:
             seconds = fmean(results[title]["seconds"][1:])
             tokens = fmean(results[title]["tokens"][1:])

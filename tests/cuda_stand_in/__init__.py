@@ -121,7 +121,6 @@ def _resize(storage, size, resize=torch.UntypedStorage.resize_):
 
 
 def _replace_the_driver():
-    card = state.card
     replacements = {
         "is_available": lambda: True,
         "is_initialized": lambda: True,
@@ -130,14 +129,14 @@ def _replace_the_driver():
         "set_device": lambda wanted: _set_device(wanted),
         "_exchange_device": lambda wanted: _set_device(wanted),
         "_maybe_exchange_device": lambda wanted: _set_device(wanted),
-        "get_device_properties": lambda *_: card,
-        "mem_get_info": lambda *_: (card.total_memory - state.allocated, card.total_memory),
+        "get_device_properties": lambda *_: state.card,
+        "mem_get_info": lambda *_: (state.card.total_memory - state.allocated, state.card.total_memory),
         "memory_allocated": lambda *_: state.allocated,
         "memory_reserved": lambda *_: state.allocated,
         "max_memory_allocated": lambda *_: state.peak,
         "reset_peak_memory_stats": lambda *_: setattr(state, "peak", state.allocated),
         "set_sync_debug_mode": lambda mode: setattr(state, "forbids_waiting", mode == "error"),
-        "is_bf16_supported": lambda including_emulation=True: including_emulation or card.major >= 8,
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or state.card.major >= 8,
         "get_rng_state": lambda *_: torch.get_rng_state(),
         "set_rng_state": lambda value, *_: torch.set_rng_state(value),
         "synchronize": lambda *_: device.wait("synchronize"),
