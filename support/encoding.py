@@ -286,6 +286,34 @@ def _common_length(a: np.ndarray, b: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else size
 
 
+def _joined(job: Job, known: KnownIds, limit: int | None) -> Iterator[Draft]:
+    """Yield whole drafts. Turns that `add_turn` would join become one, and only their new ids are compared."""
+
+    def ids_of(parts: list[Part]) -> list[int]:
+        return to_sequence(job, Draft(parts, bos=False), known).ids.tolist()
+
+    joined = None
+    for draft in job.drafts:
+        if not draft.continues:
+            whole: list[Part] = []
+            length = 0
+        old = ids_of(whole[-2:])
+        new = to_sequence(job, draft, known)
+        whole[-2:] = draft.parts
+        length += len(new.ids) - len(old)
+
+        prompt = ids_of(draft.parts[:-1])
+        is_kept = new.weights.any() and not (limit and length > limit)
+        if joined and draft.continues and is_kept and prompt[: len(old)] == old:
+            joined.parts.extend([Part(prompt[len(old) :]), draft.parts[-1]])
+            continue
+        if joined:
+            yield joined
+        joined = draft._replace(parts=whole.copy())
+    if joined:
+        yield joined
+
+
 def within_limits(job: Job, known: KnownIds) -> Encoded:
     """A row's sequences, within the limits on length."""
     options = job.options
@@ -294,7 +322,8 @@ def within_limits(job: Job, known: KnownIds) -> Encoded:
 
     sequences: list[Sequence] = []
     is_cut = False
-    for draft in job.drafts:
+    is_continued = any(draft.continues for draft in job.drafts)
+    for draft in _joined(job, known, limit) if is_continued else job.drafts:
         new = to_sequence(job, draft, known)
         if limit and len(new.ids) > limit:
             if options.overlong == "error":

@@ -38,6 +38,7 @@ class Draft(NamedTuple):
     parts: list[Part]
     bos: bool = True  # start with the tokenizer's BOS; a template writes its own
     side: int = 0  # 1 for a reply that is rejected, or labelled false
+    continues: bool = False  # its parts replace the last two of the draft before it: the prompt's end, and the reply
 
 
 class Dropped(Exception):
