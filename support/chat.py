@@ -12,6 +12,8 @@ from functools import lru_cache
 from os.path import commonprefix
 from typing import TYPE_CHECKING, NamedTuple
 
+from jinja2 import Environment, nodes
+
 from support import BadRow, UserError, _released_names, sandbox, turns
 from support.messages import Message, Tools, read_call, read_tools
 from support.rows import NOT_UNICODE, is_unicode
@@ -40,6 +42,15 @@ _LIKE_AN_END = re.compile(
 )
 _UNFINISHED_TAG = re.compile(r"<[^<>]*\Z|\[[^\[\]]*\Z")
 _TOOL_ROLE = re.compile("""["']tool["']""")
+
+# With these names a template can count messages, or read distant ones. The idioms below use them and do neither.
+_NONLOCAL_NAMES = {"messages", "loop_messages", "loop", "namespace", "cycler", "joiner"}
+_IDIOMS = Environment().parse(
+    "{{ loop.first }}{{ loop.last }}{{ loop.index0 == 0 }}{{ loop.index0 % 2 }}{{ messages | length != 0 }}"
+    "{{ messages[0] }}{{ messages[loop.index0 - 1] }}{{ messages[loop.index0 + 1] }}"
+    "{% set messages = messages[1:] %}{% set loop_messages = messages[1:] %}{% set loop_messages = messages %}"
+)
+_LOCAL_NODES = [*_IDIOMS.body[0].iter_child_nodes(), *_IDIOMS.body[1:]]
 
 
 class MessageOutline(NamedTuple):
@@ -90,6 +101,7 @@ class Template:
         source = source or tok.template
         self.jinja = sandbox.compile_template(source)
         self.names = sandbox.variables_in(source)
+        self.is_local = _is_local(self.jinja.environment.parse(sandbox._GENERATION_TAG.sub(r"\1with", source)))
         self.named = tok.named
         self.kwargs = tok.template_kwargs
         self.defaults = {**tok.other_named, **tok.named, "tools": None, "documents": None, **self.kwargs}
@@ -277,7 +289,8 @@ class Template:
             return False
 
         # A reply's own fields may be written in either of two renders, and perhaps only with thinking on.
-        lost = [sentinel for sentinel in fields if sentinel not in text]
+        written = set(re.findall(r"(?=(Zq\d+Zq))", text))
+        lost = [sentinel for sentinel in fields if sentinel not in written]
         if has_reply:
             variables = dict.fromkeys(THINKING, True) | variables
             with suppress(BadRow):
@@ -342,6 +355,15 @@ class Template:
     def turn(self, messages: list[Message], tools: Tools, message: Message) -> Turn:
         found = turns.exchange(self, messages, message, {"tools": tools})
         return Turn(found.prompt, found.reply)
+
+
+def _is_local(node: nodes.Node, depth: int = 0) -> bool:
+    """Whether a template writes each message from only that one, its neighbours and the chat's first few."""
+    if isinstance(node, nodes.Name):
+        return node.name not in _NONLOCAL_NAMES
+    is_main_loop = depth == 1 and isinstance(node, nodes.For) and isinstance(node.iter, nodes.Name) and not node.test
+    children = node.iter_child_nodes(exclude=["iter"] if is_main_loop else [])
+    return node in _LOCAL_NODES or all(_is_local(child, depth + 1) for child in children)
 
 
 def _settings_of(variables: Variables) -> str:

@@ -17,6 +17,7 @@ MARKERS_NOTE = "markers kept as text"
 _READ_KEYS = {"role", "content", "tool_calls", "reasoning_content", "weight", SPELLED}  # of a message
 _OF_A_RESULT = {"tool_call_id", "name"}  # these only pair a tool's result with its call
 _KEYS_NOTED = 8  # of one row
+_LONG_CHAT = 32  # messages. With no more, it is faster to render each turn's whole context than excerpts
 _LONG_TOKEN = 8  # characters. A text with no more than this for each token of the limit is not worth measuring
 _LONGEST_TOKEN = 32  # on average, so that the start of a longer text is enough to measure
 
@@ -38,17 +39,27 @@ def conversation(job: Job, messages: list[Message], start: int = 0) -> list[Draf
     if job.is_prompt:
         return [_prompt_alone(template, messages, start, variables)]
 
+    # A long chat's turns come from excerpts, for as long as their prompts agree with a render of the whole chat.
+    whole = turns.transcript(template, messages, variables) if len(messages) - start > _LONG_CHAT else ""
+    last = 0  # the index of the last trained turn
+    prompt = ""  # and its prompt
     drafts: list[Draft] = []
     for index, message in enumerate(messages):
         if not _is_trained(job, message, index) or index < start:
             continue
         if not drafts:
             _require_documents(template, messages[:index], variables)
-        turn = turns.exchange(template, messages[:index], message, variables)
+        turn = turns.continuation(template, messages, last, index, prompt, variables) if whole else None
+        if not turn or not whole.startswith(turn.prompt, len(prompt)):
+            turn = turns.exchange(template, messages[:index], message, variables)
+            whole = prompt = ""
+        prompt += turn.prompt
+        last = index
         for name, is_on in turn.switched.items():
             job.notes.append(f"a turn that needs {name} {'true' if is_on else 'false'}, and was given it")
-        drafts.append(_draft_of(turn, message.get("weight", 1.0), template, job))
-        if _is_far_too_long(job, turn.prompt):
+        continued = drafts[-1] if drafts and whole else None
+        drafts.append(_draft_of(turn, message.get("weight", 1.0), template, job, continued))
+        if _is_far_too_long(job, prompt):
             break  # this turn cannot fit, so the later ones need not be rendered
 
     if messages and messages[-1]["role"] != "assistant":
@@ -102,15 +113,17 @@ def is_empty(reply: str | list[Message]) -> bool:
     return not any(message["content"].strip() or "tool_calls" in message for message in reply)
 
 
-def _draft_of(turn: turns.Exchange, weight: float, template: chat.Template, job: Job) -> Draft:
-    parts = _prompt_parts(turn.prompt, template)
+def _draft_of(turn: turns.Exchange, weight: float, template: chat.Template, job: Job, continued: Draft | None) -> Draft:
+    # The last part of a continued prompt is cut again with the new text. An end token that it skips is no new part.
+    tail = continued.parts[-2] if continued else Part("")
+    parts = _prompt_parts(f"{tail.text}{turn.prompt}", template)[tail.skip :]
     after = str(parts[-1].text)[-CONTEXT:]
     if template.splits:
         parts.append(Part(turn.reply + turn.end, weight, joined=True, after=after))
     else:
         parts.append(Part(turn.reply, weight, joined=True, after=after))
         parts.append(Part([job.tok.added[turn.end]], weight))
-    return Draft(parts, bos=False)
+    return Draft(parts, bos=False, continues=bool(continued))
 
 
 def _prompt_parts(prompt: str, template: chat.Template) -> list[Part]:

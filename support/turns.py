@@ -9,9 +9,11 @@ The prompt is the template's generation prompt for the messages before the turn.
 """
 
 import re
+from contextlib import suppress
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from support import BadRow
+from support import BadRow, UserError
 from support.messages import Message
 from support.sandbox import WAY_OUT
 from support.tokenizer import ESCAPE
@@ -24,6 +26,7 @@ Variables = dict[str, Any]  # a template's, beside the messages: the tools, docu
 
 THINKING = ("enable_thinking", "thinking")  # the variables that switch it
 _SEAM = 80  # characters on each side of where a prompt and its reply meet
+_EXCERPT = 4  # messages that are kept on each side of an excerpt's gap
 _OPEN_TAG = re.compile(r"(<[\w:]+>)(\s*)\Z")
 _TWO_BLOCKS = re.compile(r"</?think>\s*<think>")
 _TEMPLATES_OWN_BLOCK = re.compile(r"\A\s*(?:<think>)?\s*</think>\s*(?=<think>)")
@@ -67,6 +70,32 @@ def exchange(template: "Template", context: list[Message], message: Message, var
     if template.names.isdisjoint(THINKING) or len(switches) > 1:
         raise BadRow(f"{_SECOND_BLOCK}; remove the reasoning, or {WAY_OUT}")
     raise BadRow(f"{_SECOND_BLOCK}; remove the reasoning, or do not switch thinking off for this row")
+
+
+def transcript(template: "Template", messages: list[Message], variables: Variables) -> str:
+    """Render the whole chat, as far as a generation prompt changes nothing. It is empty if excerpts cannot be used."""
+    if template.is_local and template.splits:
+        with suppress(UserError):  # the turn that is at fault raises it, if that turn is reached
+            template.require_whole(messages, variables)
+            spelled = list(map(template.spelling.of, messages))
+            return commonprefix([template.render(spelled, None, prompt, variables) for prompt in (True, False)])
+    return ""
+
+
+def continuation(
+    template: "Template", messages: list[Message], last: int, index: int, last_prompt: str, variables: Variables
+) -> Exchange | None:
+    """Find the turn at `index` from an excerpt. Its prompt is only what it adds to that of the turn at `last`."""
+    gap = max(last - 2 * _EXCERPT, 0) // 2 * 2  # even, since a template may check that roles alternate
+    excerpt = messages[: min(_EXCERPT, last)] + messages[_EXCERPT + gap : last]
+    with suppress(BadRow):
+        before = template.render(list(map(template.spelling.of, excerpt)), variables=variables) if last else ""
+        turn = exchange(template, excerpt + messages[last:index], messages[index], variables)
+        added = turn.prompt.removeprefix(before)
+        has_same_seam = turn.prompt[-_SEAM:] == (last_prompt[-_SEAM:] + added)[-_SEAM:]
+        if turn.prompt.startswith(before) and has_same_seam and not turn.switched:
+            return turn._replace(prompt=added)
+    return None
 
 
 def _has_reasoning(message: Message) -> bool:
