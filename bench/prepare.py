@@ -2,7 +2,7 @@
 
 python bench/prepare.py chats --data gsm8k_train.jsonl   # beside TRL's SFTTrainer and bare encode_batch_fast
 python bench/prepare.py text --data wikitext2_valid.txt  # 100 MB to 1 GB, as one document and as many rows
-python bench/prepare.py growth                           # one row of 1.4 MB, and one of 14
+python bench/prepare.py growth                           # one row of 1.4 MB and of 14; a chat of 100 turns and of 1,000
 python bench/prepare.py warm --rows 10000000             # a second start, the step plan included
 """
 
@@ -164,6 +164,19 @@ def growth(model: Path, arguments: argparse.Namespace) -> None:
                 size = path.write_text(json.dumps(row(count)))
                 seconds, _, peak, _ = elsewhere(arguments.python[0], model, path, 1, max_seq_length=10**8, **options)
             print(f"| {name} | {size / 1e6:.1f} | {seconds:.1f} | {peak:.0f} |", flush=True)
+
+    # A turn is one message here, and a chat may have no more than 1,000.
+    print("\n| ten chats of | tokens | seconds | peak MiB |\n|---|---|---|---|")
+    for count in (100, 1000):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "chats.jsonl")
+            with path.open("w") as out:
+                for number in range(10):
+                    roles = islice(cycle(["user", "assistant"]), count)
+                    messages = [{"role": role, "content": f"{number}.{i}. {words}"} for i, role in enumerate(roles)]
+                    print(json.dumps({"messages": messages}), file=out)
+            seconds, tokens, peak, _ = elsewhere(arguments.python[0], model, path, 1, max_seq_length=10**8)
+        print(f"| {count:,} turns | {tokens:,} | {seconds:.2f} | {peak:.0f} |", flush=True)
 
 
 def text(model: Path, arguments: argparse.Namespace) -> None:
