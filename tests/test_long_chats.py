@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_chat import TOOLS, same_day  # noqa: F401
-from test_formats import bot, encode, user
+from test_formats import SIMPLE, bot, encode, user
 from test_tokenizer import STYLES, hub_folder, load, write_tokenizer
 from test_turns import BLOCK, CALLS, OWN, PLAIN, pair, template, turns_of
 
@@ -42,7 +42,7 @@ HABITS = {
     "wants roles to alternate": template(other=ALTERNATES + OTHER),
     "groups results": template(other=GROUPS_RESULTS),
     "loses long sentinels": template(other="{{ m.content[:5] }}<|end|>"),
-    "reasons if asked": template("{% if thinking %}" + BLOCK + "{% endif %}" + PLAIN),
+    "reasons if asked": template("{% if thinking and m.reasoning_content %}" + BLOCK + "{% endif %}" + PLAIN),
     "ends no turn": template("{{ m.content }}" + CALLS, other="{{ m.content }}"),
     "changes history in a prompt": template(
         "{{ messages[loop.index0 - 1].role }}" + PLAIN,
@@ -103,6 +103,12 @@ def outcome(tok, row, takes, options):
     return [(ids.tolist(), weights.tolist(), side) for ids, weights, side in result.sequences], result.notes
 
 
+def check_as_without_excerpts(tok, row, takes="sft", **options):
+    with patch.object(conversations, "_LONG_CHAT", 10**6):
+        expected = outcome(tok, row, takes, options)
+    assert outcome(tok, row, takes, options) == expected
+
+
 @pytest.mark.parametrize("name", OWN | HABITS)
 def test_excerpts_change_no_result(tmp_path, name):
     toks = [pair(tmp_path / style, (OWN | HABITS)[name], style)[0] for style in ("bytes", "prepend")]
@@ -123,11 +129,31 @@ def test_excerpts_change_no_result(tmp_path, name):
             "pairs": {"prompt": [question], "chosen": rest, "rejected": [bot("No."), *rest[1:]]},
             "labelled": {"prompt": [question], "completion": rest, "label": False},
         }[takes] | {"tools": TOOLS}
-        with patch.object(conversations, "_LONG_CHAT", 10**6):
-            expected = outcome(tok, row, takes, options)
-        assert outcome(tok, row, takes, options) == expected
+        check_as_without_excerpts(tok, row, takes, **options)
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("name", "early", "late"),
+    [
+        ("reasons if asked", bot("So", reasoning_content="hm"), bot("Yes", reasoning_content="ah")),
+        ("changes history in a prompt", RESULT, bot("Well.")),
+    ],
+)
+def test_a_message_outside_the_excerpt_still_affects_a_turn(tmp_path, name, early, late):
+    messages = talk(20)
+    messages.insert(31, late)
+    messages.insert(10, early)
+    check_as_without_excerpts(pair(tmp_path, HABITS[name])[0], messages)
+
+
+def test_a_seam_that_reaches_past_the_excerpt(tmp_path):
+    tok = load(write_tokenizer(tmp_path, special=["<e>"], chat_template=SIMPLE))
+    messages = [user("q"), bot("r")] * 20
+    messages[22] = user("</think><think>")
+    messages[31] = bot("</think>")
+    check_as_without_excerpts(tok, messages)
 
 
 def test_the_turns_that_fit_are_kept_at_every_limit(tmp_path):
@@ -197,6 +223,4 @@ def test_a_tokenizer_that_cannot_split_gets_whole_prompts(tmp_path):
     spec.write_text(spec.read_text().replace('"single_word": false', '"single_word": true'))
     tok = load(folder)
     assert not chat.template(tok).splits
-    with patch.object(conversations, "_LONG_CHAT", 10**6):
-        expected = outcome(tok, talk(20), "sft", {})
-    assert outcome(tok, talk(20), "sft", {}) == expected
+    check_as_without_excerpts(tok, talk(20))
