@@ -653,6 +653,8 @@ def fit_hardware(run: Run, resumed: Path | None = None) -> Run:
     if compile:
         log.say("The blocks and the loss are compiled at their first use, which may take a minute or two.")
         log.say("Later steps are faster for it. --compile false starts sooner.")
+    elif hardware.fuses(run.device):
+        log.say("The loss and a few other small functions are compiled at their first use.")
     return replace(run, options=options, keeps_gathered=keeps_gathered, workspace=sampler.Workspace(room=spare))
 
 

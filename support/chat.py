@@ -100,8 +100,9 @@ class Template:
     def __init__(self, tok: Tokenizer, source: str = "") -> None:
         source = source or tok.template
         self.jinja = sandbox.compile_template(source)
-        self.names = sandbox.variables_in(source)
-        self.is_local = _is_local(self.jinja.environment.parse(sandbox._GENERATION_TAG.sub(r"\1with", source)))
+        tree = sandbox.parse(source, self.jinja.environment)
+        self.names = sandbox.variables_in(tree)
+        self.is_local = _is_local(tree)
         self.named = tok.named
         self.kwargs = tok.template_kwargs
         self.defaults = {**tok.other_named, **tok.named, "tools": None, "documents": None, **self.kwargs}

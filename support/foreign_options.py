@@ -222,7 +222,7 @@ def _later(value: Any, under: Settings) -> Meaning:
 
 # The table. A key lists the names that have the same rule.
 
-_TORCHRUN = "torchrun --nproc_per_node N shards the model as ZeRO-3 does, and with --shard_size 1 it is DDP"
+_TORCHRUN = "torchrun --nproc_per_node N shards the model as far as memory needs; --shard_size N is ZeRO-3, and 1 DDP"
 
 TABLE: dict[str, Rule] = {
     # The model and its tokens

@@ -74,19 +74,21 @@ def compile_template(source: str) -> jinja2.Template:
     jinja.globals["namespace"] = Namespace
     jinja.globals["dict"] = lambda *items, **named: dict(*items, **named)  # the class would expose its methods
 
-    # {% generation %} only marks the replies, which are found without it. {% with %} is a block that does nothing.
-    source = _GENERATION_TAG.sub(r"\1with", source)
     try:
-        compiled = jinja.from_string(_with_time_checks(jinja.parse(source)))
+        compiled = jinja.from_string(_with_time_checks(parse(source, jinja)))
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error}. {WAY_OUT}") from None
     compiled.globals = dict(compiled.globals)  # every render copies it, and a ChainMap is slow to copy
     return compiled
 
 
-def variables_in(source: str) -> set[str]:
-    """The names that a template reads, its own among them. It must compile."""
-    tree = jinja2.Environment(extensions=[jinja2.ext.loopcontrols]).parse(_GENERATION_TAG.sub(r"\1with", source))
+def parse(source: str, jinja: jinja2.Environment) -> nodes.Template:
+    # {% generation %} only marks the replies, which are found without it. {% with %} is a block that does nothing.
+    return jinja.parse(_GENERATION_TAG.sub(r"\1with", source))
+
+
+def variables_in(tree: nodes.Template) -> set[str]:
+    """The names that a template reads, its own among them."""
     return {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
 
 
