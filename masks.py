@@ -431,7 +431,7 @@ def choose_back_end(wanted: str, config: Config, dtype: torch.dtype, device: tor
     """The first that suits the model and passes its check, among `wanted` and the portable one. "auto" wants all."""
     candidates = [wanted]
     if wanted == "auto":
-        if not hardware.is_ampere_or_newer(device):  # on a T4, flex would multiply without the tensor cores
+        if device.type == "cuda" and not hardware.is_ampere_or_newer(device):  # flex would not use a T4's tensor cores
             return "portable"
         candidates = [name for name in BACK_ENDS if not obstacle(name, config, dtype, device)]
 

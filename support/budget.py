@@ -1,5 +1,6 @@
 """What a run needs, by formula: memory, disk and FLOPs. Sizes are never found by trial, which would hang ranks."""
 
+import math
 import os
 import resource
 import shutil
@@ -137,7 +138,7 @@ def bytes_needed(
     head_gradient = _FP32 * sizes(head.parameters()).trained
     logits = min(tokens * config.vocab * _UNFUSED_LOGIT, _room_for_logits(head, device))
     padded_head = byte * head.weight.numel() if device.type == "cuda" and config.vocab % 8 else 0
-    in_the_loss = activations + logits + padded_head + 3 * tokens * byte * config.width
+    in_the_loss = logits + padded_head
 
     # The layer in hand has temporaries and gradients. A GPU's shares are those that bench/count.py traces.
     layers_in_hand = 3.0
@@ -146,9 +147,14 @@ def bytes_needed(
         if options.gradient_checkpointing:
             layers_in_hand += 1
     in_hand = max(layers_in_hand * numbers + _more_in_hand(own, keys_per_token) for numbers, own in zip(kept, configs))
-    in_a_block = activations + tokens * byte * in_hand + unpacked + reduced * block.trained
+    in_a_block = tokens * byte * in_hand + unpacked
     at_the_root = reduced * (root.trained + block.trained) + (byte * sum(root) if sharded else 0)
-    in_a_step = state + copies + head_gradient + max(in_the_loss, in_a_block, at_the_root)
+    if device.type == "cuda":
+        in_the_loss += 3 * tokens * byte * config.width  # the states, and their gradient in chunks and joined
+        working = max(activations + in_the_loss, activations + in_a_block + reduced * block.trained, at_the_root)
+    else:  # a CPU's heap seldom finds a use for what an earlier phase has freed
+        working = activations + in_the_loss + in_a_block + at_the_root
+    in_a_step = state + copies + head_gradient + working
 
     # At a save there are no gradients or activations, but a file's worth of whole tensors, and some to spare.
     file = min(weights.FILE_BYTES, _FP32 * trained + byte * frozen)
@@ -274,7 +280,8 @@ def fit(
     if needed.peak > usable:
         advice = "Use more ranks, a larger --shard_size, LoRA, or a lower --max_seq_length or --micro_batch_tokens."
         lighter = in_four_bits()
-        if lighter is not None and (less := _needed_for(demand, lighter, choice, device).peak) <= usable:
+        less = min(_needed_for(demand, lighter, one, device).peak for one, _ in needs) if lighter else math.inf
+        if less <= usable:
             flags = "--load_in_4bit" if options.lora_rank else "--lora_rank 8 --load_in_4bit"
             advice += f" With {flags} it would fit, in about {less / MIB:,.0f} MiB."
         amounts = f"about {needed.peak / MIB:,.0f} MiB on each rank, and {usable / MIB:,.0f} MiB are usable"

@@ -55,8 +55,8 @@ class Delta:
         return 4 * sum(self.widths) + self.value_heads * (10 * CHUNK + 3 * state + 6 * self.value_size)
 
     def flops(self) -> int:
-        """Of the rule for one token, forward and backward. It reads each head's state twice, and writes it once."""
-        return 3 * 3 * 2 * self.value_heads * self.key_size * self.value_size
+        """Of the rule for one token, forward and backward: two reads of each head's state, a write, and its carry."""
+        return 3 * 2 * self.value_heads * self.key_size * (3 * self.value_size + self.key_size)
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,12 @@ def chosen_back_end(name, dtype, settings):
         ("varlen", torch.float16, {"model_type": "mistral", "head_dim": 64, "sliding_window": 70}),
         ("varlen", torch.bfloat16, {"model_type": "gemma3_text", "head_dim": 256, "sliding_window": 70}),
         ("flex", torch.bfloat16, {"model_type": "llama", "head_dim": 128}),
-        ("flex", torch.float16, {"model_type": "gemma2", "head_dim": 64, "sliding_window": 70, "num_hidden_layers": 1}),
-        ("flex", torch.bfloat16, {"model_type": "gpt_oss", "sliding_window": 70}),
+        slow(
+            "flex",
+            torch.float16,
+            {"model_type": "gemma2", "head_dim": 64, "sliding_window": 70, "num_hidden_layers": 1},
+        ),
+        slow("flex", torch.bfloat16, {"model_type": "gpt_oss", "sliding_window": 70}),
         ("varlen", torch.bfloat16, {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}),
     ],
 )
@@ -202,7 +206,7 @@ def test_lora_dpo_samples_and_resumes_under_fsdp(tmp_path, on_cpu, pairs, kernel
     ("settings", "tolerance"),
     [
         (EXACT, 1e-4),
-        (FAST | {"compile": False}, 0.03),
+        slow(FAST | {"compile": False}, 0.03),
         slow(FAST, 0.03),
         slow(FAST | {"ranks": 1, "gradient_checkpointing": True}, 0.03),
     ],

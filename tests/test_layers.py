@@ -373,7 +373,7 @@ def test_sinks_on_both_back_ends_equal_a_dense_softmax(monkeypatch, window):
 
 
 def test_sinks_never_go_through_varlen(monkeypatch):
-    monkeypatch.setattr("support.hardware.has_flash_attention", lambda device: True)
+    monkeypatch.setattr("support.hardware.is_ampere_or_newer", lambda device: True)
     config = families.describe(tiny.sizes_of("gpt_oss") | {"model_type": "gpt_oss"}, 8)
     assert "sinks" in masks.obstacle("varlen", config, torch.bfloat16, CPU)
     masks.check_back_end("portable", config, torch.float32, CPU)

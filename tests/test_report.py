@@ -101,14 +101,14 @@ def test_a_missing_tracker_is_found_before_anything_is_written(tmp_path, llama, 
 
 
 def stop_during(step):
-    advance, steps = log.Log.advance, iter(range(1, 99))
+    show, steps = log.Log.show, iter(range(1, 99))
 
     def stopping(*arguments):
-        advance(*arguments)
+        show(*arguments)
         if next(steps) == step - 1:
             signal.raise_signal(signal.SIGTERM)
 
-    log.Log.advance = stopping
+    log.Log.show = stopping
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +178,7 @@ def test_a_log_leaves_no_thread_behind_even_if_a_tracker_fails_to_start(tmp_path
     monkeypatch.setitem(sys.modules, "wandb", None)
     before = set(threading.enumerate())
     with log.Log(record("tensorboard"), 0, 1) as journal:
-        journal.advance(1.0, 1.0)
+        journal.show(1.0, 1.0)
     with log.Log(record("tensorboard", "wandb"), 0, 1) as journal:
         assert len(journal.trackers) == 1
     assert set(threading.enumerate()) <= before
