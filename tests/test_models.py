@@ -108,9 +108,10 @@ def test_old_configs_name_no_layer_types(tmp_path, family):
 
 
 REAL = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+SLOWER = [pytest.param(name, marks=pytest.mark.slow) for name in (*REAL[:2], "openai-community/gpt2")]
 
 
-@pytest.mark.parametrize("name", [*REAL, "openai-community/gpt2", "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize("name", [REAL[2], "EleutherAI/pythia-70m", *SLOWER])
 def test_real_models(tmp_path, name):
     from transformers import AutoModelForCausalLM
 
