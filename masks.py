@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from support import UserError, _released_names, hardware, log
+from support import UserError, _released_names, hardware, log, ranks
 from support.families import Config, Layer
 
 if TYPE_CHECKING:
@@ -431,7 +431,8 @@ def choose_back_end(wanted: str, config: Config, dtype: torch.dtype, device: tor
     """The first that suits the model and passes its check, among `wanted` and the portable one. "auto" wants all."""
     candidates = [wanted]
     if wanted == "auto":
-        if device.type == "cuda" and not hardware.is_ampere_or_newer(device):  # flex would not use a T4's tensor cores
+        # On a T4, flex would not use the tensor cores.
+        if device.type == "cuda" and not all(ranks.gather(hardware.is_ampere_or_newer(device))):
             return "portable"
         candidates = [name for name in BACK_ENDS if not obstacle(name, config, dtype, device)]
 

@@ -73,7 +73,8 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if self.kind == "layer" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda:  # fused, it keeps only its input anyway
+        is_fused = x.is_cuda and (torch.compiler.is_compiling() or hardware.fuses(x.device))
+        if is_fused:  # then it keeps only its input anyway
             return self.normalise(x)
         return recomputed(self.normalise, x)
 
@@ -94,6 +95,8 @@ class Norm(nn.Module):
 
 class Table(nn.Module):
     """A row for each token: an embedding, an output head, or both where they are tied."""
+
+    padded: Tensor | None = None  # its `matrix`, in a copy that is only for sampling
 
     def __init__(self, config: Config, size: int, bias: bool = False, device: str | None = None) -> None:
         super().__init__()
@@ -118,7 +121,7 @@ class Table(nn.Module):
     def project(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
         """`weight` is the table's `matrix`, which the loss makes once for all its chunks."""
         if weight is None:
-            weight = self.weight
+            weight = self.weight if self.padded is None else self.padded
         bias = None if self.bias is None else F.pad(self.bias, (0, len(weight) - len(self.bias)))
         return F.linear(hidden, weight, bias)
 

@@ -414,7 +414,7 @@ def bytes_to_keep(model: Decoder, replies: int, longest: int, device: torch.devi
     if device.type != "cuda":
         return 0
     slots = min(replies, ON_A_GPU.most_slots) * _bytes_of_a_slot(model, _slot_length(longest, ON_A_GPU))
-    return slots + budget.gathered_bytes(model.parameters(), model.dtype, shards=1)
+    return slots + sampling_copy.bytes_of(model, 1, device)
 
 
 def _empty_slots(model: Decoder, count: int, length: int, device: torch.device) -> Slots:
@@ -462,7 +462,7 @@ def _is_worth_keeping(workspace: Workspace, run: "Run") -> bool:
     if run.device.type != "cuda" or not workspace.copy or not workspace.slots:
         return False
     count, length = workspace.slots.tokens.shape
-    copy = sampling_copy.bytes_of(run.model, run.options, run.device)
+    copy = sampling_copy.bytes_of(run.model, run.options.shard_size or 1, run.device)
     return copy + count * _bytes_of_a_slot(run.model, length) <= workspace.room
 
 

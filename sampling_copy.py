@@ -14,19 +14,21 @@ import model_utils
 from model import Decoder, Linear, Table
 from support import budget, hardware, ranks, weights
 from support.model_files import Blueprint
-from support.options import HardwareOptions, Options
+from support.options import Options
 
 
-def bytes_of(model: Decoder, options: HardwareOptions, device: torch.device) -> int:
+def bytes_of(model: Decoder, shards: int, device: torch.device) -> int:
     """A CPU lays out even the frozen matrices anew. A GPU shares them with the model, if they are whole."""
-    if device.type == "cuda":
-        return budget.gathered_bytes(model.parameters(), model.dtype, options.shard_size or 1)
-    return budget.computing_bytes(model.parameters(), model.dtype)
+    if device.type != "cuda":
+        return budget.computing_bytes(model.parameters(), model.dtype)
+    head = (model.head or model.embed).weight
+    is_copied_only_to_be_padded = len(head) % 8 != 0 and shards == 1 and not head.requires_grad
+    return budget.gathered_bytes(model.parameters(), model.dtype, shards) + is_copied_only_to_be_padded * head.nbytes
 
 
 def of(model: Decoder, blueprint: Blueprint, options: Options, device: torch.device) -> Decoder | None:
     """None unless it takes under half of each rank's free memory. Every rank must call it."""
-    if not all(ranks.gather(2 * bytes_of(model, options, device) < budget.free_bytes(device))):
+    if not all(ranks.gather(2 * bytes_of(model, options.shard_size or 1, device) < budget.free_bytes(device))):
         return None
 
     copy = model_utils.build(blueprint, options, device).eval()
@@ -67,9 +69,8 @@ def _pack(module: Any, model: Decoder, device: torch.device) -> None:
     kind: type = type(module)
     is_head = module is (model.head or model.embed)
     if is_head and device.type == "cuda":
-        padded = module.matrix(model.dtype)
-        module.weight.data = padded[: len(module.weight)]
-        module.project = partial(module.project, weight=padded)
+        module.padded = module.matrix(model.dtype)
+        module.weight.data = module.padded[: len(module.weight)]
 
     if not hardware.can_pack(device, model.dtype):
         return

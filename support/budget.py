@@ -261,6 +261,7 @@ def fit(
     """Choose --shard_size, the micro-batch size and activation checkpointing: the fastest that fit."""
     free = min(ranks.gather(free_bytes(device)))
     usable = _USABLE * free
+    linked = min(ranks.gather(_linked_ranks(device)))
     needs = [(choice, _needed_for(demand, model, choice, device)) for choice in _choices(options, device)]
     fitting = [(choice, needed) for choice, needed in needs if needed.peak <= usable]
 
@@ -272,7 +273,7 @@ def fit(
         return Fit(choice, False, spare)
 
     if fitting:
-        choice, needed = min(fitting, key=lambda pair: _slowness(layout(*pair), demand, device))
+        choice, needed = min(fitting, key=lambda pair: _slowness(layout(*pair), demand, device, linked))
     else:
         # With no faster choice to give up, a GPU needs no margin: the longest example is tried before the first step.
         choice, needed = min(needs, key=lambda pair: pair[1].peak)
@@ -301,13 +302,13 @@ def fit(
     return fitted
 
 
-def _slowness(fitted: Fit, demand: Demand, device: torch.device) -> tuple[int, ...]:
+def _slowness(fitted: Fit, demand: Demand, device: torch.device, linked: int) -> tuple[int, ...]:
     """What a choice costs, the dearest first. Recomputing costs a third more, and sharding over fast links little."""
     options = fitted.options
     shards = options.shard_size or 1
     limit = options.micro_batch_tokens or 1
     has_short_rows = limit < _longest_row(device) // 8
-    shards_over_slow_links = shards if shards > _linked_ranks(device) else 0
+    shards_over_slow_links = shards if shards > linked else 0
     recomputes = bool(options.gradient_checkpointing)
     gathers_again = shards > 1 and not fitted.keeps_gathered
     crowds_the_sampler = fitted.spare < demand.for_the_sampler

@@ -67,9 +67,12 @@ def choose_device(wanted: str, tf32: bool) -> torch.device:
 
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
+    if tf32:  # the compiler still reads the older setting, which raises if only the newer one allows TF32
+        torch.backends.cuda.matmul.allow_tf32 = True
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length, and sampling has many
     tune_the_compiler()
+    _compiled_once.cache_clear()  # a function that an earlier run could not compile is tried again
     return device
 
 
@@ -78,11 +81,16 @@ def settings_restored() -> Iterator[None]:
     """Put back each global setting of torch's that this file changes."""
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision
+    older_allows_tf32 = False
+    with suppress(RuntimeError):
+        older_allows_tf32 = matmul.allow_tf32
     cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     of_the_compiler = [(config, name, getattr(config, name)) for config, name, _ in _compiler_settings()]
     try:
         yield
     finally:
+        if not older_allows_tf32:
+            matmul.allow_tf32 = False
         # Reading gives the value in effect, which may be inherited from torch.backends. Then it should stay inherited.
         matmul.fp32_precision = "none"
         if matmul.fp32_precision != precision:
@@ -158,13 +166,12 @@ def fuses(device: torch.device) -> bool:
 
 def fused(function: Function) -> Function:
     """For a chain of cheap steps. Each would pass over a GPU's memory, so there it is compiled in any run."""
-    compiled_once = cache(compiled)
 
     @wraps(function)
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling() or not fuses(next(_tensors_in(inputs)).device):
             return function(*inputs)
-        return compiled_once(function)(*inputs)
+        return _compiled_once(function)(*inputs)
 
     return cast(Function, call)
 
@@ -189,6 +196,9 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return current(*inputs)
 
     return call
+
+
+_compiled_once = cache(compiled)
 
 
 def mark_varying(tensors: Iterable[Tensor], dimension: int) -> None:

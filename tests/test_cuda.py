@@ -1,5 +1,6 @@
 """The CUDA path, against the CPU's. It runs on a GPU where there is one, and else on the stand-in."""
 
+import gc
 import os
 import shutil
 import signal
@@ -14,6 +15,7 @@ import losses
 import masks
 import reward_functions
 import sampler
+import sampling_copy
 import tiny
 from layers import four_bit
 from support import budget, choosing, families, hardware
@@ -413,6 +415,32 @@ def test_replayed_steps_give_the_replies_of_a_cpu(tmp_path, compile):
     wanted = cards.call(replies_of, folder, "cpu", False)
     got = cards.call(replies_of, folder, "cuda", compile, compiler="trace" if compile else "none")
     assert sum(a != b for a, b in zip(got, wanted)) <= 2  # of 320: rounding may flip a near tie
+
+
+def held_by_a_dropped_copy(folder):
+    model, blueprint, options = tiny.loaded(folder, "cuda", lora_rank=2)
+    gc.disable()
+    before = torch.cuda.memory_allocated()
+    copy = sampling_copy.of(model, blueprint, options, CUDA)
+    held = torch.cuda.memory_allocated() - before
+    del copy
+    return held, torch.cuda.memory_allocated() - before
+
+
+def test_a_dropped_sampling_copy_frees_its_padded_head_at_once(llama):
+    held, left = cards.call(held_by_a_dropped_copy, llama)
+    assert held >= 264 * 32 * 4 and left == 0
+
+
+def precision_as_the_compiler_reads_it():
+    with hardware.settings_restored():
+        hardware.choose_device("cuda", tf32=True)
+        during = torch.get_float32_matmul_precision()
+    return during, torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.fp32_precision
+
+
+def test_tf32_is_set_for_both_of_torchs_interfaces_and_put_back():
+    assert cards.call(precision_as_the_compiler_reads_it) == ("high", "highest", "none")
 
 
 def name_each_recording(room=None):

@@ -19,7 +19,7 @@ install(sys.argv[1])
 del sys.argv[:2]
 sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
 try:
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
 finally:
     if os.environ.get("RANK", "0") == "0":
         for place, count in state.waits.most_common():
