@@ -217,8 +217,10 @@ def main() -> None:
         lines += [f"| {title} | {size:.1f} |" for title, size in counted("small").items()]
     titles = ["run", "`--compile`", "a rank's step", "GB outside matmuls", "in them", "in FSDP", "in the update"]
     titles += ["launches", "waits", "peak MiB", "estimate"]
-    lines += ["", f"| {' | '.join(titles)} |", "|---" * len(titles) + "|"]
-    for run in [name for name in RUNS if name in arguments.only]:
+    runs = [name for name in RUNS if name in arguments.only]
+    if runs:
+        lines += ["", f"| {' | '.join(titles)} |", "|---" * len(titles) + "|"]
+    for run in runs:
         for compile in arguments.compile:
             result = counted("step", run=run, compile=compile)
             lines.append(f"| {' | '.join([run, compile, *line_of(result)])} |")

@@ -23,7 +23,7 @@ NEEDS = {
     "top_p": ["temperature"],
     "prompt_samples": ["temperature"],
     "dump_split": ["dump"],
-    "prompt_every": ["prompt_file"],
+    "prompt_every": ["prompt_file", "prompt"],
     "reward_weights": ["reward"],
     "system": ["chat", "prompt_file"],
     "metric_for_best_model": ["load_best_model_at_end", "early_stopping_patience"],

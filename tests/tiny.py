@@ -145,7 +145,11 @@ def oracle(folder, **settings):
     config = Path(folder) / "config.json"
     kind = json.loads(config.read_text())["model_type"] if config.exists() else ""
     plain = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-    return their_class(kind).from_pretrained(folder, **plain, **settings)
+    model = their_class(kind).from_pretrained(folder, **plain, **settings)
+    # The weights are mapped from the file. On some CPUs a matmul's last bit depends on how they are aligned there.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
 
 
 def write_rows(path, rows):

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
+from torch._dynamo.device_interface import CudaInterface
 
 from . import device, kernels
 from .device import CARDS, state
@@ -152,4 +153,6 @@ def _replace_the_driver():
         replacements[name] = lambda *_: None
     for name, value in replacements.items():
         setattr(torch.cuda, name, value)
+        if name in vars(CudaInterface):  # the compiler keeps its own references
+            setattr(CudaInterface, name, staticmethod(value))
     torch.UntypedStorage.resize_ = _resize
