@@ -327,7 +327,10 @@ def _needed_for(demand: Demand, model: Any, choice: Options, device: torch.devic
     step = choice.batch_tokens or demand.longest * demand.examples
     share = step // ranks.size() + demand.longest
     tokens = max(min(choice.micro_batch_tokens or share, share, step), demand.longest)
-    peak, state = bytes_needed(model, choice, device, tokens, torch.distributed.is_initialized(), demand.keys_per_token)
+    keys_per_token = demand.keys_per_token
+    if device.type == "cuda" and choice.attention == "portable":  # it repeats the keys for each query head
+        keys_per_token *= model.config.heads / model.config.kv_heads
+    peak, state = bytes_needed(model, choice, device, tokens, torch.distributed.is_initialized(), keys_per_token)
     if demand.keeps_starting_weights:
         peak += _FP32 * sizes(model.parameters()).trained / (choice.shard_size or 1)
     return Needed(peak, state)

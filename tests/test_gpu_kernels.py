@@ -76,9 +76,9 @@ def test_a_decoding_step_builds(tmp_path, card):
     assert any("argmax" in name for name in built)
 
 
-def counted(name):
+def counted(name, *more):
     """The lines of bench/count.py's table, by their first cells, each as a dict."""
-    command = [sys.executable, tiny.ROOT / "bench" / "count.py", "--only", name, "--compile", "false"]
+    command = [sys.executable, tiny.ROOT / "bench" / "count.py", "--only", name, "--compile", "false", *more]
     lines = subprocess.check_output(command, text=True).strip().splitlines()
     titles, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     return {row[0]: dict(zip(titles, row)) for row in rows}
@@ -99,4 +99,10 @@ def test_a_step_at_a_real_shape_stays_within_its_count(name, title, most):
     line = counted(name)[name]
     number, peak, estimate = (int(line[key].replace(",", "")) for key in (title, "peak MiB", "estimate"))
     assert number <= most and line["waits"] == "0"
+    assert peak <= estimate <= 1.25 * peak
+
+
+def test_the_estimate_covers_the_keys_that_a_t4_repeats():
+    line = counted("1b", "--card", "T4", "--", "--gradient_checkpointing=false", "--lora_rank=8")["1b"]
+    peak, estimate = (int(line[key].replace(",", "")) for key in ("peak MiB", "estimate"))
     assert peak <= estimate <= 1.25 * peak

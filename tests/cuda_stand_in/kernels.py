@@ -31,6 +31,7 @@ def register():
             with warnings.catch_warnings(action="ignore"):  # that the collectives had a CUDA kernel already
                 _LIBRARIES[space].impl(operator, partial(launch, operator), "CUDA", allow_override=True)
     _LIBRARIES["aten"].impl("record_stream", lambda tensor, stream: None, "CUDA")
+    _LIBRARIES["aten"].impl("scaled_dot_product_attention", _efficient_attention, "AutogradCUDA")
 
 
 def tensors_in(values):
@@ -187,6 +188,14 @@ def _flash_backward(gradient, q, k, v, output, log_sums, *more, scale=None, **se
     with torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False), torch.enable_grad():
         inputs = [x.detach().requires_grad_() for x in (q, k, v)]
         return torch.autograd.grad(_attention(*inputs, more[:4], scale, **settings), inputs, gradient)
+
+
+def _efficient_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+    """Every card has this kernel, which keeps no scores. A CPU-only torch would choose its plain path, which does."""
+    if q.shape[1] != k.shape[1]:
+        raise RuntimeError("the memory-efficient kernel takes no grouped queries")
+    kernel = aten._scaled_dot_product_flash_attention_for_cpu
+    return kernel(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
 
 def _addmm_in_fp32(total, a, b, dtype, *, out):
