@@ -317,7 +317,8 @@ def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None 
 
     starts = range(0, len(hidden), size)
     scores = [one_chunk(slice(start, start + size)) for start in starts]
-    unpadded = [sums[name][: len(one)] for name, one in parameters.items()]
+    # Not a slice: to a view, autograd could not add a tied embedding's gradient in place.
+    unpadded = [sums[name].resize_(one.shape) for name, one in parameters.items()]
     gradients = [torch.cat(for_hidden), *unpadded] if wants_gradients else []
     return Chunked(torch.cat(scores), gradients)
 
