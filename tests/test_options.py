@@ -108,6 +108,12 @@ def test_a_value_needs_an_option_and_data_needs_a_model():
         parse(["--data", "rows.jsonl"])
 
 
+@pytest.mark.parametrize(("more", "warns"), [([], True), (["--prompt", "Hi"], False)])
+def test_an_option_is_called_idle_only_where_it_is(capsys, more, warns):
+    parse(["--model", "a/b", "--data", __file__, "--prompt_every", "2", *more])
+    assert ("--prompt_every does nothing" in "".join(capsys.readouterr())) == warns
+
+
 def test_the_demo_takes_other_options():
     demo = parse(["--max_steps", "1", "--batch_tokens", "99", "--eval_data", "mine.jsonl"])
     assert demo.model.endswith("SmolLM2-135M") and Path(demo.data[0]).is_file() and Path(demo.prompt_file).is_file()
