@@ -73,8 +73,7 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if self.kind == "layer" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        is_fused = x.is_cuda and (torch.compiler.is_compiling() or hardware.fuses(x.device))
-        if is_fused:  # then it keeps only its input anyway
+        if hardware.fuses(x.device):  # then it keeps only its input anyway
             return self.normalise(x)
         return recomputed(self.normalise, x)
 

@@ -161,7 +161,7 @@ def compiler_works(device: torch.device) -> bool:
 
 
 def fuses(device: torch.device) -> bool:
-    return device.type == "cuda" and compiler_works(device)
+    return device.type == "cuda" and (torch.compiler.is_compiling() or compiler_works(device))
 
 
 def fused(function: Function) -> Function:
