@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 import model_utils
 import sampler
@@ -27,7 +27,6 @@ from sampler import Reply, Request
 from support import (
     BadRow,
     UserError,
-    _released_names,
     choosing,
     four_bit_options,
     hardware,
@@ -45,9 +44,6 @@ from support import (
 )
 from support.options import Options, SamplingOptions, cache_folder
 from support.tokenizer import Tokenizer
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 Line = dict[str, Any]  # of samples.jsonl, or of --output_file
 

@@ -18,13 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model import Table, scaled
-from support import _released_names, budget, hardware
+from support import budget, hardware
 from support.options import LossOptions
 
 if TYPE_CHECKING:
     from data import Batch, Totals
-else:
-    __getattr__ = _released_names(__name__)
 
 Figures = dict[str, Tensor]
 # From the head, what it has projected of a chunk, and which targets those are, to a number for each. The score calls

@@ -28,13 +28,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from support import UserError, _released_names, hardware, log, ranks
+from support import UserError, hardware, log, ranks
 from support.families import Config, Layer
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
-else:
-    __getattr__ = _released_names(__name__)
 
 Attend = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]  # q (T, H, S), k and v (T, K, S) -> (T, H, S)
 MIN_SHARED = 8  # a shorter common start, such as BOS alone, costs more in attention than it saves

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,15 +19,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from model import Decoder, Linear, Table
-from support import UserError, _released_names, budget, hardware, hub, model_files, ranks, weights
+from support import UserError, budget, hardware, hub, model_files, ranks, weights
 from support.bnb_files import Scheme
 from support.model_files import Blueprint
 from support.options import BuildOptions, HardwareOptions, Options
 from support.tokenizer import Tokenizer
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
-
 
 # Building
 

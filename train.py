@@ -24,7 +24,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +46,6 @@ import sampler
 from model import Decoder
 from support import (
     UserError,
-    _released_names,
     best_model,
     budget,
     carried,
@@ -72,9 +71,6 @@ from support import (
 from support.model_files import Blueprint
 from support.options import OptimizerOptions, Options, SaveOptions, longest_reply
 from support.rewards import Reward
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 Steps = Generator[data.Step, None, None]
 

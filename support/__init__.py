@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -66,24 +65,3 @@ def sync(*paths: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _released_names(module: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`. It finds in legacy.py the names that the module was released with, and has outgrown."""
-
-    def find(name: str) -> Any:
-        missing = AttributeError(f"module '{module}' has no attribute '{name}'")
-        # Python and its tools probe modules for names like __path__, and that must not load anything.
-        if name.startswith("_"):
-            raise missing
-        try:
-            import legacy
-        except ModuleNotFoundError:
-            raise missing from None
-
-        released = f"{module.removeprefix('plaintune.')}.{name}"
-        if released not in getattr(legacy, "NAMES", {}):
-            raise missing
-        return legacy.NAMES[released]
-
-    return find

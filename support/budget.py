@@ -9,18 +9,15 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from support import UserError, _released_names, hardware, log, ranks, weights, written
+from support import UserError, hardware, log, ranks, weights, written
 from support.families import Config
 from support.options import HardwareOptions, Options, longest_reply
 from support.tensor_names import STACKS
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 MIB = 2**20
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}  # dense bf16

@@ -8,12 +8,11 @@ from dataclasses import fields, replace
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from support import (
     BadRow,
     UserError,
-    _released_names,
     arrays,
     batches,
     encoding,
@@ -32,9 +31,6 @@ from support.row_store import RowStore
 from support.sources import File
 from support.token_files import token_rows, token_type
 from support.tokenizer import Tokenizer
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 # The code that decides what a cache holds. Users edit it, so its text is part of the key. List a new module here.
 ENCODING_MODULES = (

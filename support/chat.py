@@ -10,11 +10,11 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 from os.path import commonprefix
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jinja2 import Environment, nodes
 
-from support import BadRow, UserError, _released_names, sandbox, turns
+from support import BadRow, UserError, sandbox, turns
 from support.messages import Message, Tools, read_call, read_tools
 from support.rows import NOT_UNICODE, is_unicode
 from support.sandbox import WAY_OUT
@@ -22,9 +22,6 @@ from support.spelling import CALL_ID, Spelling
 from support.tokenizer import CHATML, ESCAPE, Tokenizer
 from support.turns import THINKING, Variables, holds
 from support.values import as_json
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 _QUESTION = "Zq0Zq"
 _ANSWER = "Zq1Zq"

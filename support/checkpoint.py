@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,8 @@ from torch import Tensor
 from support import (
     VERSION,
     UserError,
-    _released_names,
     best_model,
     code_version,
-    corrections,
     drafts,
     log,
     output_folder,
@@ -32,9 +30,6 @@ from support.drafts import Writer
 from support.options import RECIPE, DataOptions, FolderOptions, ModelOptions, Options, RewardOptions, TokenOptions
 from support.output_folder import FORMAT_VERSION, Record
 from support.weights import Tensors
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 State = dict[str, Any]  # what a checkpoint's state.json holds
 
@@ -122,7 +117,6 @@ def record_of(options: Options, data: str, model: str, config: dict[str, Any], *
         "id": os.urandom(8).hex(),
         "finished": False,
         "ranks": ranks.size(),
-        "reading": corrections.READING,
         "versions": {"plaintune": VERSION} | versions,
         "data_fingerprint": data,
         "model_fingerprint": model,
@@ -160,7 +154,7 @@ def require_same(old: Record, new: Record, where: Path) -> None:
     found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in fixed]
 
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        found.append(f"the training data's tokens differ ({_why_tokens_differ(changed, old, new)})")
+        found.append(f"the training data's tokens differ ({_why_tokens_differ(changed)})")
     if compares_evaluations and old.get("held_out_fingerprints") != new.get("held_out_fingerprints"):
         found.append("the evaluation data differs, so its scores cannot be compared with the best so far")
     if old["model_fingerprint"] != new["model_fingerprint"]:
@@ -174,14 +168,12 @@ def require_same(old: Record, new: Record, where: Path) -> None:
         raise UserError(f"{where} holds another run: {'; '.join(found)}. {advice}")
 
 
-def _why_tokens_differ(changed: list[str], old: Record, new: Record) -> str:
+def _why_tokens_differ(changed: list[str]) -> str:
     groups = fields(ModelOptions) + fields(TokenOptions) + fields(DataOptions)
     deciding = {option.name for option in groups} - {"cache_dir", "dataset_num_proc", "max_eval_samples"}
     causes = [f"--{name} changed" for name in changed if name in deciding]
     if causes:
         return ", ".join(causes)
-    if old.get("reading", 1) < corrections.READING:
-        return corrections.explain(Options(**new["options"]))
     return "its files changed"
 
 

@@ -4,19 +4,16 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from support import UserError, _released_names, cache, chat, detection, formats, log, named_data, sources
+from support import UserError, cache, chat, detection, formats, log, named_data, sources
 from support.arrays import Prepared
 from support.formats import Shape
 from support.options import DataOptions, EncodingOptions, cache_folder
 from support.sources import File
 from support.tokenizer import Tokenizer
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 FEW_DOCUMENTS = 20  # text with fewer holds out its last blocks, not whole documents
 ALL_BLOCKS = (0, None)

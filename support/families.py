@@ -1,16 +1,12 @@
 """A hub config.json to the decoder's settings, by the family's record in family_table.py."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from support import UserError, _released_names, config_keys, layer_kinds, quantized, rotary, wrappers
+from support import UserError, config_keys, layer_kinds, quantized, rotary, wrappers
 from support.family_table import DEFAULTS, FAMILIES, LLAMA_KEYS, Family, Sparse
 from support.layer_kinds import Delta, Experts
 from support.rotary import Rope, Settings
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
-
 
 TOP = ("embed", "positions", "norm", "head")  # the modules outside the blocks
 TOKEN_TABLES = ("embed", "head")  # those with a row for each token

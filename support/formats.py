@@ -8,18 +8,15 @@ import re
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from support import BadRow, _released_names, contents
+from support import BadRow, contents
 from support.conversations import VARIABLES, conversation, is_empty
 from support.job import Draft, Dropped, Job, Part, Shape, join_texts
 from support.messages import Message, read_messages
 from support.options import EncodingOptions
 from support.tokenizer import Tokenizer
 from support.values import as_list, as_text, is_blank, lower_keys
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 FIELD = re.compile(r"\{\{\s*(.+?)\s*\}\}")  # a {{key}} of --data_formatter_template

@@ -7,13 +7,11 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from support import (
     UserError,
-    _released_names,
     bnb_files,
     carried,
     chat,
@@ -34,9 +32,6 @@ from support.options import Options
 from support.tensor_names import is_added, is_carried, is_lora, is_obsolete, last_part, our_name, stored_name
 from support.tokenizer import Tokenizer
 from support.weights import ROWS, Stored, Tensors
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 _NAMES_SHOWN = 3  # of tensors, in an error
 _TOKENS_SHOWN = 20  # in a note

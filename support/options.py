@@ -16,13 +16,10 @@ import os
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from support import UserError, _released_names
+from support import UserError
 from support.values import as_object, with_booleans
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
 
 
 def opt(

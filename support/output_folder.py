@@ -207,15 +207,6 @@ def _remove_if_unused(folder: Path) -> None:
 # What an earlier run left
 
 
-def read_run(folder: Path) -> Record:
-    """Empty where there is no run.json, or where it is another program's."""
-    path = folder / "run.json"
-    record = read_json(path)
-    if not isinstance(record.get("format_version"), int):
-        return {}
-    return known_version(record, path)
-
-
 def known_version(record: Record, path: Path) -> Record:
     if record["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} has format {record['format_version']}, from a newer plaintune. Use that version.")

@@ -9,15 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from support import UserError, _released_names, printable
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
+from support import UserError, printable
 
 T = TypeVar("T")
 OUT_OF_MEMORY = """Out of memory. Lower --micro_batch_tokens or --max_seq_length, or use --gradient_checkpointing, \

@@ -15,15 +15,12 @@ from itertools import takewhile
 from pathlib import Path
 from shutil import copyfileobj
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from urllib import parse, request
 
 import filelock
 
-from support import UserError, _released_names, need, printable, read_json, write_json, written
-
-if not TYPE_CHECKING:
-    __getattr__ = _released_names(__name__)
+from support import UserError, need, printable, read_json, write_json, written
 
 KINDS = "jsonl, ndjson, json, csv, tsv, txt, md, parquet, arrow, tokens"
 SUFFIX = re.compile(rf"\.({KINDS.replace(', ', '|')})(\.gz)?$", re.I)

@@ -454,11 +454,3 @@ def _prefix_only(tok: Tokenizer) -> dict[str, Any]:
     single.append({"Sequence": {"id": "A", "type_id": 0}})
     pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
     return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
-
-
-def read_backend(folder: Path, settings: dict[str, Any]) -> Any:
-    return _read(folder, settings)[1]
-
-
-def renamed(backend: Any, names: dict[str, str]) -> Any:
-    return _backend_of(_with_tokens_renamed(json.loads(backend.to_str()), names))

@@ -9,17 +9,17 @@ import pytest
 import torch
 from test_models import CASES
 
-import generate
+import sampler
 import tiny
-from support import model_files
-from support.options import Options
+from support import choosing, model_files
 
 PROMPTS = [[5, tiny.EOS, 7], list(range(30, 47)), [9], [tiny.EOS] * 4]
 
 
 def replies(model, options, prompts=PROMPTS, stops=(tiny.EOS,)):
-    *_, last = generate.generate(model, prompts, [0] * len(prompts), list(stops), tiny.VOCAB, options)
-    return last
+    requests = [sampler.Request(ids, choosing.noise_key(options.seed, *ids), options.prompt_tokens) for ids in prompts]
+    *_, last = sampler.sample(model, requests, choosing.rule_for(options, list(stops), tiny.VOCAB))
+    return [reply.ids for reply in last]
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.4])
@@ -51,11 +51,15 @@ def test_tokens_are_drawn_with_transformers_probabilities(top_k, top_p):
     from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
     logits, count = torch.randn(1, 12, generator=torch.Generator().manual_seed(0)), 10_000
-    options, draws = Options(temperature=0.7, top_k=top_k, top_p=top_p), (torch.arange(count) + 0.5) / count
-    chosen = generate.next_tokens(logits.expand(count, -1), torch.zeros(1, 12, dtype=torch.bool), draws, options)
+    rule = choosing.Rule(stops=(), vocab=12, temperature=0.7, top_k=top_k, top_p=top_p)
+    noise = torch.tensor([choosing.noise_key(number) for number in range(count)])
+    position = torch.zeros(count, dtype=torch.long)
+    chosen = choosing.choose(logits.expand(count, -1), position[:, None], position, noise, rule).tokens
     for warp in (TemperatureLogitsWarper(0.7), TopKLogitsWarper(top_k or 12), TopPLogitsWarper(top_p)):
         logits = warp(None, logits)
-    torch.testing.assert_close(chosen.bincount(minlength=12) / count, logits.softmax(1)[0], atol=2 / count, rtol=0)
+    shares, wanted = chosen.bincount(minlength=12) / count, logits.softmax(1)[0]
+    standard_errors = (wanted * (1 - wanted) / count).sqrt()
+    assert ((shares - wanted).abs() <= 4 * standard_errors).all()
 
 
 def test_learned_positions_end_a_reply(tmp_path):

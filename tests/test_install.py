@@ -97,8 +97,7 @@ try:
     plaintune.fit(model=sys.argv[1], data="absent.jsonl")
 except plaintune.UserError as error:
     print("refused:", error)
-assert plaintune.model_utils.autocast is plaintune.support.hardware.autocast  # a released name
-assert data.mine and model.mine and not {"train", "support", "masks", "legacy"} & sys.modules.keys()
+assert data.mine and model.mine and not {"train", "support", "masks"} & sys.modules.keys()
 """
 
 
@@ -108,13 +107,11 @@ def test_fit_works_beside_a_users_own_modules(site, crowded, llama):
     assert "refused: " in call(sys.executable, "-c", SWEEP, llama, cwd=crowded, PYTHONPATH=site)
 
 
-def test_a_copy_of_the_scripts_trains_without_legacy_py_and_rollouts_py(tmp_path, llama, rows):
+def test_a_copy_of_the_scripts_trains_without_rollouts_py(tmp_path, llama, rows):
     copy_scripts(tmp_path)
-    (tmp_path / "legacy.py").write_text("raise SystemExit('legacy.py was loaded')")  # an editable install has one too
-    (tmp_path / "rollouts.py").write_text("raise SystemExit('rollouts.py was loaded')")
+    (tmp_path / "rollouts.py").write_text("raise SystemExit('rollouts.py was loaded')")  # an editable install has one
     options = {"model": llama, "data": rows, "max_steps": 1, "val_size": 1, "save_steps": 1, "device": "cpu"}
     call(sys.executable, "train.py", *tiny.flags(options | {"lora_rank": 2, "output_dir": "lora"}), cwd=tmp_path)
-    (tmp_path / "legacy.py").unlink()
     (tmp_path / "rollouts.py").unlink()
     call(sys.executable, "train.py", *tiny.flags(options | {"output_dir": "out"}), cwd=tmp_path)
     assert tiny.weights_in(tmp_path / "out")
@@ -145,8 +142,7 @@ def test_the_product_imports_only_the_base_install():
 
 def test_support_never_imports_from_the_top():
     for path in SUPPORT:
-        allowed = {"legacy"} if path.name == "__init__.py" else set()  # only when a released name is asked for
-        assert imports(path) & {"layers", *(module.stem for module in TOP)} <= allowed, path
+        assert not imports(path) & {"layers", *(module.stem for module in TOP)}, path
 
 
 def test_the_private_names_of_torch_are_in_one_file():

@@ -269,14 +269,13 @@ def test_the_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     assert_same_run(Path("run"), Path("whole"), atol=1e-5)
 
 
-def test_a_resume_names_the_corrected_reading_that_has_changed_its_tokens(tmp_path, monkeypatch):
-    """The stored run's rows, with a key that its own version passed over."""
+def test_a_stored_run_whose_tokens_differ_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests" / "stored" / "format-1", tmp_path / "moved"))
     [path] = Path().glob("*.jsonl")
     first, second, *others = tiny.read_lines(path)
     tiny.write_rows(path, [first, second | {"system": "Be brief."}, *others])
     output = train(config="recipe.toml", output_dir="run", status=2).output
-    assert f"has corrected how they are read: a system text is put before a raw prompt, as in {path}, line 2" in output
+    assert "the training data's tokens differ (its files changed)" in output
     assert Path("run/checkpoint-3").is_dir()
 
 
