@@ -5,7 +5,9 @@ import torch
 from hypothesis import settings
 
 import tiny
+from cache_bench import Bench
 
+pytest.register_assert_rewrite("chats", "model_cases", "product", "resuming")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -32,3 +34,8 @@ def rows(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "pairs.jsonl", tiny.make_rows(10, pairs=True))
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)

@@ -6,10 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from test_export import fail_in
-from test_resume import assert_same_run, flip_last_byte, in_step, in_turn, names
 
 import tiny
+from resuming import assert_same_run, fail_in, flip_last_byte, in_step, in_turn, names
 from support import best_model, log
 from support.options import BestOptions
 from tiny import logged, train, weights_in

@@ -4,20 +4,26 @@ import json
 import random
 import re
 from itertools import product
-from types import SimpleNamespace
 
 import pytest
-from test_formats import SHARED, SIMPLE, bot, encode, marked, needs_shared, user
-from test_tokenizer import STYLES, exported, hub_folder, load, write_tokenizer
 from transformers import AutoTokenizer
-from transformers.utils import chat_template_utils
 
+from chats import (
+    SIMPLE,
+    TOOLS,
+    bot,
+    encode,
+    marked,
+    same_day,  # noqa: F401
+    user,
+)
 from support import BadRow, UserError, chat, detection, prompt_rows, sandbox
 from support.options import Options
+from tiny import SHARED, needs_shared
+from tiny_tokenizers import STYLES, exported, hub_folder, load, write_tokenizer
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TALK = [user("Hello there"), bot("The sun."), user("And é?\n"), bot("It is red."), user("So"), bot("sunset")]
-TOOLS = [{"type": "function", "function": {"name": "look", "description": "d", "parameters": {"type": "object"}}}]
 ARGUMENTS = '{"z": "é<", "a": 1}'
 ADDED = r"<[|｜][^<>\s]+[|｜]>|<\w+_of_turn>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]"
 PIECES = ["gemma-2", "gemma-3", "llama-2", "mistral-v0.3", "phi-3.5"]  # their tokenizers come from SentencePiece
@@ -39,11 +45,6 @@ PUBLISHED = {
         '<think>\n\n</think>\n\n<tool_call>\n{"name": "look", "arguments": %s}\n</tool_call><|im_end|>',
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def same_day(monkeypatch):
-    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: sandbox.TODAY))
 
 
 def with_template(folder, template, style="bytes", **settings):

@@ -8,8 +8,8 @@ import sys
 
 import numpy as np
 import pytest
-from test_cache import END, PAIRS, ROOT, TEXT, Bench
 
+from cache_bench import END, PAIRS, ROOT, TEXT, Bench
 from support import UserError, corpus, data_report, formats, readers, text_files, tokenizer
 from support.options import Options
 

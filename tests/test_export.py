@@ -7,10 +7,10 @@ from functools import partial
 
 import pytest
 import torch
-from test_models import edit_weights, their_logits
-from test_resume import flip_last_byte, in_step, on_call, signal_in_step, throw
 
 import tiny
+from model_cases import edit_weights, their_logits
+from resuming import fail_in, flip_last_byte, in_step, signal_in_step
 from support import rounding, weights
 from tiny import train, weights_in
 
@@ -168,12 +168,6 @@ def test_where_only_the_source_had_the_exact_weights_the_run_says_so(tmp_path, l
     options = GENTLE | {"lora_rank": 2, "precision": "bf16", "before": partial(harm_in_step_2, harm, source)}
     assert "removed or changed" in train(model=source, data=rows, output_dir=tmp_path / "out", **options).output
     torch.testing.assert_close(weights_in(tmp_path / "out"), weights_in(llama), atol=1e-3, rtol=2**-8)
-
-
-def fail_in(module, name, step):
-    from importlib import import_module
-
-    in_step(step, lambda: on_call(import_module(module), name, partial(throw, RuntimeError("a late failure"))))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,24 +10,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
-import data
 import losses
 import model_utils
 import tiny
-import train
-from support.encoding import Sequence
-
-
-def step_of(model, blueprint, options, lengths, device="cpu", sides=1):
-    rng, examples = np.random.default_rng(lengths), []
-    for number, length in enumerate(lengths):
-        weights = np.float32(np.arange(length) >= length // 2)
-        sequences = [Sequence(rng.integers(0, 256, length).astype(np.uint32), weights, side) for side in range(sides)]
-        examples.append(data.Example(number, sequences, np.zeros(2, np.float32)))
-    batches = [data.collate([example], options, 0, torch.device(device)) for example in examples]
-    run = train.Run(options, torch.device("cpu"), blueprint, model, None, [], None, [])
-    scaler = SimpleNamespace(scale=lambda loss: loss)
-    return partial(train.accumulate, run, batches, data.Totals(len(lengths), sum(lengths) / 2, 0), scaler, 0)
+from comparing import step_of
 
 
 @pytest.mark.parametrize(

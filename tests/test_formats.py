@@ -2,116 +2,34 @@
 
 import csv
 import json
-from itertools import groupby
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from test_tokenizer import STYLES, hub_folder, load, write_tokenizer
 from transformers import AutoTokenizer
 
+from chats import (  # noqa: F401
+    ALPACA,
+    CHATS,
+    GPT,
+    HUMAN,
+    MARKERS,
+    ONE,
+    PAIR,
+    RAW,
+    SIMPLE,
+    TWO,
+    base,
+    bot,
+    encode,
+    instruct,
+    marked,
+    user,
+)
 from support import BadRow, UserError, detection, encoding
 from support.options import Options
-
-SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
-SIMPLE = (
-    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<e>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
-)
-ALPACA = "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
-ALPACA += "### Instruction:\na\n\n### Response:\n«b</s>»"
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def bot(text, **more):
-    return {"role": "assistant", "content": text, **more}
-
-
-def encode(tok, values, takes=None, **options):
-    options = Options(**{"max_seq_length": 100_000} | options)
-    shape = detection.find_shape(values[0], options, takes)
-    if shape.chat and not tok.template:
-        tok.use_chatml()
-    rows = [SimpleNamespace(value=value, first=True, last=True) for value in values]
-    return encoding.encode(rows, shape, tok, options)
-
-
-def marked(tok, result):
-    if isinstance(result, BadRow):
-        raise result
-    texts = []
-    for ids, weights, _ in result.sequences:
-        assert (ids.dtype, weights.dtype, len(ids)) == (np.uint32, np.float32, len(weights))
-        runs = groupby(zip(ids, weights), lambda pair: pair[1] != 0)
-        texts.append("".join(("«{}»" if on else "{}").format(tok.decode(i for i, _ in run)) for on, run in runs))
-    return texts
-
-
-@pytest.fixture
-def base(tmp_path):
-    return load(write_tokenizer(tmp_path / "base", wrap="<s> $A"))
-
-
-@pytest.fixture
-def instruct(tmp_path):
-    return load(write_tokenizer(tmp_path / "instruct", special=["<e>"], chat_template=SIMPLE))
-
-
-MARKERS = {"response_template": "A:", "instruction_template": "\\nQ:"}
-RAW = [
-    ({"text": "sun"}, {}, ["<s>«sun</s>»"]),
-    ({" TEXT ": "<s>sun</s>\n", "id": 3}, {}, ["<s>«sun</s>»"]),
-    ({"body": "sun", "prompt": "p", "completion": "c"}, {"dataset_text_field": "Body"}, ["<s>«sun</s>»"]),
-    ({"Q": "{{a}}", "a": 7}, {"data_formatter_template": "{{Q}}\\n{{ a }}"}, ["<s>«{{a}}\n7</s>»"]),
-    ({"text": "Q: x A: y"}, {"response_template": "A:"}, ["<s>Q: x A:« y</s>»"]),
-    ({"text": "Q: x A: y\nQ: z A: w"}, MARKERS, ["<s>Q: x A:« y»\nQ: z A:« w</s>»"]),
-    ({"text": "Q: x A: y\nQ: z"}, MARKERS, ["<s>Q: x A:« y»\nQ: z</s>"]),
-    ({"prompt": "sun", "completion": "set</s>"}, {}, ["<s>sun«set</s>»"]),
-    ({"prompt": "a</s>", "Response": 42, "text": "no"}, {}, ["<s>a</s>«42</s>»"]),
-    ({"context": "a", "target": "b"}, {"train_on_inputs": True}, ["<s>«ab</s>»"]),
-    ({"input": "a", "output": "b"}, {}, ["<s>a« b</s>»"]),
-    ({"question": "a\n", "answer": "b"}, {}, ["<s>a\n«b</s>»"]),
-    ({"Q": "a", "A": "b", "label": "0"}, {"columns": ("prompt=Q", "completion=A")}, ["<s>a«b</s>»"]),
-    ({"prompt": "a", "completion": "b"}, {"columns": ("prompt=Q", "completion=A")}, ["<s>a«b</s>»"]),
-    ({"prompt": "a", "completion": '[{"role": 1}]', "messages": None}, {}, ['<s>a«[{"role": 1}]</s>»']),
-    ({"instruction": "a", "input": None, "output": "b"}, {}, ["<s>" + ALPACA]),
-    ({"segments": [{"label": False, "text": "a"}, {"label": True, "text": "b</s>"}]}, {}, ["<s>a«b</s>»"]),
-    ({"prompt": "a", "completion": "b", "label": "TRUE"}, {}, ["<s>a«b</s>»"]),
-    ({"prompt": "a", "chosen": "b", "rejected": "c"}, {"train_on_inputs": True}, ["<s>a«b</s>»", "<s>a«c</s>»"]),
-    ({"question": "a", "chosen": "b", "rejected": "c"}, {"takes": "sft"}, ["<s>a« b</s>»"]),
-    ({"chosen": "A: sunset", "rejected": "A: sunny"}, {}, ["<s>A:« sunset</s>»", "<s>A:« sunny</s>»"]),
-    ({"chosen": "A: so x", "rejected": "A: so\ny"}, {}, ["<s>A: so« x</s>»", "<s>A: so«\ny</s>»"]),
-    ({"chosen": "问：好吗？好", "rejected": "问：好吗？不"}, {}, ["<s>问：好吗？«好</s>»", "<s>问：好吗？«不</s>»"]),
-]  # fmt: skip
-ONE, PAIR = ["u:q<e>a:«r<e>»"], ["u:q<e>a:«r<e>»", "u:q<e>a:«x<e>»"]
-TWO = [user("q"), bot("r"), user("s"), bot("t")]
-HUMAN, GPT = {"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}
-CHATS = [
-    (TWO, {}, ["u:q<e>a:«r<e>»u:s<e>a:«t<e>»"]),
-    (TWO, {"train_on_inputs": True}, ["u«:q<e>a:r<e>u:s<e>a:t<e>»"]),
-    ({"messages": TWO, "label": True}, {}, ["u:q<e>a:r<e>u:s<e>a:«t<e>»"]),
-    ({"messages": [user("q"), bot("r", weight=0), *TWO[2:]]}, {}, ["u:q<e>a:r<e>u:s<e>a:«t<e>»"]),
-    ({"Conversations": [HUMAN, GPT], "system": "z"}, {}, ["s:z<e>u:q<e>a:«r<e>»"]),
-    ({"messages": [{"Role": "User", "Content": [{"type": "text", "text": "q"}]}, bot("r", tool_calls=None)]}, {}, ONE),
-    ({"messages": json.dumps(TWO[:3])}, {}, ONE),
-    ({"messages": repr(TWO[:2]), "tools": ""}, {}, ONE),
-    ({"prompt": TWO[:3], "completion": TWO[3:]}, {}, ["u:q<e>a:r<e>u:s<e>a:«t<e>»"]),
-    ({"prompt": "q", "completion": "r"}, {"prompt_style": "chat"}, ONE),
-    ({"instruction": "q", "input": "i", "output": "r", "system": "z"}, {}, ["s:z<e>u:q\n\ni<e>a:«r<e>»"]),
-    ({"instruction": "a", "output": "b"}, {"prompt_style": "alpaca"}, [ALPACA]),
-    ({"prompt": [user("q")], "chosen": [bot("r")], "rejected": [bot("x")]}, {}, PAIR),
-    ({"prompt": json.dumps([user("q")]), "chosen": repr([bot("r")]), "rejected": json.dumps([bot("x")])}, {}, PAIR),
-    ({"prompt": "q", "chosen": "r", "rejected": "x"}, {"prompt_style": "chat"}, PAIR),
-    ({"instruction": "q", "input": "", "chosen": "r", "rejected": "x"}, {}, PAIR),
-    ({"chosen": TWO[:2], "rejected": [user("q"), bot("x")]}, {}, PAIR),
-    ({"prompt": "q", "chosen": TWO[:2], "rejected": [user("q"), bot("x")], "messages": TWO[:2]}, {}, PAIR),
-    ({"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "x"}}, {}, PAIR),
-    ({"input": {"messages": TWO[:1]}, "preferred_output": [bot("r")], "non_preferred_output": [bot("x")]}, {}, PAIR),
-]  # fmt: skip
+from tiny import SHARED, needs_shared
+from tiny_tokenizers import STYLES, hub_folder, load, write_tokenizer
 
 
 @pytest.mark.parametrize(("row", "options", "expected"), RAW)

@@ -7,10 +7,10 @@ from importlib import metadata
 
 import pytest
 import torch
-from test_install import PROJECT, call
 from transformers import AutoTokenizer
 
 import tiny
+from product import PROJECT, call
 
 BOUNDS = [re.fullmatch(r"(\w+)>=([\d.]+),<(\d+)", requirement) for requirement in PROJECT["dependencies"]]
 

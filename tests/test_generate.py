@@ -7,10 +7,10 @@ from io import StringIO
 
 import pytest
 import torch
-from test_models import CASES
 
 import sampler
 import tiny
+from model_cases import CASES
 from support import choosing, model_files
 
 PROMPTS = [[5, tiny.EOS, 7], list(range(30, 47)), [9], [tiny.EOS] * 4]

@@ -6,10 +6,10 @@ from functools import partial
 
 import pytest
 import torch
-from test_preference import as_sgd
 
 import reward_functions
 import tiny
+from comparing import as_sgd
 from tiny import logged, weights_in
 
 FUNCTIONS = reward_functions.__file__

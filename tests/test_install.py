@@ -1,33 +1,23 @@
 """The ways to get the product (a wheel, a git URL, a copy of the files), and what it may import."""
 
 import ast
-import os
 import re
 import shutil
-import subprocess
 import sys
-import tomllib
 from importlib import metadata
 from importlib.util import find_spec
 
 import pytest
 
 import tiny
+from product import PROJECT, call
 from tiny import ROOT
 
 TOP, SUPPORT = sorted(ROOT.glob("*.py")), sorted(ROOT.glob("support/*.py"))
 LAYERS = sorted(ROOT.glob("layers/*.py"))
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 COMMANDS = ("train", "data", "generate", "export", "report")
 BASE = {"torch", "tokenizers", "numpy", "safetensors", "tqdm", "jinja2", "filelock", "fsspec", "huggingface_hub"}
 BASE |= {"yaml"}
-
-
-def call(*command, cwd=ROOT, status=0, **environment):
-    environment = os.environ | {name: str(value) for name, value in environment.items()}
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stdout + done.stderr
 
 
 def copy_scripts(folder):

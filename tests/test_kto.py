@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from test_preference import as_sgd
 
 import tiny
+from comparing import as_sgd
 from tiny import logged, weights_in
 
 LABELS = [True, False, True, True, False, False, False, False, True, True, False]

@@ -10,16 +10,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_fast_path import step_of
-from test_models import CASES, SEQUENCES, edit_config, loss_of, their_logits
 from torch.utils.flop_counter import FlopCounterMode
 
 import masks
 import model_utils
 import sampler
 import tiny
+from comparing import dense, padded, step_of
 from layers import delta_net, experts
 from model import Decoder
+from model_cases import CASES, SEQUENCES, edit_config, loss_of, their_logits
 from support import UserError, budget, families, model_files, tensor_names, weights
 from support.choosing import Rule
 from support.families import Layer
@@ -55,7 +55,6 @@ def long_rows(tmp_path_factory):
 
 
 def trainers_run(model, rows, folder, **recipe):
-    from test_train import padded
     from transformers import AutoTokenizer, Trainer, TrainingArguments
 
     tok, examples = AutoTokenizer.from_pretrained(folder), []
@@ -357,7 +356,6 @@ def test_an_adapter_on_the_router_is_refused_with_the_way_out(tmp_path):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("window", [0, 20])
 def test_sinks_on_both_back_ends_equal_a_dense_softmax(monkeypatch, window):
-    from test_masks import dense
     from torch.nn.attention.flex_attention import flex_attention
 
     monkeypatch.setattr(masks, "flex_kernel", lambda: flex_attention)

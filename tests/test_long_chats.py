@@ -5,15 +5,13 @@ from unittest.mock import patch
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_chat import TOOLS, same_day  # noqa: F401
-from test_formats import SIMPLE, bot, encode, user
-from test_tokenizer import STYLES, hub_folder, load, write_tokenizer
-from test_turns import BLOCK, CALLS, OWN, PLAIN, pair, template, turns_of
 
 import tiny
+from chats import BLOCK, CALLS, OWN, PLAIN, SIMPLE, TOOLS, bot, encode, pair, same_day, template, turns_of, user  # noqa: F401
 from support import BadRow, chat, conversations, encoding, prompt_rows, sandbox
 from support.options import Options
 from support.tokenizer import CHATML
+from tiny_tokenizers import STYLES, hub_folder, load, write_tokenizer
 
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"at": "sun"}}}
 RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "red"}

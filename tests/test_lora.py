@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
-from test_models import ADDED, SEQUENCES, assert_holds, edit_weights, their_logits
 
 import tiny
+from model_cases import ADDED, SEQUENCES, assert_holds, edit_weights, their_logits
 from support import UserError, adapter_writer, lora_choices, model_files
 from tiny import logged, train, weights_in
 

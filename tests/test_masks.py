@@ -14,6 +14,7 @@ import losses
 import masks
 import tiny
 import train
+from comparing import dense
 from support import budget, families
 from support.families import Layer
 
@@ -24,15 +25,6 @@ def sequence_lists(longest):
     """Runs of few distinct tokens, so that sequences often start alike, repeat, or contain one another."""
     runs = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 3, 9, longest])), min_size=1, max_size=4)
     return st.lists(runs.map(lambda runs: np.repeat(*zip(*runs))), min_size=1, max_size=6)
-
-
-def dense(forest, window=0):
-    """From the paths alone: a token sees the earlier tokens of each sequence that it is in, and a pad sees itself."""
-    mask = np.eye(len(forest.tokens), dtype=bool)
-    for path in forest.paths:
-        for at, index in enumerate(path):
-            mask[index, path[max(at + 1 - window, 0) if window else 0 : at]] = True
-    return mask
 
 
 def test_the_layout_of_a_small_forest(monkeypatch):

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_models import SEQUENCES, edit_config, edit_weights, their_logits
 
 import export
 import tiny
+from model_cases import SEQUENCES, edit_config, edit_weights, their_logits
 from support import UserError, model_files, weights
 from tiny import train, weights_in
 

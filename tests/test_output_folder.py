@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from test_resume import contents, names, refusal, signal_in_step
 
 import tiny
+from resuming import contents, names, refusal, signal_in_step
 from tiny import train, weights_in
 
 USERS = """

@@ -2,7 +2,6 @@
 
 import doctest
 import re
-import shutil
 import subprocess
 from functools import partial
 
@@ -10,17 +9,10 @@ import pytest
 import torch
 
 import tiny
+from product import copied
 from tiny import logged, weights_in
 
 HACKING = tiny.ROOT / "docs" / "hacking.md"
-
-
-def copied(tmp_path):
-    """A function that trains with a copy of the product."""
-    shutil.copytree(tiny.ROOT / "support", tmp_path / "copy" / "support")
-    for path in tiny.ROOT.glob("*.py"):
-        shutil.copy(path, tmp_path / "copy")
-    return partial(tiny.train, before=partial(tiny.import_from, tmp_path / "copy"), logging_steps=1)
 
 
 def patched(tmp_path, name):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tiny
+from comparing import as_sgd
 from tiny import logged, train, weights_in
 
 RECIPE = {
@@ -18,11 +19,6 @@ RECIPE = {
     "val_size": 3,
 }
 FIGURES = "loss grad_norm reward_accuracy reward_margin chosen_reward rejected_reward chosen_logp rejected_logp"
-
-
-def as_sgd(rate):
-    """With no momentum and a vast epsilon, Adam is plain SGD. A step's change of the weights is then its gradient."""
-    return {"adam_beta1": 0, "adam_epsilon": 2.0**40, "learning_rate": rate * 2.0**40}
 
 
 @pytest.mark.parametrize("objective", ["dpo", "ipo"])

@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from test_formats import TWO, base, bot, encode, instruct, marked, user  # noqa: F401
-from test_tokenizer import load, write_tokenizer
 
+from chats import TWO, base, bot, encode, instruct, marked, user  # noqa: F401
 from support import BadRow, detection, json_files, prompt_rows
 from support.options import Options
+from tiny_tokenizers import load, write_tokenizer
 
 ALPACA = {"instruction": "a", "output": "b"}
 SCHEMA = {"type": "object", "properties": {}}
@@ -142,7 +142,7 @@ def test_each_tools_spelling_of_one_chat(chatml, name):
         ),
     ],
 )
-def test_a_row_reads_as_the_one_that_it_means(instruct, row, meant):  # noqa: F811
+def test_a_row_reads_as_the_one_that_it_means(instruct, row, meant):
     assert read(instruct, row) == read(instruct, meant) != []
 
 
@@ -158,7 +158,7 @@ def test_a_row_reads_as_the_one_that_it_means(instruct, row, meant):  # noqa: F8
         {"weight": 1, "train": False},
     ],
 )
-def test_a_turn_that_is_flagged_is_only_context(instruct, flag):  # noqa: F811
+def test_a_turn_that_is_flagged_is_only_context(instruct, flag):
     [result] = encode(instruct, [[user("q"), bot("r", **flag), *TWO[2:]]])
     assert marked(instruct, result) == ["u:q<e>a:r<e>u:s<e>a:«t<e>»"] and "not to be trained" in result.notes[0]
 
@@ -173,7 +173,7 @@ def test_a_turn_that_is_flagged_is_only_context(instruct, flag):  # noqa: F811
         ({"position_ids": [0, 1, 0, 1]}, [[0, 1], [0, 1]]),
     ],
 )
-def test_a_tokenized_rows_masks(base, more, weights):  # noqa: F811
+def test_a_tokenized_rows_masks(base, more, weights):
     [result] = encode(base, [{"input_ids": [5, 6, 7, 8]} | more])
     assert [sequence.weights.tolist() for sequence in result.sequences] == weights
 
@@ -198,7 +198,7 @@ def test_a_tokenized_rows_masks(base, more, weights):  # noqa: F811
         ({"input_ids": [1, 2]}, {"input_ids": [1, 2], "seq_lengths": [1]}, "add up"),
     ],
 )
-def test_what_would_change_the_training_is_never_passed_over(instruct, good, bad, message):  # noqa: F811
+def test_what_would_change_the_training_is_never_passed_over(instruct, good, bad, message):
     _, error = encode(instruct, [good, bad])
     assert isinstance(error, BadRow) and message in str(error)
 
@@ -212,7 +212,7 @@ def test_what_would_change_the_training_is_never_passed_over(instruct, good, bad
         ({"messages": TWO, "chat_template_kwargs": {"enable_thinkin": False}}, "no variable enable_thinkin"),
     ],
 )
-def test_what_is_not_read_is_named(instruct, row, note):  # noqa: F811
+def test_what_is_not_read_is_named(instruct, row, note):
     [result] = encode(instruct, [row])
     assert "«r<e>»" in marked(instruct, result)[0] and note in str(result.notes)
 
@@ -230,14 +230,14 @@ def test_a_key_that_the_first_row_lacks_still_decides_the_shape(first):
 
 
 @pytest.mark.parametrize("written", ["1.10", "true", "1e3", "-0.50", "12"])
-def test_a_number_is_trained_as_it_is_written(instruct, written):  # noqa: F811
+def test_a_number_is_trained_as_it_is_written(instruct, written):
     value = json_files.JSON.decode(written)
     assert read(instruct, {"prompt": "a", "completion": value}) == [f"a«{written}</s>»"]
     assert read(instruct, [user("q"), bot(value)]) == [f"u:q<e>a:«{written}<e>»"]
 
 
 @pytest.mark.parametrize("prompt", ['[{"role": "admin", "id": 7}] What is this?', '[{"role": "admin"}]'])
-def test_a_prompt_that_only_starts_like_messages_is_text(instruct, prompt):  # noqa: F811
+def test_a_prompt_that_only_starts_like_messages_is_text(instruct, prompt):
     assert read(instruct, {"prompt": prompt, "completion": "b"}) == [f"{prompt}«b</s>»"]
 
 
@@ -248,7 +248,7 @@ def test_a_whole_pandas_table_is_named(orient):
         detection.find_shape(json.loads(table.to_json(orient=orient)), Options())
 
 
-def test_long_texts_have_the_ids_of_the_whole(base):  # noqa: F811
+def test_long_texts_have_the_ids_of_the_whole(base):
     text = "the sunset is red, é.\n" * 9000
     [(ids, weights, _)] = encode(base, [{"prompt": text, "completion": text}], max_seq_length=10**6)[0].sequences
     [whole] = base.encode_parts([text])
@@ -277,7 +277,7 @@ MARKERS = {"response_template": "A:", "instruction_template": "Q:"}
         ({"input_ids": [5, 6]}, {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}, {}),
     ],
 )
-def test_a_row_asks_for_its_reply_with_the_ids_that_training_gives_it(instruct, asked, reply, options):  # noqa: F811
+def test_a_row_asks_for_its_reply_with_the_ids_that_training_gives_it(instruct, asked, reply, options):
     ids, weights, _ = encode(instruct, [asked | reply], **options)[0].sequences[-1]
     context = ids[: np.flatnonzero(weights == 0)[-1] + 1].tolist()
     options = Options(**{name: value for name, value in options.items() if name != "takes"})
@@ -285,7 +285,7 @@ def test_a_row_asks_for_its_reply_with_the_ids_that_training_gives_it(instruct, 
     assert prompt_rows.ids_of(asked | reply, instruct, options).ids == context
 
 
-def test_plain_prompts(instruct, base):  # noqa: F811
+def test_plain_prompts(instruct, base):
     def text(value, tok=instruct, system="", **options):
         return tok.decode(prompt_rows.ids_of(value, tok, Options(**options), system).ids)
 
@@ -303,7 +303,7 @@ def test_plain_prompts(instruct, base):  # noqa: F811
         text({"title": "a"})
 
 
-def test_a_row_of_very_many_parts_is_cut_where_the_whole_would_be(base):  # noqa: F811
+def test_a_row_of_very_many_parts_is_cut_where_the_whole_would_be(base):
     row = {"text": "Q: a A: b " * 200}
     [(whole, _, _)] = encode(base, [row], **MARKERS)[0].sequences
     [(cut, _, _)] = encode(base, [row], **MARKERS, max_seq_length=50, overlong="truncate")[0].sequences

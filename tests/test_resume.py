@@ -19,6 +19,20 @@ import torch
 
 import tiny
 from bench import kills
+from product import copied
+from resuming import (
+    assert_same_run,
+    contents,
+    flip_last_byte,
+    in_step,
+    in_turn,
+    names,
+    on_call,
+    refusal,
+    signal_in_step,
+    throw,
+    wait_until,
+)
 from support import UserError, output_folder, written
 from support.options import Options
 from tiny import logged, train, weights_in
@@ -29,7 +43,6 @@ RECIPE = {
     "learning_rate": 3e-3, "adam_epsilon": 1e-4, "weight_decay": 0.1, "logging_steps": 1, "eval_steps": 3,
     "save_steps": 2,
 }  # fmt: skip
-CLOCKS = ("elapsed", "second", "runtime", "memory")
 
 
 @pytest.fixture(scope="module")
@@ -63,78 +76,6 @@ def stopped_once(tmp_path_factory, base):
 def stopped(tmp_path, stopped_once):
     """A run with checkpoint-4 and checkpoint-5."""
     return shutil.copytree(stopped_once, tmp_path / "out")
-
-
-def on_call(owner, name, action, when=lambda *arguments: True):
-    """Do `action` before each call of a function whose arguments pass `when`."""
-    function = getattr(owner, name)
-
-    def patched(*arguments, **settings):
-        if when(*arguments):
-            action()
-        return function(*arguments, **settings)
-
-    setattr(owner, name, patched)
-
-
-def in_step(number, action):
-    """On the last rank only."""
-    from support import ranks
-
-    def watch(run, step):
-        if step == number and ranks.rank() == ranks.size() - 1:
-            action()
-
-    tiny.WATCHERS.append(watch)
-
-
-def signal_in_step(step, number=signal.SIGTERM, times=1):
-    in_step(step, lambda: [signal.raise_signal(number) for _ in range(times)])
-
-
-def run_each(commands):
-    import train as script
-    from support import ranks
-
-    def main(source):
-        for options, stop in commands:
-            tiny.WATCHERS.clear()
-            signal_in_step(stop)
-            assert script.main(tiny.flags(options), source) == (143 if stop else 0)
-            ranks.gather(None)
-
-    tiny.MAIN = main
-
-
-def in_turn(commands, ranks=0):
-    """Several runs in one set of processes, which saves their start-up. Each has a step to stop after, or None."""
-    return train(ranks=ranks, before=partial(run_each, commands))
-
-
-def metrics(folder):
-    lines = tiny.read_lines(folder / "metrics.jsonl")
-    return [{key: value for key, value in line.items() if not any(word in key for word in CLOCKS)} for line in lines]
-
-
-def assert_same_run(folder, wanted, atol=0):
-    torch.testing.assert_close(weights_in(folder), weights_in(wanted), atol=atol, rtol=0)
-    assert metrics(folder) == [pytest.approx(line, abs=atol, rel=atol) for line in metrics(wanted)]
-
-
-def names(folder, pattern="*"):
-    return sorted(path.name for path in folder.glob(pattern))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
-
-
-def refusal(options, folder):
-    """The message of a run that is refused, and that leaves the folder as it was."""
-    before = contents(folder)
-    output = train(**options, output_dir=folder, status=2).output
-    assert contents(folder) == before and output.count("error: ") == 1
-    return output.split("error: ")[1]
 
 
 @pytest.mark.parametrize("ranks", [0, 2])
@@ -201,8 +142,6 @@ def test_checkpoints_resume_without_run_json(stopped, base, unbroken, harm):
 
 
 def test_a_resume_under_changed_code_names_the_file(tmp_path, stopped, base):
-    from test_patches import copied
-
     in_the_copy, copy = copied(tmp_path), tmp_path / "copy"
     shutil.copytree(tiny.ROOT / "layers", copy / "layers")
     with (copy / "losses.py").open("a") as file:
@@ -305,11 +244,6 @@ def test_a_few_sigkills(tmp_path, base):
     assert landed.total() == 3 and max(distances) < 1e-5
 
 
-def flip_last_byte(path):
-    data = path.read_bytes()
-    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
-
-
 @pytest.mark.parametrize(
     ("name", "harm"),
     [
@@ -343,10 +277,6 @@ def fill_the_log():
     from support import log
 
     on_call(log.Log, "append", partial(throw, OSError(errno.ENOSPC, "No space left on device")))
-
-
-def throw(error):
-    raise error
 
 
 def test_a_full_disk_loses_nothing(stopped, base, unbroken):
@@ -408,12 +338,6 @@ def test_a_run_that_cannot_start_removes_only_a_folder_that_it_made(tmp_path, ba
     for folder in (tmp_path / "new", tmp_path):
         train(**base | {"data": "absent.jsonl"}, output_dir=folder, status=2)
     assert tmp_path.is_dir() and not (tmp_path / "new").exists()
-
-
-def wait_until(condition, is_alive):
-    while not condition():
-        assert is_alive()
-        time.sleep(0.02)
 
 
 def pause_in_step_2(flag):

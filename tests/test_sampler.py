@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from test_models import CASES
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import sampler
 import sampling_copy
 import tiny
+from model_cases import CASES
 from sampler import Pace, Request
 from support import budget, choosing, hardware
 from support.choosing import Rule

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from test_resume import wait_until
 
 import tiny
+from resuming import wait_until
 
 SCRIPT = tiny.ROOT / "examples" / "slurm.sbatch"
 STAND_INS = {

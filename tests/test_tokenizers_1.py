@@ -9,12 +9,12 @@ from functools import partial
 
 import pytest
 import torch
-from test_formats import CHATS, RAW, SIMPLE, bot, user
-from test_tokenizer import STYLES, hub_folder, load, write_tokenizer
 from transformers import AutoTokenizer
 
 import tiny
+from chats import CHATS, RAW, SIMPLE, bot, user
 from support import UserError
+from tiny_tokenizers import STYLES, hub_folder, load, write_tokenizer
 
 ROWS = [(row, options) for row, options, _ in RAW + CHATS]
 ROWS += [([user("a </s> <e> é\n 12"), bot(" <new>b<|im_end|> 日本")], {}), ({"input_ids": [5, 6, 7]}, {})]

@@ -8,9 +8,10 @@ from functools import partial
 
 import pytest
 import torch
-from test_models import edit_config
 
 import tiny
+from comparing import padded
+from model_cases import edit_config
 from tiny import logged, train, weights_in
 
 # Adam divides by the gradient's size, so with a tiny epsilon it magnifies the rounding of gradients near zero.
@@ -22,12 +23,6 @@ RECIPE = {
     "logging_steps": 1,
     "val_size": 1,
 }
-
-
-def padded(rows):
-    width = max(len(row["input_ids"]) for row in rows)
-    columns = {"input_ids": tiny.EOS, "labels": -100, "attention_mask": 0}
-    return {key: torch.tensor([r[key] + [pad] * (width - len(r[key])) for r in rows]) for key, pad in columns.items()}
 
 
 @pytest.mark.parametrize(

@@ -8,51 +8,15 @@ import random
 import re
 
 import pytest
-from test_chat import TOOLS, same_day  # noqa: F401
-from test_formats import SHARED, bot, encode, marked, needs_shared, user
-from test_tokenizer import STYLES, exported, load, write_tokenizer
 from transformers import AutoTokenizer
 
+from chats import BLOCK, CALLS, MARKER, OWN, PLAIN, TOOLS, bot, encode, marked, pair, same_day, template, turns_of, user  # noqa: F401
 from support import BadRow, chat, prompt_rows
 from support.options import Options
+from tiny import SHARED, needs_shared
+from tiny_tokenizers import STYLES, exported, load, write_tokenizer
 
-MARKER = r"<[|｜][^<>\s]+[|｜]>|<\w+_of_turn>|<\|\w+>|<\w+\|>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]"
-CALLS = "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
-BLOCK = "<think>{{ m.reasoning_content }}</think>"
-
-
-def template(reply="{{ m.content }}" + CALLS + "<|end|>", opener="", other="{{ m.content }}<|end|>", top=""):
-    return (
-        top + "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|turn|>{{ m.role + '\\n' }}"
-        "{% if m.role == 'assistant' %}" + reply + "{% else %}" + other + "{% endif %}{{ '\\n' }}{% endfor %}"
-        "{% if add_generation_prompt %}<|turn|>assistant{{ '\\n' }}" + opener + "{% endif %}"
-    )
-
-
-PLAIN = "{{ m.content }}" + CALLS + "<|end|>"
-OWN = {
-    "plain": template(),
-    "always thinks": template(BLOCK + PLAIN, "<think>"),
-    "thinks if asked": template(BLOCK + PLAIN, "<think>{{ '' if enable_thinking else '</think>' }}"),
-    "forgets its reasoning": template("{% if loop.last %}" + BLOCK + "{% endif %}" + PLAIN),
-    "closed opener": template(opener="<think></think>"),
-    "closed unless asked": template(
-        "{% if m.reasoning_content %}" + BLOCK + "{% endif %}" + PLAIN, "{{ '' if thinking else '<think></think>' }}"
-    ),
-    "hands over": template("{{ m.content }}" + CALLS + "{{ '<|over|>' if m.tool_calls else '<|end|>' }}"),
-    "two messages a turn": template(
-        "{% if m.reasoning_content %}{{ m.reasoning_content }}<|end|><|turn|>final{% endif %}" + PLAIN
-    ),
-    "marks the last question": template(other="{{ m.content }}{{ '!' if loop.last }}<|end|>"),
-    "wants tools": template(top="{{ tools | length }}"),
-}
 PUBLISHED = sorted([*SHARED.glob("templates/*.jinja"), *SHARED.glob("recent/*.jinja")])
-
-
-def pair(folder, source, style="bytes", **options):
-    special = list(dict.fromkeys(re.findall(MARKER, source) + ["<|user|>", "<|assistant|>"]))
-    write_tokenizer(folder, style, special, ["<think>", "</think>"], "<s> $A", chat_template=source)
-    return load(folder, **options), AutoTokenizer.from_pretrained(folder)
 
 
 def random_chat(rng, key="reasoning_content"):
@@ -84,12 +48,6 @@ def random_chat(rng, key="reasoning_content"):
 
 def numbers_in(value):
     return set(re.findall(r" (\d{3})\b", json.dumps(value)))
-
-
-def turns_of(result):
-    for ids, weights, _ in result.sequences:
-        for run in re.finditer("1+", "".join(str(int(weight)) for weight in weights)):
-            yield ids[: run.start()].tolist(), ids[run.start() : run.end()].tolist()
 
 
 def check_turn(oracle, row, index, context, targets, stops):

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_cache import bench  # noqa: F401
-from test_formats import bot, user
 
+from chats import bot, user
 from support import UserError, batches, formats, workers
 
 
@@ -38,7 +37,7 @@ CHATS[40] = {"messages": "["}
     ],
     ids=["chats", "text"],
 )
-def test_any_number_of_workers_gives_the_same_arrays(bench, started, content, name, options):  # noqa: F811
+def test_any_number_of_workers_gives_the_same_arrays(bench, started, content, name, options):
     bench.write(content, name)
     alone = bench.prepare(name=name, dataset_num_proc=1, **options)
     assert not started
@@ -49,13 +48,13 @@ def test_any_number_of_workers_gives_the_same_arrays(bench, started, content, na
     assert (alone.notes, alone.dropped, alone.read) == (shared.notes, shared.dropped, 90)
 
 
-def test_a_bad_row_is_named_and_ends_the_workers(bench, started):  # noqa: F811
+def test_a_bad_row_is_named_and_ends_the_workers(bench, started):
     with pytest.raises(UserError, match="line 41: messages should be valid JSON"):
         bench.prepare(CHATS, chat_template="chatml", dataset_num_proc=2)
     assert started and all(process.poll() is not None for process in started)
 
 
-def test_a_small_source_and_a_programs_own_shape_start_none(bench, started, monkeypatch):  # noqa: F811
+def test_a_small_source_and_a_programs_own_shape_start_none(bench, started, monkeypatch):
     bench.prepare(CHATS[:21], chat_template="chatml", dataset_num_proc=2, overlong="drop")
     monkeypatch.setitem(formats.SHAPES, "mine", ("say", "", lambda job: [formats.join_texts(job, [("a fox", 1.0)])]))
     assert bench.prepare([{"say": 1}] * 90, dataset_num_proc=2).read == 90 and not started
