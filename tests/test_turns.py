@@ -8,6 +8,7 @@ import random
 import re
 
 import pytest
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from chats import BLOCK, CALLS, MARKER, OWN, PLAIN, TOOLS, bot, encode, marked, pair, same_day, template, turns_of, user  # noqa: F401
@@ -82,19 +83,27 @@ def check_turn(oracle, row, index, context, targets, stops):
         assert message["content"].removeprefix("<think>\n") in written
 
 
+def their_renders(oracle, messages, tools):
+    """Return the prompt for the last message, and the whole chat."""
+    settings = {"tools": tools, "tokenize": False, "enable_thinking": True, "thinking": True}
+    prompt = oracle.apply_chat_template(messages[:-1], add_generation_prompt=True, **settings)
+    return prompt, oracle.apply_chat_template(messages, **settings)
+
+
 def check_refusal(oracle, row, error):
-    """It is true if transformers fails too, or leaves something out; or if a think block cannot be continued."""
+    """It is true if transformers fails alike, or leaves something out; or if a think block cannot be continued."""
     assert "--chat_template" in str(error)
     messages = row["messages"]
     for index, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
-        settings = {"tools": row["tools"], "tokenize": False, "enable_thinking": True, "thinking": True}
         try:
-            prompt = oracle.apply_chat_template(messages[:index], add_generation_prompt=True, **settings)
-            whole = oracle.apply_chat_template(messages[: index + 1], **settings)
-        except Exception:
-            return
+            prompt, whole = their_renders(oracle, messages[: index + 1], row["tools"])
+        except (TemplateError, TypeError) as their_error:
+            if f"the chat template refuses it ({their_error})" in str(error):
+                return
+            # Our reason is another one, and must hold too. Some templates render only with a list of tools.
+            prompt, whole = their_renders(oracle, messages[: index + 1], row["tools"] or [])
         context = [[one["content"].rpartition("</think>")[2], one.get("tool_calls")] for one in messages[:index]]
         if numbers_in(context) - numbers_in(prompt) or numbers_in(message) - numbers_in(whole):
             return
