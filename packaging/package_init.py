@@ -23,7 +23,7 @@ if not (_FOLDER / "train.py").exists():
     # An editable install has only this file here, and puts the checkout on sys.path.
     _FOLDER = next(Path(entry) for entry in reversed(sys.path) if Path(entry, "support", "command_line.py").exists())
     sys.modules[__name__].__path__.append(str(_FOLDER))
-_OURS = {"layers", "support", *(path.stem for path in _FOLDER.glob("[!_]*.py"))}
+_OURS = {"extras", "layers", "support", *(path.stem for path in _FOLDER.glob("[!_]*.py"))}
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:

@@ -12,8 +12,13 @@ _ROOT = Path(__file__).resolve().parent.parent
 
 def describe(rewards: tuple[str, ...] = ()) -> dict[str, Any]:
     """For run.json: a hash of all the code, one of each file, and the git commit, if the code is under git."""
+    paths = list(_ROOT.glob("[!_]*.py"))
+    for folder in ("support", "extras", "layers"):
+        paths += (_ROOT / folder).rglob("*.py")
+    assert paths, f"{_ROOT} holds no code"
+
     files = {}
-    for path in sorted([*_ROOT.glob("[!_]*.py"), *_ROOT.glob("support/*.py"), *_ROOT.glob("layers/[!_]*.py")]):
+    for path in sorted(paths):
         if not path.name.startswith("."):  # such as an editor's lock
             files[path.relative_to(_ROOT).as_posix()] = _hash(path.read_bytes())
     for reward in rewards:

@@ -8,7 +8,9 @@ import pytest
 import tiny
 from support.command_line import parse
 
-PAGES = [tiny.ROOT / "README.md", tiny.ROOT / "examples" / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
+DOCS = sorted(tiny.ROOT.glob("docs/**/*.md"))
+assert DOCS, "docs/ holds no page"
+PAGES = [tiny.ROOT / "README.md", tiny.ROOT / "examples" / "README.md", *DOCS]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(tiny.ROOT)))
 
 
@@ -30,12 +32,12 @@ def test_commands_have_no_mistake_and_name_files_that_are_there(page, capsys):
     for arguments in re.findall(r"(?m)^    (?:python|torchrun).* (?:train|data|generate|export)\.py (.*)", text):
         assert parse(shlex.split(arguments, comments=True)).model
     assert not capsys.readouterr().err
-    for name in re.findall(r"\b(?:examples|bench|support|layers|tests)/\w+\.(?:py|jsonl|patch|sbatch)", text):
+    for name in re.findall(r"\b(?:examples|bench|support|extras|layers|tests)/[\w/]+\.(?:py|jsonl|patch|sbatch)", text):
         assert (tiny.ROOT / name).exists() or name.startswith("bench/") and name.endswith(".jsonl"), name
 
 
 def test_each_promise_names_a_test():
     table = PAGES[0].read_text().partition("## What it promises")[2].partition("\n## ")[0]
     _header, _rule, *promises = re.findall(r"(?m)^\|.*\|(.*)\|$", table)
-    tests = "".join(path.read_text() for path in tiny.ROOT.glob("tests/test_*.py"))
-    assert promises and all(f"def {cell.strip(' `')}(" in tests for cell in promises)
+    tests = "".join(path.read_text() for path in tiny.ROOT.glob("tests/**/test_*.py"))
+    assert tests and promises and all(f"def {cell.strip(' `')}(" in tests for cell in promises)

@@ -10,28 +10,20 @@ from importlib.util import find_spec
 import pytest
 
 import tiny
-from product import PROJECT, call
+from product import FOLDERS, MODULES, PROJECT, SUPPORT, TOP, call, copy_product
 from tiny import ROOT
 
-TOP, SUPPORT = sorted(ROOT.glob("*.py")), sorted(ROOT.glob("support/*.py"))
-LAYERS = sorted(ROOT.glob("layers/*.py"))
 COMMANDS = ("train", "data", "generate", "export", "report")
 BASE = {"torch", "tokenizers", "numpy", "safetensors", "tqdm", "jinja2", "filelock", "fsspec", "huggingface_hub"}
 BASE |= {"yaml"}
-
-
-def copy_scripts(folder):
-    shutil.copytree(ROOT / "support", folder / "support")
-    for path in TOP:
-        shutil.copy(path, folder)
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """Where pip has put the product, from a git URL and so by way of a wheel."""
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    copy_scripts(source)
-    for name in ("packaging", "examples", "layers"):
+    copy_product(source)
+    for name in ("packaging", "examples"):
         shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
@@ -55,7 +47,7 @@ def test_the_package_holds_the_product_and_the_demo_under_one_name(site):
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "plaintune"}
     package = site / "plaintune"
     files = {path.relative_to(package).as_posix() for path in package.rglob("*.*") if path.suffix != ".pyc"}
-    wanted = {path.relative_to(ROOT).as_posix() for path in TOP + SUPPORT + LAYERS}
+    wanted = {path.relative_to(ROOT).as_posix() for path in MODULES}
     assert files == wanted | {"__init__.py", "__main__.py", "examples/demo.jsonl", "examples/demo_prompts.jsonl"}
 
 
@@ -98,7 +90,7 @@ def test_fit_works_beside_a_users_own_modules(site, crowded, llama):
 
 
 def test_a_copy_of_the_scripts_trains_without_rollouts_py(tmp_path, llama, rows):
-    copy_scripts(tmp_path)
+    copy_product(tmp_path, without=["layers"])
     (tmp_path / "rollouts.py").write_text("raise SystemExit('rollouts.py was loaded')")  # an editable install has one
     options = {"model": llama, "data": rows, "max_steps": 1, "val_size": 1, "save_steps": 1, "device": "cpu"}
     call(sys.executable, "train.py", *tiny.flags(options | {"lora_rank": 2, "output_dir": "lora"}), cwd=tmp_path)
@@ -125,23 +117,23 @@ def imports(path):
 def test_the_product_imports_only_the_base_install():
     declared = {re.match(r"\w+", requirement)[0] for requirement in PROJECT["dependencies"]}
     assert declared == BASE - {"yaml"} | {"pyyaml"}
-    for path in TOP + SUPPORT + LAYERS:
-        assert imports(path) <= BASE | {"support", "layers"} | {module.stem for module in TOP}, path
+    for path in MODULES:
+        assert imports(path) <= BASE | set(FOLDERS) | {module.stem for module in TOP}, path
         assert not re.search(r"""(need|import_module|__import__)\(["'](transformers|peft|trl)""", path.read_text())
 
 
 def test_support_never_imports_from_the_top():
     for path in SUPPORT:
-        assert not imports(path) & {"layers", *(module.stem for module in TOP)}, path
+        assert not imports(path) & {"extras", "layers", *(module.stem for module in TOP)}, path
 
 
 def test_the_private_names_of_torch_are_in_one_file():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]")
-    assert [path.name for path in TOP + SUPPORT + LAYERS if private.search(path.read_text())] == ["hardware.py"]
+    assert [path.name for path in MODULES if private.search(path.read_text())] == ["hardware.py"]
 
 
 def test_the_checkout_hides_no_installed_library():
-    importable = [path.stem for path in tiny.ROOT.glob("*.py")]
+    importable = [path.stem for path in TOP] + FOLDERS
     importable += [path.parent.name for path in tiny.ROOT.glob("*/__init__.py")]
     owners = metadata.packages_distributions()
     assert "support" in importable and not [name for name in importable if set(owners.get(name, [])) - {"plaintune"}]

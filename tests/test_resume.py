@@ -143,7 +143,6 @@ def test_checkpoints_resume_without_run_json(stopped, base, unbroken, harm):
 
 def test_a_resume_under_changed_code_names_the_file(tmp_path, stopped, base):
     in_the_copy, copy = copied(tmp_path), tmp_path / "copy"
-    shutil.copytree(tiny.ROOT / "layers", copy / "layers")
     with (copy / "losses.py").open("a") as file:
         file.write("# an edit\n")
     (copy / ".#train.py").symlink_to("an editor's lock")

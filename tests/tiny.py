@@ -295,7 +295,7 @@ def logits_of(decoder, sequences):
 
 def import_from(folder):
     """Forget the product, and the packages that `folder` has too. They are imported anew, from there first."""
-    names = {path.stem for path in [*folder.iterdir(), *ROOT.glob("*.py")]} | {"support", "layers"}
+    names = {path.stem for path in [*folder.iterdir(), *ROOT.glob("*.py")]} | {"support", "extras", "layers"}
     for name in [name for name in sys.modules if name.split(".")[0] in names]:
         del sys.modules[name]
     sys.path.insert(0, str(folder))
