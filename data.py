@@ -29,10 +29,12 @@ from torch import Tensor
 
 import masks
 from losses import OBJECTIVES
-from support import UserError, corpus, data_report, hub, log, objective_options, output_folder, ranks, tokenizer
-from support.corpus import Source
-from support.encoding import Sequence
+from support import UserError, hub, log, objective_options, ranks
 from support.options import EncodingOptions, LayoutOptions, Options, PlanOptions
+from support.rows import corpus, data_report, tokenizer
+from support.rows.corpus import Source
+from support.rows.encoding import Sequence
+from support.runs import output_folder
 
 # What a shared token costs, beside 1 for any other. It is computed once, but each branch still attends to it.
 _COST_OF_A_SHARED_TOKEN = 1 / 8

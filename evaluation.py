@@ -13,12 +13,12 @@ from torch import Tensor
 
 import data
 import generate
-import kto
 import losses
 import model_utils
-import questions
-import sampler
-from support import log, model_files, ranks, reference_file, rewards
+from extras.methods import kto, questions, reference_file, rewards
+from extras.sampling import sampler
+from support import log, ranks
+from support.models import model_files
 from support.options import SamplingOptions
 
 if TYPE_CHECKING:

@@ -27,29 +27,17 @@ import torch
 from torch import Tensor
 
 import model_utils
+from extras.weights import four_bit_options
+from layers import stacked
 from model import Decoder
 from model_utils import StartingWeights
-from support import (
-    UserError,
-    adapter_writer,
-    checkpoint,
-    drafts,
-    four_bit_options,
-    hub,
-    log,
-    model_files,
-    model_writer,
-    output_folder,
-    ranks,
-    rounding,
-    source_facts,
-    stacked,
-    tokenizer,
-    weights,
-)
-from support.model_files import Blueprint
+from support import UserError, hub, log, ranks
+from support.models import model_files, weights
+from support.models.model_files import Blueprint
+from support.models.weights import Tensors
 from support.options import ExportOptions, LoraOptions, Options
-from support.weights import Tensors
+from support.rows import tokenizer
+from support.runs import adapter_writer, atomic, checkpoint, model_writer, output_folder, rounding, source_facts
 
 _FLAGS = ("model", "revision", "output_dir", "save_dtype", "overwrite_output_dir", "tokenizer", "config")
 
@@ -67,10 +55,10 @@ def save(model: Decoder, blueprint: Blueprint, options: LoraOptions, folder: Pat
 def publish(model: Decoder, blueprint: Blueprint, options: ExportOptions, output: Path) -> None:
     """Put the finished model in a run's folder. Every rank must call it."""
     if options.lora_rank:  # the adapter is in place before the merge can fail
-        drafts.install(output, partial(save, model, blueprint, options), subfolder="adapter")
+        atomic.install(output, partial(save, model, blueprint, options), subfolder="adapter")
         adapter_writer.note_limits(blueprint)
     if options.merge or not options.lora_rank:
-        drafts.install(output, partial(write_whole, model, blueprint, options))
+        atomic.install(output, partial(write_whole, model, blueprint, options))
 
 
 def model_folder(output: Path, options: ExportOptions) -> Path:
@@ -224,7 +212,7 @@ def main() -> None:
     blueprint = replace(blueprint, source=source)
 
     with output_folder.claim_for_model(given, [saved, origin.folder, origin.tokenizer]) as folder:
-        drafts.install(folder, partial(write_from_files, blueprint, options))
+        atomic.install(folder, partial(write_from_files, blueprint, options))
     for note in four_bit_options.notes(options, origin.config):
         log.say(f"Note: {note}.")
     log.say(f"The model is in {folder}, in {model_writer.export_dtype(blueprint, options)}")

@@ -20,30 +20,16 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import model_utils
-import sampler
-import sampling_copy
+from extras.sampling import next_token, prompt_rows, sampler, sampling_copy
+from extras.sampling.sampler import Reply, Request
+from extras.weights import four_bit_options
 from model import Decoder
-from sampler import Reply, Request
-from support import (
-    BadRow,
-    UserError,
-    choosing,
-    four_bit_options,
-    hardware,
-    hub,
-    log,
-    model_files,
-    output_folder,
-    printable,
-    process,
-    prompt_rows,
-    ranks,
-    readers,
-    sources,
-    tokenizer,
-)
+from support import BadRow, UserError, hardware, hub, log, printable, process, ranks
+from support.models import model_files
 from support.options import Options, SamplingOptions, cache_folder
-from support.tokenizer import Tokenizer
+from support.rows import readers, sources, tokenizer
+from support.rows.tokenizer import Tokenizer
+from support.runs import output_folder
 
 Line = dict[str, Any]  # of samples.jsonl, or of --output_file
 
@@ -102,7 +88,7 @@ def _line_of(prompt: list[int], reply: Reply, stops: list[int], tok: Tokenizer) 
 
 
 def _request(prompt: list[int], number: int, step: int, options: SamplingOptions) -> Request:
-    return Request(prompt, choosing.noise_key(options.seed, step, number, *prompt), options.prompt_tokens)
+    return Request(prompt, next_token.noise_key(options.seed, step, number, *prompt), options.prompt_tokens)
 
 
 def shared_out(
@@ -130,7 +116,7 @@ def sample(
     model: Decoder, prompts: list[list[int]], stops: list[int], tok: Tokenizer, options: SamplingOptions
 ) -> Iterator[Line]:
     """From a model as it is. Every rank must call it."""
-    rule = choosing.rule_for(options, stops, tok.size)
+    rule = next_token.rule_for(options, stops, tok.size)
     workspace = sampler.Workspace()
 
     def replies_to(requests: list[Request]) -> list[Reply]:
@@ -154,7 +140,7 @@ def stream(
     file: TextIO | None = None,
 ) -> str:
     """Print one reply as it comes, and return it."""
-    rule = choosing.rule_for(options, stops, tok.size)
+    rule = next_token.rule_for(options, stops, tok.size)
     shown = ""
     text = ""
     for [reply] in sampler.sample(model, [_request(prompt, 0, 0, options)], rule, bool(options.compile)):

@@ -29,7 +29,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from support import UserError, hardware, log, ranks
-from support.families import Config, Layer
+from support.models.families import Config, Layer
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask

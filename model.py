@@ -1,4 +1,4 @@
-"""One plain decoder for every family. support/families.py says which modules a family has.
+"""One plain decoder for every family. support/models/families.py says which modules a family has.
 
 Add a parameter, a buffer or a module as you would anywhere in torch. It starts with the values that you give it here,
 unless the model's files have it, and it is saved with the rest.
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from masks import Attend
 from support import hardware
-from support.families import Config, Layer, Rope
+from support.models.families import Config, Layer, Rope
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

@@ -18,12 +18,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from extras.weights.bnb_files import Scheme
 from model import Decoder, Linear, Table
-from support import UserError, budget, hardware, hub, model_files, ranks, weights
-from support.bnb_files import Scheme
-from support.model_files import Blueprint
+from support import UserError, budget, hardware, hub, ranks
+from support.models import model_files, weights
+from support.models.model_files import Blueprint
 from support.options import BuildOptions, HardwareOptions, Options
-from support.tokenizer import Tokenizer
+from support.rows.tokenizer import Tokenizer
 
 # Building
 
@@ -108,7 +109,7 @@ def build(blueprint: Blueprint, options: BuildOptions, device: torch.device) -> 
 
 def four_bit() -> Any:
     """That module is imported only for a model that needs it, so a copy of your own can do without it."""
-    from layers import four_bit
+    from extras.weights import four_bit
 
     return four_bit
 

@@ -36,41 +36,22 @@ import data
 import evaluation
 import export
 import generate
-import kto
 import losses
 import masks
 import model_utils
-import questions
 import report
-import sampler
+from extras import best_model, upload
+from extras.methods import kto, questions, rewards
+from extras.methods.rewards import Reward
+from extras.sampling import sampler
+from extras.weights import carried, four_bit_options
 from model import Decoder
-from support import (
-    UserError,
-    best_model,
-    budget,
-    carried,
-    checkpoint,
-    corpus,
-    four_bit_options,
-    hardware,
-    hub,
-    log,
-    model_files,
-    model_writer,
-    output_folder,
-    process,
-    python_api,
-    ranks,
-    rewards,
-    summary,
-    tokenizer,
-    upload,
-    weights,
-    written,
-)
-from support.model_files import Blueprint
+from support import UserError, budget, hardware, hub, log, process, python_api, ranks, summary
+from support.models import model_files, weights
+from support.models.model_files import Blueprint
 from support.options import OptimizerOptions, Options, SaveOptions, longest_reply
-from support.rewards import Reward
+from support.rows import corpus, tokenizer
+from support.runs import checkpoint, manifest, model_writer, output_folder
 
 Steps = Generator[data.Step, None, None]
 
@@ -122,9 +103,9 @@ StepSource = Callable[[Run, int], Steps]
 
 def planned_steps(run: Run, first: int) -> Steps:
     if run.objective.takes == "prompts":
-        import rollouts  # a copy that only tunes on its data can do without this file
+        from extras.methods import grpo  # a copy that only tunes on its data can do without this file
 
-        return rollouts.steps(run, first)
+        return grpo.steps(run, first)
     numbers = map(run.plan.numbers, range(first, run.plan.steps))
     steps = run.feed(run.dataset, numbers)
     return kto.with_baselines(steps, run, first) if run.objective.takes == "labelled" else steps
@@ -498,7 +479,7 @@ def _finish(run: Run, progress: log.Progress, journal: log.Log, record: dict[str
     journal.write(progress.step, progress.summary() | best_model.report(progress, options, run.plan.steps))
     ranks.on_first(lambda: output_folder.write_run(run.folder, record | {"finished": True}))
     if ranks.rank() == 0 and find_spec("matplotlib"):
-        written.claim(run.folder, "curves.png")
+        manifest.claim(run.folder, "curves.png")
         report.draw([run.folder], run.folder / "curves.png")
     journal.close()
     journal.say(f"The model is in {export.model_folder(run.folder, options)}")

@@ -31,9 +31,10 @@ import data
 import losses
 import train
 from cuda_stand_in.kernels import tensors_in
-from layers import four_bit
+from extras.weights import four_bit
 from model import Linear, Table
-from support import budget, families, ranks
+from support import budget, ranks
+from support.models import families
 from support.options import Options
 
 LENGTH = 4096

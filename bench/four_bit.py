@@ -28,10 +28,11 @@ from random_models import SHAPES, write_run
 import data
 import losses
 import model_utils
-from layers import four_bit
+from extras.weights import four_bit
 from model import Decoder
-from support import hardware, hub, model_files, process
+from support import hardware, hub, process
 from support.command_line import parse
+from support.models import model_files
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 # A fifth of SmolLM2-135M, and an eighth of Llama 3.2 1B. Layers and vocabulary shrink alike, so their shares stay.

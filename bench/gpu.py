@@ -32,7 +32,8 @@ from compare import ROOT, compare
 from random_models import LLAMA, SHAPES, uneven_lengths, write_run
 
 import masks
-from support import budget, families, first_line, hardware, write_json
+from support import budget, first_line, hardware, write_json
+from support.models import families
 
 Keep = Callable[[dict[str, Any]], None]
 TINY = {"hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 1000, "head_dim": 8}

@@ -73,7 +73,9 @@ class Outcome(NamedTuple):
 def trace(journal: Path) -> None:
     """In each rank: write several files for each checkpoint. The first rank also notes what it is doing."""
     import export
-    from support import best_model, checkpoint, weights
+    from extras import best_model
+    from support.models import weights
+    from support.runs import checkpoint
 
     weights.FILE_BYTES = 40_000
 

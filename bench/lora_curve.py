@@ -29,7 +29,8 @@ LOSS_SCALE = 1024.0
 sys.path.insert(0, str(HERE.parent))
 
 import train  # noqa: E402
-from support import budget, process, weights  # noqa: E402
+from support import budget, process  # noqa: E402
+from support.models import weights  # noqa: E402
 
 
 class HalfMatmuls(TorchDispatchMode):

@@ -19,7 +19,8 @@ from compare import flags
 from random_models import LLAMA, SHAPES, write_run
 
 import model_utils
-from support import budget, families, log, model_files, ranks
+from support import budget, log, ranks
+from support.models import families, model_files
 from support.options import Options
 
 MEDIUM = {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 16, "vocab_size": 32000}

@@ -30,9 +30,10 @@ from huggingface_hub import snapshot_download
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from support import arrays, cache, hub, read_json, sources, tokenizer, write_json
+from support import hub, read_json, write_json
 from support.command_line import parse
 from support.options import Options
+from support.rows import arrays, cache, sources, tokenizer
 
 MAX_LENGTH = 2048
 

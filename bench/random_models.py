@@ -15,7 +15,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import model_utils
 from model import Decoder
-from support import families, tensor_names, weights, write_json
+from support import write_json
+from support.models import families, tensor_names, weights
 
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA |= {"max_position_embeddings": 8192, "rope_theta": 5e5, "dtype": "bfloat16", "eos_token_id": 0, "bos_token_id": 0}

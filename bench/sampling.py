@@ -33,14 +33,15 @@ def arbitrary(completion_ids: list[list[int]], **_: Any) -> list[float]:
 def our_sampling(job: Job) -> Job:
     before_torch("")
     import model_utils
-    import sampler
-    import sampling_copy
-    from support import budget, choosing, hardware, hub, model_files, process, tokenizer
+    from extras.sampling import next_token, sampler, sampling_copy
+    from support import budget, hardware, hub, process
+    from support.models import model_files
+    from support.rows import tokenizer
 
     device, options = hardware.settle(parse(flags(job["options"] | job.get("changes", {}))))
     origin = hub.locate(options, weights=True)
     tok = tokenizer.load(origin.tokenizer, origin.config, options)
-    rule = choosing.Rule(tuple(model_files.stop_ids(origin, tok)), tok.size, temperature=1.0)
+    rule = next_token.Rule(tuple(model_files.stop_ids(origin, tok)), tok.size, temperature=1.0)
     with process.keeping_freed_memory(device):
         model = model_utils.load_frozen(origin, tok, options, device)
         if device.type == "cuda" or not options.compile:
@@ -50,7 +51,7 @@ def our_sampling(job: Job) -> Job:
         tokens = []
         prompts = [prompt for prompt in job["prompts"] for _ in range(REPLIES)]
         for round, limit in enumerate(_limits(job)):
-            requests = [sampler.Request(ids, choosing.noise_key(round, n), limit) for n, ids in enumerate(prompts)]
+            requests = [sampler.Request(ids, next_token.noise_key(round, n), limit) for n, ids in enumerate(prompts)]
             clock.begin()
             replies = sampler.finished(
                 sampler.sample(model, requests, rule, bool(options.compile), workspace=workspace)
@@ -69,7 +70,8 @@ def their_sampling(job: Job) -> Job:
     import torch
     import transformers
 
-    from support import budget, process, weights
+    from support import budget, process
+    from support.models import weights
 
     options = job["options"]
     device = torch.device(options["device"])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from masks import Attend
 from model import Angles, Block, Linear, recomputed, rotate
-from support.families import Config, Layer
+from support.models.families import Config, Layer
 
 
 class GatedAttention(Block):

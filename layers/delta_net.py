@@ -29,9 +29,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import masks
+from layers.layer_kinds import CHUNK
 from model import ACTIVATIONS, Angles, Block, Linear, Norm, recomputed
-from support.families import Config, Layer
-from support.layer_kinds import CHUNK
+from support.models.families import Config, Layer
 
 _SHORTEST_CHUNK = 16
 _FORGOTTEN = -30.0  # a log of decay. Less would change nothing, and a CPU is very slow with the tiniest numbers

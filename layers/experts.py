@@ -14,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from layers import stacked
 from model import ACTIVATIONS, Block, Decoder, Linear, Norm, recomputed
-from support import hardware, ranks, stacked
-from support.families import Config, Layer
+from support import hardware, ranks
+from support.models.families import Config, Layer
 
 _ALIGNMENT = 16  # bytes; grouped_mm takes only rows that are a multiple of it
 

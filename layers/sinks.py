@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Angles, Block
-from support.families import Config, Layer
+from support.models.families import Config, Layer
 
 _ALIGNMENT = 8  # the fast kernels want heads of a multiple of it
 

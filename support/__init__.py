@@ -1,8 +1,7 @@
-"""Other people's formats, and the disk. Nothing in this folder imports from the top level."""
+"""What every run needs. Nothing in this folder imports from outside it, except by name through `extra`."""
 
 import importlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -42,6 +41,19 @@ def need(module: str, purpose: str) -> Any:
         raise UserError(f"{purpose} needs {package} ({error}). Install it: pip install {package}") from None
 
 
+def extra(module: str, purpose: str) -> Any:
+    """Import a module of extras/ or layers/ by its name. This is the only way in which the core reaches one."""
+    try:
+        return __import__(module, fromlist=["__name__"])  # importlib would bypass the installed package's hook
+    except ModuleNotFoundError as error:
+        missing = str(error.name).removeprefix("plaintune.")
+        if missing.partition(".")[0] not in ("extras", "layers"):
+            raise
+        path = module.replace(".", "/")
+        problem = f"{purpose} needs {path}.py, and this copy of plaintune lacks {missing.replace('.', '/')}"
+        raise UserError(f"{problem}. Restore it from the full source.") from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file, or an empty one where there is no such file."""
     try:
@@ -55,13 +67,3 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def sync(*paths: Path) -> None:
-    """Wait until these files or folders are on the disk."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from support import UserError, hardware, log, ranks, weights, written
-from support.families import Config
+from support import UserError, hardware, log, ranks
+from support.models import weights
+from support.models.families import Config
+from support.models.tensor_names import STACKS
 from support.options import HardwareOptions, Options, longest_reply
-from support.tensor_names import STACKS
+from support.runs import manifest
 
 MIB = 2**20
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}  # dense bf16
@@ -387,7 +389,7 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int, carr
         needed += _FP32 * trained * copies
 
     def room() -> int:
-        paths = [folder / name for name in written.listed(folder)]
+        paths = [folder / name for name in manifest.listed(folder)]
         ours = {path.stat().st_ino: path.stat().st_size for path in paths if path.is_file()}  # links count once
         return shutil.disk_usage(folder).free + sum(ours.values())
 

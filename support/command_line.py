@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from support import UserError, config_files, foreign_options, help_text, option_checks, printable
-from support.foreign_options import Meaning, Means, Renamed
+from extras import foreign_options
+from extras.foreign_options import Meaning, Means, Renamed
+from support import UserError, config_files, help_text, option_checks, printable
 from support.option_checks import Settings, convert, is_list, noting, refuse
 from support.options import DEFAULTS_UNDER, FIELDS, NAMES, PER_DEVICE, WHOLE_BATCH, Options
 

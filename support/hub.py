@@ -11,7 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from support import UserError, families, first_line, four_bit_options, log, read_json, wrappers
+from extras.weights import four_bit_options, wrappers
+from support import UserError, first_line, log, read_json
+from support.models import families
 from support.options import LoraOptions, ModelOptions, Options
 
 # Whoever has loaded a model with transformers has the first of these in their cache, but maybe not the second.

@@ -12,7 +12,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from support import first_line, need, printable, ranks, written
+from support import first_line, need, printable, ranks
+from support.runs import manifest
 
 Metrics = dict[str, float]
 Line = dict[str, Any]  # of a JSON Lines file
@@ -134,9 +135,9 @@ class Log(ExitStack):
         self.bar = self.enter_context(bar("Training", steps, initial=step, bar_format=_BAR_LAYOUT))
 
     def _start(self, record: dict[str, Any], step: int) -> None:
-        for name in written.listed(self.folder) & {"samples.jsonl", "replies.jsonl"}:
+        for name in manifest.listed(self.folder) & {"samples.jsonl", "replies.jsonl"}:
             rewind(self.folder / name, step)
-        written.claim(self.folder, "metrics.jsonl")
+        manifest.claim(self.folder, "metrics.jsonl")
         last = rewind(self.folder / "metrics.jsonl", step)
 
         report_to = record["options"]["report_to"]
@@ -154,7 +155,7 @@ class Log(ExitStack):
         ending = f".plaintune-{os.urandom(4).hex()}"
         writer = SummaryWriter(self.folder / "tensorboard", purge_step=step, filename_suffix=ending)
         self.callback(_tolerating("TensorBoard did not close")(writer.close))
-        written.add(self.folder, [f"tensorboard/{path.name}" for path in self.folder.glob(f"tensorboard/*{ending}")])
+        manifest.add(self.folder, [f"tensorboard/{path.name}" for path in self.folder.glob(f"tensorboard/*{ending}")])
 
         def send(metrics: Metrics, step: int) -> None:
             for name, value in metrics.items():
@@ -191,7 +192,7 @@ class Log(ExitStack):
         if ranks.rank() > 0:
             return
         if name not in self._claimed:
-            written.claim(self.folder, name)
+            manifest.claim(self.folder, name)
             self._claimed.add(name)
         with (self.folder / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, ensure_ascii=False) + "\n")

@@ -10,8 +10,8 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any, get_args
 
+from extras.methods.graders import CHECKS
 from support import UserError
-from support.checks import CHECKS
 from support.options import DEFAULTS_UNDER, FIELDS, NO_SPLIT, Options, template_kwargs, weights_of_rewards
 
 Settings = dict[str, Any]  # some options, by name

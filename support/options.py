@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from support import UserError
-from support.values import as_object, with_booleans
+from support.rows.values import as_object, with_booleans
 
 
 def opt(

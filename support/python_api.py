@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from support import UserError, command_line, sources
+from extras.methods.rewards import Given
+from support import UserError, command_line
 from support.options import NAMES, Options, cache_folder
-from support.rewards import Given
+from support.rows import sources
 
 _SOURCES = ("data", "eval_data")  # the options that may be given as rows
 

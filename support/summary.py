@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from support import budget, model_files, ranks
-from support.model_files import Blueprint
+from support import budget, ranks
+from support.models import model_files
+from support.models.model_files import Blueprint
 from support.options import Options
 
 

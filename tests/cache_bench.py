@@ -6,8 +6,8 @@ from pathlib import Path
 
 import tokenizers
 
-from support import cache, sources, tokenizer
 from support.options import Options
+from support.rows import cache, sources, tokenizer
 
 END, ROOT = "<|endoftext|>", Path(__file__).resolve().parent.parent
 TEXT = "The quick brown fox, aged 12, jumps  over\nthe lazy dog's café.\n\n"

@@ -10,8 +10,9 @@ import pytest
 from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
-from support import BadRow, detection, encoding, sandbox
+from support import BadRow
 from support.options import Options
+from support.rows import detection, encoding, sandbox
 from tiny_tokenizers import load, write_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "d", "parameters": {"type": "object"}}}]

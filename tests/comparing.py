@@ -9,7 +9,7 @@ import torch
 import data
 import tiny
 import train
-from support.encoding import Sequence
+from support.rows.encoding import Sequence
 
 
 def as_sgd(rate):

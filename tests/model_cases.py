@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from support.families import FAMILIES
+from support.models.families import FAMILIES
 
 START = list(range(20, 34))
 SEQUENCES = [START + [1, 2, 3, 4, 5, 6, 7, 8, 9], list(range(60, 80)), START + [1, 2, 9, 9, 9, 9], START[:10] + [7] * 9]

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import tiny
+from extras import best_model
 from resuming import assert_same_run, fail_in, flip_last_byte, in_step, in_turn, names
-from support import best_model, log
+from support import log
 from support.options import BestOptions
 from tiny import logged, train, weights_in
 

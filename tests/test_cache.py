@@ -19,8 +19,9 @@ from cache_bench import (
     ROOT,
     TEXT,
 )
-from support import UserError, batches, cache, encoding, sources, text_files
+from support import UserError
 from support.options import ENCODING, EncodingOptions
+from support.rows import batches, cache, encoding, sources, text_files
 
 
 def ids_of(data):

@@ -17,8 +17,10 @@ from chats import (
     same_day,  # noqa: F401
     user,
 )
-from support import BadRow, UserError, chat, detection, prompt_rows, sandbox
+from extras.sampling import prompt_rows
+from support import BadRow, UserError
 from support.options import Options
+from support.rows import chat, detection, sandbox
 from tiny import SHARED, needs_shared
 from tiny_tokenizers import STYLES, exported, hub_folder, load, write_tokenizer
 

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from cache_bench import END, PAIRS, ROOT, TEXT, Bench
-from support import UserError, corpus, data_report, formats, readers, text_files, tokenizer
+from support import UserError
 from support.options import Options
+from support.rows import corpus, data_report, formats, readers, text_files, tokenizer
 
 
 @pytest.fixture

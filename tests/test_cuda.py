@@ -14,12 +14,12 @@ import cards
 import losses
 import masks
 import reward_functions
-import sampler
-import sampling_copy
 import tiny
-from layers import four_bit
-from support import budget, choosing, families, hardware
-from support.bnb_files import Scheme
+from extras.sampling import next_token, sampler, sampling_copy
+from extras.weights import four_bit
+from extras.weights.bnb_files import Scheme
+from support import budget, hardware
+from support.models import families
 from tiny import logged, weights_in
 
 pytestmark = cards.needs_a_card
@@ -399,12 +399,12 @@ def replies_of(folder, device, compile):
     lengths, limits = (torch.randint(1, most, (80,), generator=generator).tolist() for most in (40, 200))
     prompts = [torch.randint(200, (length,), generator=generator).tolist() for length in lengths]
     requests = [
-        sampler.Request(prompt, choosing.noise_key(sample, *prompt), limit)
+        sampler.Request(prompt, next_token.noise_key(sample, *prompt), limit)
         for prompt, limit in zip(prompts, limits)
         for sample in range(4)
     ]
     model = tiny.loaded(folder, device)[0].requires_grad_(False)
-    rule = choosing.Rule(tuple(range(240, 257)), tiny.VOCAB, temperature=1.0)
+    rule = next_token.Rule(tuple(range(240, 257)), tiny.VOCAB, temperature=1.0)
     hardware._warn_once = sys.exit
     return [reply.ids for reply in sampler.finished(sampler.sample(model, requests, rule, compile))]
 

@@ -15,8 +15,8 @@ import data
 import tiny
 from support import UserError, hub
 from support.command_line import parse
-from support.encoding import Sequence
 from support.options import Options
+from support.rows.encoding import Sequence
 
 
 def prepared(model, **options):

@@ -11,7 +11,8 @@ import torch
 import tiny
 from model_cases import edit_weights, their_logits
 from resuming import fail_in, flip_last_byte, in_step, signal_in_step
-from support import rounding, weights
+from support.models import weights
+from support.runs import rounding
 from tiny import train, weights_in
 
 NAME = "model.layers.1.mlp.up_proj.weight"
@@ -101,7 +102,7 @@ def test_the_same_weights_give_the_same_bytes(tmp_path):
 
 
 def in_small_files():
-    from support import weights
+    from support.models import weights
 
     weights.FILE_BYTES = 20_000
 

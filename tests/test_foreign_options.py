@@ -10,10 +10,10 @@ import pytest
 
 import stand_in_hub
 import tiny
+from extras.foreign_options import RULES, TABLE
 from stand_in_hub import jsonl
 from support import UserError, python_api
 from support.command_line import parse
-from support.foreign_options import RULES, TABLE
 from support.options import NAMES
 
 

@@ -26,8 +26,9 @@ from chats import (  # noqa: F401
     marked,
     user,
 )
-from support import BadRow, UserError, detection, encoding
+from support import BadRow, UserError
 from support.options import Options
+from support.rows import detection, encoding
 from tiny import SHARED, needs_shared
 from tiny_tokenizers import STYLES, hub_folder, load, write_tokenizer
 

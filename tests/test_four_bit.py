@@ -11,9 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from support import UserError, bnb_files, budget, weights
-from support.bnb_files import Scheme
-from support.tensor_names import our_name
+from extras.weights import bnb_files
+from extras.weights.bnb_files import Scheme
+from support import UserError, budget
+from support.models import weights
+from support.models.tensor_names import our_name
 from tiny import logged, train, weights_in
 
 LORA = {"lora_rank": 4, "batch_size": 5, "max_steps": 4, "learning_rate": 1e-2, "adam_epsilon": 1e-5}
@@ -92,7 +94,7 @@ def packed_llama(tmp_path_factory, bnb, llama):
 @pytest.mark.parametrize(("shape", "dtype"), [((700, 416), torch.bfloat16), ((7, 11), torch.float32)], ids=str)
 def test_a_matrix_is_packed_as_bitsandbytes_packs_it(bnb, scheme, shape, dtype):
     """The first has several pieces, a group that is not full, and a block of zeros. The second ends in half a byte."""
-    from layers import four_bit
+    from extras.weights import four_bit
 
     matrix = (0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(dtype)
     matrix[100:101] = 0
@@ -113,7 +115,7 @@ def test_a_matrix_is_packed_as_bitsandbytes_packs_it(bnb, scheme, shape, dtype):
 
 
 def test_nested_scales_cost_under_a_fifth_of_a_bit():
-    from layers import four_bit
+    from extras.weights import four_bit
 
     packed = four_bit.pack(torch.randn(576, 576), Scheme())
     assert 4.125 < 8 * sum(part.nbytes for part in packed) / 576**2 < 4.2
@@ -172,7 +174,7 @@ def test_no_unpacked_matrix_is_kept_for_the_backward_pass(llama, compiled):
 
 
 def test_a_matrix_is_unpacked_once_for_each_pass(llama, monkeypatch):
-    from layers import four_bit
+    from extras.weights import four_bit
 
     model, *_ = tiny.loaded(llama, lora_rank=2, load_in_4bit=True)
     calls = []

@@ -8,17 +8,19 @@ from io import StringIO
 import pytest
 import torch
 
-import sampler
 import tiny
+from extras.sampling import next_token, sampler
 from model_cases import CASES
-from support import choosing, model_files
+from support.models import model_files
 
 PROMPTS = [[5, tiny.EOS, 7], list(range(30, 47)), [9], [tiny.EOS] * 4]
 
 
 def replies(model, options, prompts=PROMPTS, stops=(tiny.EOS,)):
-    requests = [sampler.Request(ids, choosing.noise_key(options.seed, *ids), options.prompt_tokens) for ids in prompts]
-    *_, last = sampler.sample(model, requests, choosing.rule_for(options, list(stops), tiny.VOCAB))
+    requests = [
+        sampler.Request(ids, next_token.noise_key(options.seed, *ids), options.prompt_tokens) for ids in prompts
+    ]
+    *_, last = sampler.sample(model, requests, next_token.rule_for(options, list(stops), tiny.VOCAB))
     return [reply.ids for reply in last]
 
 
@@ -51,10 +53,10 @@ def test_tokens_are_drawn_with_transformers_probabilities(top_k, top_p):
     from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
     logits, count = torch.randn(1, 12, generator=torch.Generator().manual_seed(0)), 10_000
-    rule = choosing.Rule(stops=(), vocab=12, temperature=0.7, top_k=top_k, top_p=top_p)
-    noise = torch.tensor([choosing.noise_key(number) for number in range(count)])
+    rule = next_token.Rule(stops=(), vocab=12, temperature=0.7, top_k=top_k, top_p=top_p)
+    noise = torch.tensor([next_token.noise_key(number) for number in range(count)])
     position = torch.zeros(count, dtype=torch.long)
-    chosen = choosing.choose(logits.expand(count, -1), position[:, None], position, noise, rule).tokens
+    chosen = next_token.choose(logits.expand(count, -1), position[:, None], position, noise, rule).tokens
     for warp in (TemperatureLogitsWarper(0.7), TopKLogitsWarper(top_k or 12), TopPLogitsWarper(top_p)):
         logits = warp(None, logits)
     shares, wanted = chosen.bincount(minlength=12) / count, logits.softmax(1)[0]

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import cards
-import sampler
 import tiny
-from support import choosing, hardware
+from extras.sampling import next_token, sampler
+from support import hardware
 
 pytestmark = [
     pytest.mark.slow,
@@ -63,7 +63,7 @@ def decode_once(folder):
     model = tiny.loaded(folder, "cuda", precision="auto")[0].requires_grad_(False)
     model.to(model.dtype)
     slots = sampler._empty_slots(model, 8, 129, torch.device("cuda"))
-    rule = choosing.Rule((0,), tiny.VOCAB, temperature=0.7, top_p=0.9)
+    rule = next_token.Rule((0,), tiny.VOCAB, temperature=0.7, top_p=0.9)
     hardware._warn_once = sys.exit
     with torch.no_grad(), hardware.autocast(model.dtype, slots.tokens.device):
         hardware.compiled(sampler.decode)(model, slots, rule, slots.position[:1])

@@ -47,7 +47,7 @@ def test_two_epochs_give_trls_figures_and_gradients(tmp_path, llama, labelled, w
 
 
 def stop_among_the_mismatched():
-    import kto
+    from extras.methods import kto
 
     def then_stop(*arguments, mean=kto._mean_log_prob):
         os.kill(os.getpid(), signal.SIGTERM)

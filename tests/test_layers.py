@@ -14,15 +14,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import masks
 import model_utils
-import sampler
 import tiny
 from comparing import dense, padded, step_of
+from extras.sampling import sampler
+from extras.sampling.next_token import Rule
 from layers import delta_net, experts
 from model import Decoder
 from model_cases import CASES, SEQUENCES, edit_config, loss_of, their_logits
-from support import UserError, budget, families, model_files, tensor_names, weights
-from support.choosing import Rule
-from support.families import Layer
+from support import UserError, budget
+from support.models import families, model_files, tensor_names, weights
+from support.models.families import Layer
 from tiny import logged, train, weights_in
 
 CPU = torch.device("cpu")

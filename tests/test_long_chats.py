@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 import tiny
 from chats import BLOCK, CALLS, OWN, PLAIN, SIMPLE, TOOLS, bot, encode, pair, same_day, template, turns_of, user  # noqa: F401
-from support import BadRow, chat, conversations, encoding, prompt_rows, sandbox
+from extras.sampling import prompt_rows
+from support import BadRow
 from support.options import Options
-from support.tokenizer import CHATML
+from support.rows import chat, conversations, encoding, sandbox
+from support.rows.tokenizer import CHATML
 from tiny_tokenizers import STYLES, hub_folder, load, write_tokenizer
 
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"at": "sun"}}}

@@ -8,7 +8,9 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 
 import tiny
 from model_cases import ADDED, SEQUENCES, assert_holds, edit_weights, their_logits
-from support import UserError, adapter_writer, lora_choices, model_files
+from support import UserError
+from support.models import lora_choices, model_files
+from support.runs import adapter_writer
 from tiny import logged, train, weights_in
 
 LORA = {
@@ -151,7 +153,8 @@ def test_only_never_trained_template_tokens_get_rows(tmp_path, row, settings):
 
 @pytest.mark.parametrize(("name", "untrained"), [("SmolLM2-135M", [1, 2]), ("SmolLM2-135M-Instruct", [])])
 def test_never_trained_tokens_of_real_models(name, untrained):
-    from support import hub, weights
+    from support import hub
+    from support.models import weights
 
     model = f"HuggingFaceTB/{name}"
     tiny.skip_unless_served(model)

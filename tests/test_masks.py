@@ -15,8 +15,9 @@ import masks
 import tiny
 import train
 from comparing import dense
-from support import budget, families
-from support.families import Layer
+from support import budget
+from support.models import families
+from support.models.families import Layer
 
 CPU = torch.device("cpu")
 

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 import export
 import tiny
 from model_cases import SEQUENCES, edit_config, edit_weights, their_logits
-from support import UserError, model_files, weights
+from support import UserError
+from support.models import model_files, weights
 from tiny import train, weights_in
 
 

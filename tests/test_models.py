@@ -23,9 +23,11 @@ from model_cases import (
     loss_of,
     their_logits,
 )
-from support import UserError, families, hub, model_files, model_writer, tensor_names, weights
-from support.families import FAMILIES
+from support import UserError, hub
+from support.models import families, model_files, tensor_names, weights
+from support.models.families import FAMILIES
 from support.options import Options
+from support.runs import model_writer
 
 
 @pytest.mark.parametrize("case", CASES)

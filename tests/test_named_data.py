@@ -8,8 +8,9 @@ import pytest
 
 import stand_in_hub
 import tiny
+from extras.sources import named_data
 from stand_in_hub import jsonl
-from support import UserError, named_data
+from support import UserError
 from support.options import Options
 
 CARD = """---
@@ -198,7 +199,7 @@ def test_an_adapter_alone_is_uploaded_as_the_repository(hub, tmp_path, monkeypat
     ("pattern", "message"), [("train-*", "train has train-1.jsonl.bz2"), ("[train-0.jsonl, gone.jsonl]", "gone.jsonl")]
 )
 def test_a_split_loses_no_file_in_silence(tmp_path, pattern, message):
-    from support import named_data
+    from extras.sources import named_data
     from support.options import Options
 
     (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files: {pattern}\n---\n")

@@ -14,11 +14,18 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from support import UserError  # noqa: E402
-from support.command_line import before_torch, parse  # noqa: E402
-from support.foreign_options import SHARED, TABLE, Idle, Means, Refused, Renamed  # noqa: E402
-from support.help_text import HEADINGS, description, options_under  # noqa: E402
-from support.options import FIELDS, NAMES  # noqa: E402
+from extras.foreign_options import (
+    SHARED,
+    TABLE,
+    Idle,
+    Means,
+    Refused,
+    Renamed,
+)
+from support import UserError
+from support.command_line import before_torch, parse
+from support.help_text import HEADINGS, description, options_under
+from support.options import FIELDS, NAMES
 
 MARK = "<!-- From here on, `python tests/test_options.py` writes this page. -->\n"
 

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from chats import TWO, base, bot, encode, instruct, marked, user  # noqa: F401
-from support import BadRow, detection, json_files, prompt_rows
+from extras.sampling import prompt_rows
+from support import BadRow
 from support.options import Options
+from support.rows import detection, json_files
 from tiny_tokenizers import load, write_tokenizer
 
 ALPACA = {"instruction": "a", "output": "b"}

@@ -14,7 +14,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import tiny
-from support import UserError, sources
+from support import UserError
+from support.rows import sources
 
 BODY = b'{"text": "one"}\n{"text": "two"}\n'
 ROOT = Path(__file__).resolve().parent.parent

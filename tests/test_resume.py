@@ -33,8 +33,9 @@ from resuming import (
     throw,
     wait_until,
 )
-from support import UserError, output_folder, written
+from support import UserError
 from support.options import Options
+from support.runs import manifest, output_folder
 from tiny import logged, train, weights_in
 
 STEPS = 6  # three epochs of 9 rows, each a full step and a short one
@@ -159,7 +160,8 @@ def test_a_resume_under_changed_code_names_the_file(tmp_path, stopped, base):
 
 def write_the_optimizer_elsewhere(folder):
     """As a node does whose view of a network file system is out of date."""
-    from support import ranks, weights
+    from support import ranks
+    from support.models import weights
 
     def save(tensors, path, save=weights.save):
         is_astray = ranks.rank() == 1 and path.name.startswith("optimizer")
@@ -177,11 +179,11 @@ def test_a_shard_that_never_arrives_is_noticed_before_older_checkpoints_go(tmp_p
 
 
 def test_no_draft_has_the_name_of_an_earlier_one(tmp_path):
-    from support import drafts
+    from support.runs import atomic
 
     seen = []
     for _ in range(2):
-        with drafts.draft_in(tmp_path) as draft:
+        with atomic.draft_in(tmp_path) as draft:
             seen.append(draft)
         draft.rename(tmp_path / f"checkpoint-{len(seen)}")
     assert seen[0] != seen[1]
@@ -382,7 +384,7 @@ def die_on(function, name):
     def is_the_file(*arguments):
         return Path(arguments[-1]).name == name
 
-    on_call(written, function, partial(signal.raise_signal, signal.SIGKILL), is_the_file)
+    on_call(manifest, function, partial(signal.raise_signal, signal.SIGKILL), is_the_file)
 
 
 @pytest.mark.parametrize(("name", "rerun"), [("checkpoint-4", {}), ("model.safetensors", {"seed": 7})])
@@ -408,7 +410,7 @@ def test_going_back_to_a_named_checkpoint(tmp_path, base, unbroken):
 
 
 def die_after_a_sharded_export():
-    from support import weights
+    from support.models import weights
 
     weights.FILE_BYTES = 20_000
     die_on("move", "config.json")

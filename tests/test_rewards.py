@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import reward_functions
 import tiny
-from support import checks
+from extras.methods import graders
 from tiny import logged
 from train import UserError, fit
 
@@ -76,13 +76,13 @@ def score(tmp_path, llama):
     ids=lambda value: str(value)[:20],
 )
 def test_the_last_number(text, wanted):
-    assert checks.last_number(text) == (wanted and Decimal(wanted))
+    assert graders.last_number(text) == (wanted and Decimal(wanted))
 
 
 @tiny.needs_shared
 def test_every_gsm8k_solution_has_its_own_answer():
     for row in tiny.read_lines(tiny.SHARED / "bench" / "gsm8k_train.jsonl"):
-        assert checks.last_number(row["completion"]) == int(row["completion"].split("####")[1].replace(",", ""))
+        assert graders.last_number(row["completion"]) == int(row["completion"].split("####")[1].replace(",", ""))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_every_gsm8k_solution_has_its_own_answer():
     ],
 )
 def test_a_check(name, reply, answers, wanted):
-    assert checks.score(checks.CHECKS[name], reply, answers) == wanted
+    assert graders.score(graders.CHECKS[name], reply, answers) == wanted
 
 
 @pytest.mark.parametrize("ranks", [0, 3])

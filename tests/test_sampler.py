@@ -8,13 +8,12 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-import sampler
-import sampling_copy
 import tiny
+from extras.sampling import next_token, sampler, sampling_copy
+from extras.sampling.next_token import Rule
+from extras.sampling.sampler import Pace, Request
 from model_cases import CASES
-from sampler import Pace, Request
-from support import budget, choosing, hardware
-from support.choosing import Rule
+from support import budget, hardware
 
 CPU = torch.device("cpu")
 STOPS = tuple(range(240, 257))  # a random model meets one of these after a dozen tokens or so
@@ -29,7 +28,7 @@ PACES = {
 def some_requests(prompts=7, samples=4, seed=0):
     rng, start = random.Random(seed), list(range(50, 62))
     found = [start * (n % 2) + rng.choices(range(200), k=rng.randint(1, 30)) for n in range(prompts)]
-    return [Request(ids, choosing.noise_key(n, *ids), rng.randint(1, 25)) for ids in found for n in range(samples)]
+    return [Request(ids, next_token.noise_key(n, *ids), rng.randint(1, 25)) for ids in found for n in range(samples)]
 
 
 def replies(model, requests, rule=RANDOM, **settings):
@@ -43,7 +42,7 @@ def without_a_cache(model, request, rule):
         tokens = torch.tensor([ids])
         logits = model(tokens).logits[:, -1].detach()
         place, noise = torch.tensor([len(ids) - 1]), torch.tensor([request.noise])
-        ids += choosing.choose(logits, tokens, place, noise, rule).tokens.tolist()
+        ids += next_token.choose(logits, tokens, place, noise, rule).tokens.tolist()
         entropy += torch.distributions.Categorical(logits=logits / rule.temperature).entropy().item()
     return ids[len(request.prompt) :], entropy
 
@@ -150,7 +149,7 @@ def test_the_copy_has_the_models_logits(tmp_path, case, more, precision):
 
 def draws(logits, rule, noise, position):
     tokens = torch.zeros(len(noise), 1, dtype=torch.int64)
-    return choosing.choose(logits.expand(len(noise), -1), tokens, position, noise, rule).tokens
+    return next_token.choose(logits.expand(len(noise), -1), tokens, position, noise, rule).tokens
 
 
 @pytest.mark.parametrize("varying", ["noise", pytest.param("position", marks=pytest.mark.slow)])

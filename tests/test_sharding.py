@@ -14,8 +14,9 @@ import model_utils
 import reward_functions
 import tiny
 from cuda_stand_in import CARDS, state
-from support import budget, families, lora_choices, model_files, ranks
-from support.bnb_files import Scheme
+from extras.weights.bnb_files import Scheme
+from support import budget, ranks
+from support.models import families, lora_choices, model_files
 from support.options import Options
 
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}

@@ -14,8 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import BadRow, UserError, readers, sources, text_files
+from support import BadRow, UserError
 from support.options import Options
+from support.rows import readers, sources, text_files
 
 END = "<|endoftext|>"
 ROWS = [{"prompt": "Café, “naïve”; €5", "completion": 'He said "hi"\nand left'}, {"prompt": "007", "completion": "NA"}]

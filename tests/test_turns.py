@@ -12,8 +12,10 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from chats import BLOCK, CALLS, MARKER, OWN, PLAIN, TOOLS, bot, encode, marked, pair, same_day, template, turns_of, user  # noqa: F401
-from support import BadRow, chat, prompt_rows
+from extras.sampling import prompt_rows
+from support import BadRow
 from support.options import Options
+from support.rows import chat
 from tiny import SHARED, needs_shared
 from tiny_tokenizers import STYLES, exported, load, write_tokenizer
 

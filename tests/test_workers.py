@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from chats import bot, user
-from support import UserError, batches, formats, workers
+from support import UserError
+from support.rows import batches, formats, workers
 
 
 @pytest.fixture(autouse=True)

@@ -268,8 +268,10 @@ train = partial(run, "train")
 def loaded(model, device="cpu", **options):
     """Our decoder with its weights, in this process; its blueprint; and the options."""
     import model_utils
-    from support import hardware, hub, model_files, tokenizer
+    from support import hardware, hub
     from support.command_line import parse
+    from support.models import model_files
+    from support.rows import tokenizer
 
     device, parsed = hardware.settle(parse(flags({"model": model, "device": device, "precision": "fp32"} | options)))
     origin = hub.locate(parsed, weights=True)
@@ -305,9 +307,9 @@ def encodings(folders, rows, added, exports):
     """The version of `tokenizers`, and what each folder's tokenizer makes of each (row, options). Each is exported."""
     import tokenizers
 
-    from support import detection, encoding, tokenizer
     from support.options import Options
-    from support.rows import Row
+    from support.rows import detection, encoding, tokenizer
+    from support.rows.row import Row
 
     found = []
     for number, folder in enumerate(folders):

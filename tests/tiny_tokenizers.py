@@ -8,8 +8,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 import tiny
-from support import hub, tokenizer
+from support import hub
 from support.options import Options
+from support.rows import tokenizer
 
 CORPUS = ["the sunset is red\n\nsun set, sunset.\n\nsunset hello there assistant user system"] * 5
 STYLES = ["bytes", "spaced bytes", "metaspace", "prepend"]  # GPT-2, RoBERTa-like, and new and old Llama

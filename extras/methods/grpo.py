@@ -1,0 +1,206 @@
+"""A step's examples from the model's own replies: sample a group for each prompt, score them, and compare the scores.
+
+Every rank gets all the replies, and so makes the same step of them, as it would of rows from a file.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import data
+import losses
+import masks
+import model_utils
+from extras.methods import questions, rewards
+from extras.methods.rewards import Answer
+from extras.sampling import next_token
+from model import Table
+from support import log
+from support.models import weights
+from support.options import Options, longest_reply
+from support.rows.encoding import Sequence
+
+if TYPE_CHECKING:
+    from train import Run
+
+Group = list[Answer]  # the replies to one prompt
+
+
+class _Reply(NamedTuple):
+    ids: list[int]
+    advantage: float
+
+
+_EPSILON = 1e-4  # added to a spread of rewards, as in TRL
+_IDLE_STEPS_TO_WARN = 10
+
+
+def steps(run: "Run", first: int) -> Generator[data.Step, None, None]:
+    """Nothing is read ahead, since each step's replies come from the weights that the step before it left."""
+    options = run.options
+    starting_weights = _starting_weights(run) if options.beta else {}
+    idle_steps = 0
+    for step in range(first, run.plan.steps):
+        began = time.monotonic()
+        metrics: rewards.Metrics = {}
+        groups = sample_groups(run, step, metrics)
+        seconds = time.monotonic() - began
+        if step == first:
+            rewards.warn_of_silent([answer for group in groups for answer in group], run.rewards)
+
+        scores = np.array([[answer.score for answer in group] for group in groups])
+        advantages = advantages_of(scores, options.scale_rewards)
+        figures = _figures(run, groups, advantages, metrics) | {"sampling_seconds": seconds}
+
+        examples = []
+        prompts = run.dataset.take(run.plan.numbers(step))
+        for prompt, group, of_group in zip(prompts, groups, advantages):
+            replies = [_Reply(one.ids, value) for one, value in zip(group, of_group) if _is_trained(run, one, value)]
+            examples += _examples_of(prompt, replies, options)
+        batches = data.my_batches(examples, options, run.pad_id, run.device)
+        if options.beta:
+            batches = _with_reference(run, batches, starting_weights)
+
+        idle_steps = 0 if examples else idle_steps + 1
+        if idle_steps == _IDLE_STEPS_TO_WARN:
+            log.warn(f"For {idle_steps} steps nothing has been learned: {_why_idle(advantages)}.")
+        yield data.Step(batches, _totals(groups, options, figures))
+
+
+def sample_groups(run: "Run", step: int, metrics: rewards.Metrics) -> list[Group]:
+    options = run.options
+    asked = []
+    times_met: Counter[int] = Counter()  # a repeated source may put a row in a step twice
+    for number in map(int, run.plan.numbers(step)):
+        times_met[number] += 1
+        key = partial(next_token.noise_key, options.seed, step, number, times_met[number])
+        noise = [key(sample) for sample in range(options.num_generations)]
+        asked.append(questions.Asked(number, noise, longest_reply(options, int(run.dataset.tokens[number]))))
+    return questions.answer(run, run.dataset, asked, options, step, metrics)
+
+
+def advantages_of(scores: np.ndarray, scale: str) -> np.ndarray:
+    """How much better each reply is than its group, (prompts, replies). One with no score, a NaN, takes no part."""
+    advantages = np.zeros(scores.shape, np.float32)
+    spread_of_all = _spread(scores)
+    for of_group, group in zip(advantages, scores):
+        is_scored = ~np.isnan(group)
+        known = group[is_scored]
+        if len(set(known)) < 2:  # the mean of equal scores may be rounded, and would then differ from them
+            continue
+        divisors = {"group": _spread(known) + _EPSILON, "batch": spread_of_all + _EPSILON, "none": 1}
+        of_group[is_scored] = (known - known.mean()) / divisors[scale]
+    return advantages
+
+
+def _spread(scores: np.ndarray) -> float:
+    known = scores[~np.isnan(scores)]
+    return float(known.std(ddof=1)) if len(known) > 1 else math.nan
+
+
+def _counts(answer: Answer, options: Options) -> bool:
+    return answer.stopped or not options.mask_truncated_completions
+
+
+def _is_trained(run: "Run", answer: Answer, advantage: float) -> bool:
+    """Without a KL term, a reply with no advantage has no gradient. So it is left out, but not from the totals."""
+    has_gradient = advantage != 0 or run.options.beta > 0 or not run.objective.needs_reward
+    return has_gradient and _counts(answer, run.options)
+
+
+def _examples_of(prompt: data.Example, replies: list[_Reply], options: Options) -> list[data.Example]:
+    """The replies branch from one copy of their prompt. An example is never split, so a large group makes several."""
+    [start] = prompt.sequences
+    can_share = options.share_prefixes and options.packing and len(start.ids) >= masks.MIN_SHARED
+    parts: list[list[_Reply]] = []
+    room = 0
+    for reply in replies:
+        if len(reply.ids) > room or not can_share:
+            parts.append([])
+            room = (options.micro_batch_tokens or 0) - len(start.ids)
+        parts[-1].append(reply)
+        room -= len(reply.ids)
+
+    examples = []
+    for part in parts:
+        sequences = [_sequence_of(start, reply.ids, options) for reply in part]
+        advantages = np.array([reply.advantage for reply in part], np.float32)
+        examples.append(replace(prompt, sequences=sequences, advantages=advantages))
+    return examples
+
+
+def _sequence_of(prompt: Sequence, reply: list[int], options: Options) -> Sequence:
+    """Of the very ids that were sampled. Their text, encoded again, might come to others."""
+    weight = 1 / len(reply) if options.loss_type == "grpo" else 1
+    ids = np.append(prompt.ids, np.array(reply, np.uint32))
+    weights = np.append(prompt.weights, np.full(len(reply), weight, np.float32))
+    return Sequence(ids, weights)
+
+
+def _totals(groups: list[Group], options: Options, figures: dict[str, float]) -> data.Totals:
+    answers = [answer for group in groups for answer in group]
+    divisors = {
+        "dapo": sum(len(answer.ids) for answer in answers if _counts(answer, options)),
+        "dr_grpo": len(answers) * options.max_completion_length,
+        "grpo": len(answers),
+    }
+    tokens = sum(len(answer.question.ids) + len(answer.ids) for answer in answers)
+    return data.Totals(len(answers), max(divisors[options.loss_type], 1), tokens, figures=figures)
+
+
+def _why_idle(advantages: np.ndarray) -> str:
+    if advantages.any():
+        return "the replies are cut off, and masked. Raise --max_completion_length"
+    return "no reply has beaten another to its prompt"
+
+
+def _figures(run: "Run", groups: list[Group], advantages: np.ndarray, metrics: rewards.Metrics) -> dict[str, float]:
+    answers = [answer for group in groups for answer in group]
+    figures = rewards.figures(answers, run.rewards, metrics)
+    figures["reward_std"] = _spread(np.array([answer.score for answer in answers]))
+    figures["frac_reward_zero_std"] = rewards.mean(not of_group.any() for of_group in advantages)
+    figures["entropy"] = sum(answer.entropy for answer in answers) / sum(len(answer.ids) for answer in answers)
+    return {name: value for name, value in figures.items() if not math.isnan(value)}
+
+
+# The KL term's reference is the model as the run began. Only what is trained has changed since, so only that is kept.
+
+
+def _starting_weights(run: "Run") -> dict[str, Tensor]:
+    """From the starting model's files, so a resumed run has the same. They are sharded as the parameters are."""
+    start = model_utils.StartingWeights(run.blueprint, run.options.seed)
+    kept = {}
+    for name, parameter in run.model.named_parameters():
+        if parameter.requires_grad:
+            kept[name] = torch.empty_like(parameter)
+            weights.fill(kept[name], partial(start.rows, name, parameter.shape))
+    return kept
+
+
+def _with_reference(run: "Run", batches: list[data.Batch], starting_weights: dict[str, Tensor]) -> list[data.Batch]:
+    def log_probs(batch: data.Batch, head: Table, hidden: Tensor) -> Tensor:
+        surprise = losses.surprise(batch, run.options, run.options.temperature)
+        return -losses.in_chunks(head, hidden, surprise).scores
+
+    _swap(run, starting_weights)
+    with model_utils.evaluating(run.model, run.device):
+        batches = [replace(batch, target_reference=run.forward(batch, log_probs)) for batch in batches]
+    _swap(run, starting_weights)
+    return batches
+
+
+@torch.no_grad()
+def _swap(run: "Run", others: dict[str, Tensor]) -> None:
+    for name, other in others.items():
+        parameter = run.model.get_parameter(name)
+        held = parameter.clone()
+        parameter.copy_(other)
+        other.copy_(held)

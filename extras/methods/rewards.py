@@ -1,0 +1,358 @@
+"""Reward functions: loading them, calling them as TRL does, and making figures of their scores."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import json
+import math
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from extras.methods import graders
+from support import UserError, first_line, log
+from support.options import RewardOptions, weights_of_rewards
+
+Metrics = dict[str, list[float]]  # what functions have given to `log_metric`
+
+ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_ROWS_NAMED = 4
+# A function's own metric of such a name is logged under "rewards/", so that it takes the place of none of ours.
+_OUR_FIGURES = """
+    step steps seconds flops loss kl learning_rate epoch grad_norm tokens elapsed tokens_per_second mfu skipped_steps
+    peak_memory_mib accuracy reward reward_std completion_length frac_cut_off frac_unscored frac_reward_zero_std entropy
+    sampling_seconds reward_accuracy reward_margin chosen_reward rejected_reward chosen_logp rejected_logp
+"""
+
+
+class RewardError(UserError):
+    """A reward function has failed. The steps before it are worth keeping."""
+
+
+class Given(str):
+    """A function from Python. Among the options, and in run.json, it is its name."""
+
+    function: Callable[..., Any]
+
+    def __new__(cls, function: Callable[..., Any]) -> "Given":
+        named = getattr(function, "func", function)  # that of a functools.partial
+        self = super().__new__(cls, getattr(named, "__name__", type(named).__name__))
+        self.function = function
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+class Reward(NamedTuple):
+    name: str
+    weight: float
+    function: Callable[..., Any]
+    is_check: bool  # one of those that are built in
+    columns: tuple[str, ...] = ()  # those that the rows are known to have. A row that lacks one gives None
+
+
+@dataclass(frozen=True)
+class Question:
+    """A row, as a reward sees it."""
+
+    place: str
+    ids: list[int]
+    text: str  # of the ids
+    prompt: str | list[Any]  # the row's own text or messages
+    right_answers: list[str]
+    columns: dict[str, Any]  # all but the prompt
+
+
+@dataclass
+class Answer:
+    """One of the model's replies, and its scores. NaN is no score."""
+
+    question: Question
+    ids: list[int]
+    text: str
+    stopped: bool
+    entropy: float
+    score: float = math.nan  # the weighted sum
+    scores: dict[str, float] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
+
+    def line(self) -> dict[str, Any]:
+        """Of replies.jsonl."""
+        right = self.question.right_answers
+        line: dict[str, Any] = {
+            "place": self.question.place,
+            "prompt": self.question.text,
+            "reply": self.text,
+            "reference": right[0] if len(right) == 1 else right or None,
+            "score": _or_null(self.score),
+            "stopped": self.stopped,
+        }
+        if len(self.scores) > 1:
+            line["scores"] = {name: _or_null(value) for name, value in self.scores.items()}
+        for name, value in self.extra.items():
+            line[f"extra_{name}" if name in ("step", *line) else name] = value
+        return line
+
+
+def _or_null(value: float) -> float | None:
+    return None if math.isnan(value) else value
+
+
+# Loading
+
+
+def load(options: RewardOptions) -> list[Reward]:
+    rewards: list[Reward] = []
+    modules: dict[str, ModuleType] = {}
+    for given, weight in zip(options.reward, weights_of_rewards(options)):
+        is_check = given in graders.CHECKS and not isinstance(given, Given)
+        function = graders.CHECKS[given] if is_check else _function(given, modules)
+        name = given.rpartition(":")[2]
+        if name in [reward.name for reward in rewards]:
+            name = f"{name}_{len(rewards) + 1}"
+        rewards.append(Reward(name, weight, function, is_check))
+    return rewards
+
+
+def _function(given: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
+    if isinstance(given, Given):
+        return given.function
+    source, _, name = given.rpartition(":")
+    if not source or not name.isidentifier():
+        raise UserError(f"--reward takes {', '.join(graders.CHECKS)} or FILE.py:FUNCTION, not '{given}'.")
+
+    if source not in modules:
+        modules[source] = _module(source)
+    members = vars(modules[source])
+    function = getattr(modules[source], name, None)
+    if not callable(function):
+        own = [key for key, one in members.items() if inspect.isfunction(one) and one.__globals__ is members]
+        raise UserError(f"--reward: {source} has no function {name}. It defines: {', '.join(own) or 'none'}.")
+    return function
+
+
+def _module(source: str) -> ModuleType:
+    """Of a file, or else of an installed module, such as trl.rewards."""
+    path = Path(source).expanduser()
+    is_file = source.endswith(".py") or "/" in source
+    if is_file and not (path.is_file() and path.suffix == ".py"):
+        raise UserError(f"--reward: there is no Python file {source}.")
+    try:
+        if not is_file:
+            return importlib.import_module(source)
+
+        # The file may import its neighbours. They come last, so that one named data.py hides nothing of ours.
+        if str(path.parent.resolve()) not in sys.path:
+            sys.path.append(str(path.parent.resolve()))
+        spec: Any = importlib.util.spec_from_file_location(f"_reward_{path.stem}", path)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = module  # dataclasses and pickle look a class's module up by its name
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # a cached .pyc could miss a quick edit
+        return module
+    except (Exception, SystemExit) as error:
+        raise UserError(f"--reward: {source} cannot be loaded: {_described(error)}") from error
+
+
+def _described(error: BaseException) -> str:
+    """With the line of the user's code that it came from, since no traceback is printed."""
+    text = type(error).__name__
+    if str(error):
+        text += f": {first_line(error)}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    theirs = [frame for frame in frames if not frame.filename.startswith(("<", sys.base_prefix + "/lib"))]
+    if theirs:
+        last = [frame for frame in theirs if frame.filename == theirs[0].filename][-1]
+        text += f" ({last.filename}, line {last.lineno})"
+    return text
+
+
+def with_columns(reward: Reward, columns: list[str]) -> Reward:
+    """`columns` are those that some rows have. A function that needs any other could never be called."""
+    for name, parameter in {} if reward.is_check else _parameters(reward.function).items():
+        is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if is_named and parameter.default is parameter.empty and name not in (*ALWAYS_GIVEN, *columns):
+            offered = ", ".join([*ALWAYS_GIVEN, *columns])
+            raise UserError(f"The reward {reward.name} needs '{name}', which the rows lack. It can have: {offered}.")
+    return reward._replace(columns=tuple(columns))
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(function).parameters)
+
+
+# Calling
+
+
+class _Call:
+    """One function on some answers. It starts at once, and an async one runs beside the others until `scores`."""
+
+    def __init__(self, reward: Reward, answers: list[Answer], state: object, metrics: Metrics) -> None:
+        self.answers = answers
+        self.metrics = metrics
+        self.result: Any = None
+        self.failure: BaseException | None = None
+        try:
+            if reward.is_check:
+                self.result = [graders.score(reward.function, one.text, one.question.right_answers) for one in answers]
+            else:
+                self.result = reward.function(**self._arguments(reward, state))
+        except (Exception, SystemExit) as error:
+            self.failure = error
+        self.future = None
+        if inspect.isawaitable(self.result):
+            self.future = asyncio.run_coroutine_threadsafe(self._finish(), _event_loop())
+
+    async def _finish(self) -> None:
+        try:
+            self.result = await self.result
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            self.failure = error
+
+    def _arguments(self, reward: Reward, state: object) -> dict[str, Any]:
+        """Each value is a copy, since a function may change it, and a row has many replies."""
+        questions = [answer.question for answer in self.answers]
+        names = dict.fromkeys([*reward.columns, *(name for question in questions for name in question.columns)])
+        arguments: dict[str, Any] = {name: [deepcopy(one.columns.get(name)) for one in questions] for name in names}
+        arguments |= {
+            "prompts": [deepcopy(question.prompt) for question in questions],
+            "completions": [_completion(answer) for answer in self.answers],
+            "completion_ids": [list(answer.ids) for answer in self.answers],
+            "trainer_state": state,
+            "log_metric": self._log_metric,
+            "log_extra": self._log_extra,
+        }
+        parameters = _parameters(reward.function)
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return arguments
+        return {name: value for name, value in arguments.items() if name in parameters}
+
+    def _log_metric(self, name: str, value: float) -> None:
+        self.metrics.setdefault(str(name), []).append(float(value))
+
+    def _log_extra(self, column: str, values: Iterable[Any]) -> None:
+        """It may be given the values all at once, or a few at a time."""
+        lacking = (answer for answer in self.answers if str(column) not in answer.extra)
+        for value, answer in zip(values, lacking):
+            text = json.dumps(value, default=_for_json, skipkeys=True).encode(errors="replace")
+            answer.extra[str(column)] = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN
+
+    def scores(self) -> list[float] | str:
+        """Or else what went wrong."""
+        if self.future:
+            self.future.result()
+        if self.failure:
+            return f"raised {_described(self.failure)}"
+        try:
+            if isinstance(self.result, str | dict):
+                raise TypeError
+            values = list(self.result)
+        except Exception:
+            return f"returned {self.result!r:.60}, and not a list with a number or None for each reply"
+        if len(values) != len(self.answers):
+            return f"returned {len(values)} scores for {len(self.answers)} replies"
+        return _as_numbers(values)
+
+
+def _as_numbers(values: list[Any]) -> list[float] | str:
+    numbers = []
+    for value in values:
+        try:
+            number = math.nan if value is None else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.inf
+        if math.isinf(number) or isinstance(value, str):
+            return f"returned the score {value!r:.60}, which is neither a finite number nor None"
+        numbers.append(number)
+    return numbers
+
+
+def _completion(answer: Answer) -> Any:
+    if isinstance(answer.question.prompt, str):
+        return answer.text
+    return [{"role": "assistant", "content": answer.text}]
+
+
+def _for_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a function's client or lock belongs to the loop that it was first used in."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def score(rewards: list[Reward], answers: list[Answer], state: object, metrics: Metrics) -> None:
+    """Fill in the answers' scores. `state` is TRL's `trainer_state`."""
+    if not answers:
+        return
+    calls = [_Call(reward, answers, state, metrics) for reward in rewards]
+    results = [call.scores() for call in calls]
+    for reward, call, scores in zip(rewards, calls, results):
+        if isinstance(scores, str):
+            raise RewardError(
+                f"The reward {reward.name} {_with_its_row(scores, reward, answers, state)}."
+            ) from call.failure
+        for answer, value in zip(answers, scores):
+            answer.scores[reward.name] = value
+
+    for answer in answers:
+        parts = [reward.weight * answer.scores[reward.name] for reward in rewards]
+        known = [part for part in parts if not math.isnan(part)]
+        answer.score = math.fsum(known) if known else math.nan
+
+
+def _with_its_row(fault: str, reward: Reward, answers: list[Answer], state: object) -> str:
+    """A call has many rows. To find the one at fault, the function is called again, on one row's replies at a time."""
+    by_place: dict[str, list[Answer]] = {}
+    for answer in answers:
+        by_place.setdefault(answer.question.place, []).append(answer)
+    for place, replies in by_place.items() if len(by_place) > 1 else ():
+        again = _Call(reward, replies, state, {}).scores()
+        if isinstance(again, str):
+            return f"{again}, on {place}"
+
+    places = list(by_place)[:_ROWS_NAMED]
+    more = f" and {len(by_place) - len(places):,} more rows" if len(by_place) > len(places) else ""
+    return f"{fault}, on {'; '.join(places)}{more}"
+
+
+def warn_of_silent(answers: list[Answer], rewards: list[Reward]) -> None:
+    for reward in rewards:
+        if all(math.isnan(answer.scores[reward.name]) for answer in answers):
+            log.warn(f"The reward {reward.name} gave None or NaN for all of {len(answers):,} replies.")
+
+
+# Figures
+
+
+def mean(values: Iterable[float]) -> float:
+    """Of those that are not NaN."""
+    known = [value for value in values if not math.isnan(value)]
+    return fmean(known) if known else math.nan
+
+
+def figures(answers: list[Answer], rewards: list[Reward], metrics: Metrics) -> dict[str, float]:
+    found = {
+        "reward": mean(answer.score for answer in answers),
+        "completion_length": mean(len(answer.ids) for answer in answers),
+        "frac_cut_off": mean(not answer.stopped for answer in answers),
+        "frac_unscored": mean(math.isnan(answer.score) for answer in answers),
+    }
+    for reward in rewards if len(rewards) > 1 else ():
+        found[f"rewards/{reward.name}"] = mean(answer.scores[reward.name] for answer in answers)
+    for name, values in metrics.items():
+        found[f"rewards/{name}" if name in _OUR_FIGURES.split() else name] = mean(values)
+    return found

@@ -1,0 +1,90 @@
+"""A copy of a model that is only good for sampling, and fast at it.
+
+A model in training would cast its fp32 weights anew for every token, and under FSDP its ranks would wait for each
+other. The copy is whole, and in the compute type.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import model_utils
+from model import Decoder, Linear, Table
+from support import budget, hardware, ranks
+from support.models import weights
+from support.models.model_files import Blueprint
+from support.options import Options
+
+
+def bytes_of(model: Decoder, shards: int, device: torch.device) -> int:
+    """A CPU lays out even the frozen matrices anew. A GPU shares them with the model, if they are whole."""
+    if device.type != "cuda":
+        return budget.computing_bytes(model.parameters(), model.dtype)
+    head = (model.head or model.embed).weight
+    is_copied_only_to_be_padded = len(head) % 8 != 0 and shards == 1 and not head.requires_grad
+    return budget.gathered_bytes(model.parameters(), model.dtype, shards) + is_copied_only_to_be_padded * head.nbytes
+
+
+def of(model: Decoder, blueprint: Blueprint, options: Options, device: torch.device) -> Decoder | None:
+    """None unless it takes under half of each rank's free memory. Every rank must call it."""
+    if not all(ranks.gather(2 * bytes_of(model, options.shard_size or 1, device) < budget.free_bytes(device))):
+        return None
+
+    copy = model_utils.build(blueprint, options, device).eval()
+    for name, module in copy.named_modules():
+        _take_values(module, model.get_submodule(name), model.dtype)
+        _pack(module, copy, device)
+    return copy
+
+
+@torch.no_grad()
+def refresh(copy: Decoder, model: Decoder) -> None:
+    """On a GPU: take the weights that have been trained since, into the same memory. Every rank must call it."""
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            own = copy.get_parameter(name)
+            own.copy_(weights.whole(parameter.to(own.dtype)))
+
+
+def _take_values(module: nn.Module, original: nn.Module, dtype: torch.dtype) -> None:
+    """What is whole and has the right type already, as a frozen matrix may, is not copied."""
+    for name in dict(module.named_buffers(recurse=False)):
+        setattr(module, name, getattr(original, name))
+    for name in dict(module.named_parameters(recurse=False)):
+        value = getattr(original, name).detach()
+        if value.ndim > 1 and value.is_floating_point():
+            value = value.to(dtype)
+        setattr(module, name, nn.Parameter(weights.whole(value), requires_grad=False))
+
+
+def pack(model: Decoder, device: torch.device) -> None:
+    """Make a frozen model's matmuls faster for a few rows. It is then only good for sampling."""
+    for module in model.modules():
+        _pack(module, model, device)
+
+
+def _pack(module: Any, model: Decoder, device: torch.device) -> None:
+    """A layer of any other class, or one with more tensors than we know of, keeps its own way to multiply."""
+    kind: type = type(module)
+    is_head = module is (model.head or model.embed)
+    if is_head and device.type == "cuda":
+        module.padded = module.matrix(model.dtype)
+        module.weight.data = module.padded[: len(module.weight)]
+
+    if not hardware.can_pack(device, model.dtype):
+        return
+    if kind is Table and is_head:
+        module.project = partial(hardware.PackedMatrix(module.weight).linear, bias=module.bias)
+
+    if kind not in (Linear, model_utils.LoraLinear):
+        return
+    if module.state_dict().keys() - {"weight", "bias", "lora_A", "lora_B"} or not module.weight.is_floating_point():
+        return
+    packed = hardware.PackedMatrix(module.weight.T if module.transposed else module.weight)
+    del module.weight
+    if kind is Linear:
+        module.forward = partial(packed.linear, bias=module.bias)
+    else:
+        module.add_base_product = lambda _, total, x: packed.add_product(total, x)

@@ -1,0 +1,282 @@
+"""The blocks' frozen matrices in 4 bits, as in QLoRA. bnb_files.py says what codes, levels and scales are.
+
+`convert` swaps the layers of a model that has no memory yet, and `load` fills them, one matrix at a time. A matrix is
+unpacked for its matmul, dropped, and unpacked again in the backward pass.
+
+A layer's `weight` is its codes, which FSDP shards as any other parameter and, being bytes, does not cast. Its scales
+are buffers, which FSDP leaves alone: every rank has all of them.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from extras.weights import four_bit_options
+from extras.weights.bnb_files import GROUP, Packed, Scheme, StoredPacked
+from model import Decoder, Linear, recomputed
+from support import UserError, budget, hardware, process
+from support.models import tensor_names, weights
+from support.models.model_files import Blueprint
+from support.models.weights import Tensors
+
+_BLOCK = 64  # weights that share a scale
+_BUFFERS = Packed._fields[1:]  # all but the codes
+
+
+# The levels
+
+
+def _normal_levels() -> Tensor:
+    """NF4: quantiles of the normal distribution, which trained weights follow. So each is used about as often."""
+    outermost = 0.9677083  # the probability of the first one, from the QLoRA paper's code
+
+    def quantiles(count: int) -> Tensor:
+        probabilities = torch.linspace(outermost, 0.5, count + 1)[:-1]
+        return torch.special.ndtri(probabilities.double()).float()
+
+    levels = torch.cat([-quantiles(7), torch.zeros(1), quantiles(8).flip(0)])
+    return levels / levels.max()
+
+
+def _float_levels() -> Tensor:
+    """FP4: a sign, two bits of exponent and one of mantissa, in the order of their codes."""
+    magnitudes = torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+    return torch.cat([magnitudes, -magnitudes])
+
+
+def _scale_levels() -> Tensor:
+    """For nested scales: 0, 1, and either sign of 64 even steps from 1 to 0.1, 32 from there to 0.01, and so on."""
+    levels = [torch.tensor([0.0, 1.0])]
+    for decade in range(7):
+        edges = torch.linspace(0.1, 1, 64 // 2**decade + 1)
+        middles = (edges[:-1] + edges[1:]) / 2 * 10**-decade
+        levels += [middles, -middles]
+    return torch.cat(levels).sort().values
+
+
+# Packing
+
+
+def pack(matrix: Tensor, scheme: Scheme) -> Packed:
+    """Of the shape (outputs, inputs). The result is on the same device."""
+    levels = _normal_levels() if scheme.kind == "nf4" else _float_levels()
+    levels = levels.to(matrix.device)
+    blocks = _in_rows(matrix, _BLOCK)
+    codes = torch.empty(len(blocks), _BLOCK // 2, dtype=torch.uint8, device=matrix.device)
+    scales = torch.empty(len(blocks), device=matrix.device)
+    for part in _pieces(len(blocks), _BLOCK, matrix.device):
+        scales[part] = blocks[part].abs().amax(1)
+        nearest = _nearest(blocks[part], scales[part], levels)
+        codes[part] = nearest[:, 0::2] << 4 | nearest[:, 1::2]
+    if not scheme.is_nested:
+        return Packed(codes, levels, scales)
+
+    # In fp32 the mean would depend on the order of the sum, and so on the device and its number of threads.
+    mean = scales.cpu().double().mean().float().to(matrix.device)
+    groups = _in_rows(scales - mean, GROUP)
+    group_scales = groups.abs().amax(1)
+    scale_levels = _scale_levels().to(matrix.device)
+    scale_codes = _nearest(groups, group_scales, scale_levels).flatten()[: len(scales)]
+    return Packed(codes, levels, scale_codes, scale_levels, group_scales, mean)
+
+
+def _in_rows(values: Tensor, width: int) -> Tensor:
+    """Flattened, and cut into rows. Zeros fill up the last."""
+    values = values.flatten()
+    missing = -len(values) % width
+    if missing:
+        values = F.pad(values, (0, missing))
+    return values.view(-1, width)
+
+
+def _nearest(rows: Tensor, scales: Tensor, levels: Tensor) -> Tensor:
+    """For each value, the code of the level that comes nearest to it, once multiplied by its row's scale."""
+    shrink = 1 / scales.clamp(min=1e-38)  # a row may be all zeros
+    ordered, codes = levels.sort(stable=True)
+    borders = (ordered[:-1] + ordered[1:]) / 2
+    places = torch.bucketize(rows.float() * shrink[:, None], borders, out_int32=True)
+    return codes.to(torch.uint8).index_select(0, places.flatten()).view(rows.shape)
+
+
+def _pieces(blocks: int, block: int, device: torch.device) -> Iterator[slice]:
+    """A matrix is worked on a few blocks at a time, since the steps on the way take more memory than the result."""
+    step = max(budget.unpacked_at_once(device) // block, 1)
+    return (slice(start, start + step) for start in range(0, blocks, step))
+
+
+# Unpacking
+
+
+def _unpack(packed: Packed, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    # The compiler would make a kernel for each shape of a Parameter, and makes one for all plain tensors.
+    blocks = _blocks(packed._replace(codes=packed.codes.detach()), dtype)
+    return blocks.flatten()[: math.prod(shape)].view(shape)
+
+
+@hardware.fused
+def _blocks(packed: Packed, dtype: torch.dtype) -> Tensor:
+    """What `Packed.blocks` gives, by a faster road: each byte is looked up once, for both its weights."""
+    pairs = torch.cartesian_prod(packed.levels, packed.levels)  # (256, 2)
+    scales = packed.block_scales()
+    if torch.compiler.is_compiling():  # it fuses these steps into one kernel, which writes only the result
+        return (F.embedding(packed.codes.int(), pairs).flatten(1) * scales).to(dtype)
+
+    count, half = packed.codes.shape
+    blocks = torch.empty(count, 2 * half, dtype=dtype, device=scales.device)
+    as_one = pairs.view(torch.int64).flatten()  # two fp32 numbers are moved faster as one of 64 bits
+    for part in _pieces(count, 2 * half, scales.device):
+        codes = packed.codes[part]
+        levels = as_one.expand(len(codes), -1).gather(1, codes.long()).view(torch.float32)
+        blocks[part] = levels.mul_(scales[part])
+    return blocks
+
+
+class _AddProduct(torch.autograd.Function):
+    """total += x W^T. Left to itself, autograd would keep the unpacked W of every layer for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, x: Tensor, packed: Packed, shape: tuple[int, int]) -> Tensor:
+        # With save_for_backward, `recomputed` would have to run this matmul again only to get them back.
+        ctx.packed = packed
+        ctx.shape = shape
+        ctx.mark_dirty(total)
+        return total.addmm_(x.to(total.dtype), _unpack(packed, shape, total.dtype).T)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        [gradient] = gradients
+        for_x = None
+        if ctx.needs_input_grad[1]:
+            for_x = gradient @ _unpack(ctx.packed, ctx.shape, gradient.dtype)
+        return gradient, for_x, None, None
+
+
+# The layer
+
+
+class FourBitLinear(Linear):
+    """A frozen layer. LoRA takes over its tensors and its `add_product`, so it has no other state."""
+
+    def __init__(self, base: Linear, block: int, is_nested: bool) -> None:
+        super().__init__(base.inputs, base.outputs, transposed=base.transposed, device="meta")
+        self.bias = base.bias
+        blocks = math.ceil(base.inputs * base.outputs / block)
+        self.weight = nn.Parameter(torch.empty(blocks, block // 2, dtype=torch.uint8), requires_grad=False)
+
+        buffers = {"levels": torch.empty(16), "scales": torch.empty(blocks)}
+        if is_nested:
+            buffers["scales"] = torch.empty(blocks, dtype=torch.uint8)
+            buffers["scale_levels"] = torch.empty(256)
+            buffers["group_scales"] = torch.empty(math.ceil(blocks / GROUP))
+            buffers["mean_scale"] = torch.empty(())
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent=False)  # they come of the base model, and are never saved
+
+    def forward(self, x: Tensor) -> Tensor:
+        total = x.new_zeros(len(x), self.outputs)
+        return self.add_product(total if self.bias is None else total.add_(self.bias), x)
+
+    def add_product(self, total: Tensor, x: Tensor) -> Tensor:
+        packed = _packed_in(self, self.weight)
+        shape = (self.outputs, self.inputs)
+        if not torch.compiler.is_compiling():
+            return _AddProduct.apply(total, x, packed, shape)
+
+        # The compiler would notice that both passes unpack the same matrix, and keep it. This forbids that.
+        matrix = recomputed(lambda: _unpack(packed, shape, x.dtype))
+        return torch.addmm(total, x, matrix.T)
+
+
+def _packed_in(layer: Linear, codes: Tensor) -> Packed:
+    return Packed(codes, *(getattr(layer, name, None) for name in _BUFFERS))  # type: ignore[arg-type]
+
+
+def layers_in(model: nn.Module) -> dict[str, Linear]:
+    """The 4-bit layers, with or without LoRA, by the names of their weights."""
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
+    return {f"{name}.weight": layer for name, layer in linears.items() if layer.weight.dtype == torch.uint8}
+
+
+# The model
+
+
+def convert(model: Decoder, blueprint: Blueprint) -> None:
+    """Give 4 bits to every matrix of the blocks that is not to be trained. It comes before LoRA, under `no_init`."""
+    if torch.distributed.is_initialized() and torch.__version__ < "2.12":
+        raise UserError("Before torch 2.12, FSDP cannot shard bytes. Upgrade it, or use 4 bits without torchrun.")
+    four_bit_options.refuse_experts(blueprint.config)
+    assert blueprint.four_bit
+    files_are_packed = any(isinstance(stored, StoredPacked) for stored in blueprint.stored.values())
+
+    for name, layer in list(model.blocks.named_modules(prefix="blocks")):
+        if type(layer) is not Linear:
+            continue
+        is_unfrozen = any(f"{name}.".startswith(f"{module}.") for module in blueprint.unfrozen)
+        if is_unfrozen or tensor_names.is_added(blueprint.config, f"{name}.weight"):
+            continue
+
+        # Whoever made a 4-bit checkpoint chose which matrices to spare.
+        stored = blueprint.stored.get(f"{name}.weight")
+        if isinstance(stored, StoredPacked):
+            model.set_submodule(name, FourBitLinear(layer, stored.block, stored.mean_scale is not None))
+        elif not files_are_packed:
+            model.set_submodule(name, FourBitLinear(layer, _BLOCK, blueprint.four_bit.is_nested))
+
+
+def load(model: Decoder, blueprint: Blueprint) -> set[str]:
+    """Fill the 4-bit layers, and return the names of their tensors.
+
+    Nested scales depend on all of a matrix. So each rank packs the whole of it, and keeps its own share of the codes.
+    """
+    filled = set()
+    for name, layer in layers_in(model).items():
+        packed = _read(blueprint, name, layer.weight.device)
+        weights.fill(layer.weight, lambda start, stop, codes=packed.codes: codes[start:stop])  # type: ignore[misc]
+        filled.add(name)
+        for leaf, buffer in layer.named_buffers(recurse=False):
+            buffer.copy_(getattr(packed, leaf))
+            filled.add(name.removesuffix("weight") + leaf)
+    return filled
+
+
+def _read(blueprint: Blueprint, name: str, device: torch.device) -> Packed:
+    assert blueprint.four_bit
+    stored = blueprint.stored[name]
+    if isinstance(stored, StoredPacked):
+        return stored.packed()
+    matrix = stored.read().to(device)
+    packed = pack(matrix.T if blueprint.config.transposed else matrix, blueprint.four_bit)
+    if not packed.block_scales().isfinite().all():  # as codes, such a weight would pass for an ordinary one
+        raise UserError(f"{stored.key} in {stored.path} has a weight that is not finite. Is the file damaged?")
+    return packed
+
+
+def plain_shapes(model: Decoder) -> Tensors:
+    """For each 4-bit weight, a tensor with no memory, of the shape that a plain model has there."""
+    plain = {}
+    for name, layer in layers_in(model).items():
+        shape = (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs)
+        plain[name] = torch.empty(shape, device="meta")
+    return plain
+
+
+def rounded(model: Decoder, name: str, codes: Tensor) -> Tensor:
+    """The matrix that a loaded layer computes with, as a plain model stores it, in fp32. `codes` are all of its own."""
+    process.return_freed_memory()  # an export calls this for each matrix, and keeps the results of many
+    layer = layers_in(model)[name]
+    parts: Any = [None if part is None else part.cpu() for part in _packed_in(layer, codes)]
+    return _plain_matrix(Packed(*parts), layer)
+
+
+def rounded_from_files(model: Decoder, name: str, blueprint: Blueprint) -> Tensor:
+    """The same, for a layer that has not been loaded."""
+    return _plain_matrix(_read(blueprint, name, torch.device("cpu")), layers_in(model)[name])
+
+
+def _plain_matrix(packed: Packed, layer: Linear) -> Tensor:
+    matrix = _unpack(packed, (layer.outputs, layer.inputs), torch.float32)
+    return matrix.T if layer.transposed else matrix
