@@ -173,6 +173,7 @@ class EncodingOptions(TemplateOption):
         choices="auto uint16 uint32",
     )
     skip_bad_rows: bool = encoding(False, "Count and skip rows that cannot be read, instead of stopping at the first.")
+    encoding: str = encoding("utf-8", "The encoding of text files, such as cp1250. UTF-8 may start with a BOM.")
 
 
 @dataclass(frozen=True)
