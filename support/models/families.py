@@ -102,6 +102,11 @@ class Config:
         return replace(self, **layer.differences) if layer.differences else self
 
 
+def text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """Return the language model's part of a config.json."""
+    return wrappers.text_config(raw)
+
+
 def settings(raw: dict[str, Any]) -> Settings:
     """The language model's config.json under Llama's key names, with the family's defaults."""
     raw = wrappers.text_config(raw)
