@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from extras import best_model
-from support import VERSION, UserError, log, ranks, read_json, write_json
+from support import VERSION, UserError, extra, log, ranks, read_json, write_json
 from support.models import weights
 from support.models.weights import Tensors
 from support.options import RECIPE, DataOptions, FolderOptions, ModelOptions, Options, RewardOptions, TokenOptions
@@ -28,21 +27,26 @@ BOOKKEEPING = {"transformers_version", "_name_or_path", "use_cache", "dtype", "t
 _LIBRARIES = ("torch", "tokenizers", "numpy", "safetensors")
 _READ_BYTES = 4 * 2**20  # at a time, for a checksum
 
+# These endings mark entries of the optimizer's state in its file: a Python number, and a plain tensor under FSDP.
+_NUMBER = ":number"
+_UNSHARDED = ":unsharded"
+
 
 def save(
     folder: Path,
     state: State,
-    moments: Tensors,
+    optimizer_tensors: Tensors,
     write_model: Writer,
     limit: int,
-    best: Path | None = None,  # the best evaluation's weights, where they are kept
+    best: Path | None = None,  # OLD STYLE
 ) -> None:
     """Write a checkpoint, and only then drop the oldest beyond `limit`; 0 keeps all. Every rank must call it."""
     with atomic.draft_in(folder) as draft:
         planned = write_model(draft) or []
-        planned += weights.write(draft, "optimizer", moments, torch.float32)
+        if optimizer_tensors:
+            planned += weights.write(draft, "optimizer", optimizer_tensors, torch.float32, stored_as=optimizer_tensors)
         if best:
-            ranks.on_first(lambda: best_model.link_into(draft, best))
+            ranks.on_first(lambda: extra("extras.best_model", "The best model").link_into(draft, best))
         atomic.require_files(draft, planned)
 
         # A node's listing of a shared folder may be out of date, so the planned files are named too.
@@ -68,12 +72,41 @@ def save(
 
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> Tensors:
-    """By parameter name, so that any number of ranks can read them back."""
+    """Return the optimizer's state under the names PARAMETER.KEY, so that any number of ranks can read it back."""
     tensors = {}
     for name, parameter in parameters.items():
-        for part, value in optimizer.state.get(parameter, {}).items():
-            tensors[f"{name}.{part}"] = value
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, int | float):
+                dtype = torch.float64 if isinstance(value, float) else None
+                tensors[f"{name}.{key}{_NUMBER}"] = torch.tensor(value, dtype=dtype)
+            elif not isinstance(value, Tensor):
+                raise UserError(f"Cannot save the optimizer's '{key}'. Its state may hold only tensors and numbers.")
+            elif value.ndim and _is_dtensor(parameter) and not _is_dtensor(value):
+                tensors[f"{name}.{key}{_UNSHARDED}"] = value
+            else:
+                tensors[f"{name}.{key}"] = value
     return tensors
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # the class is slow to import
+
+
+def _optimizer_value(stored: weights.Stored, parameter: Any) -> Tensor | float:
+    """Read one entry of a parameter's state. A tensor is laid out as `parameter.new_empty(shape)` would be."""
+    if stored.key.endswith(_NUMBER):
+        return stored.read().item()
+    if stored.key.endswith(_UNSHARDED) or not stored.shape:
+        return stored.read().to(parameter.device, copy=True)
+    if stored.shape == parameter.shape:
+        value = torch.empty_like(parameter, dtype=stored.read(0, 0).dtype)
+        weights.fill(value, stored.read)
+        return value
+
+    value = stored.read().to(parameter.device, copy=True)
+    if _is_dtensor(parameter):
+        return type(parameter).from_local(value, parameter.device_mesh)  # every rank holds all of it
+    return value
 
 
 def restore(
@@ -81,15 +114,13 @@ def restore(
 ) -> log.Progress:
     """Give the optimizer and the scaler their state. The weights are loaded from `path` as from any other model."""
     state = read_json(path / "state.json")
-    for key, stored in weights.index(path, "optimizer").items():
-        name, _, part = key.rpartition(".")
-        parameter = parameters[name]
-        if stored.shape:  # a moment, which is sharded as its parameter is
-            value = torch.empty_like(parameter)
-            weights.fill(value, stored.read)
-        else:  # one number, such as the step count, which every rank holds
-            value = stored.read().to(parameter.device, copy=True)
-        optimizer.state[parameter][part] = value
+    has_state = any(name.startswith("optimizer") for name in state["files"])  # plain SGD has none
+    for stored in weights.index(path, "optimizer").values() if has_state else ():
+        name = stored.key
+        while name and name not in parameters:  # both the parameter's name and the key may contain dots
+            name = name.rpartition(".")[0]
+        key = stored.key.removeprefix(f"{name}.").removesuffix(_NUMBER).removesuffix(_UNSHARDED)
+        optimizer.state[parameters[name]][key] = _optimizer_value(stored, parameters[name])
 
     if state["scaler"]:
         scaler.load_state_dict(state["scaler"])
@@ -262,23 +293,23 @@ def find_damage(path: Path) -> str:
     output_folder.known_version(state, path)
 
     # The best weights are shared with other checkpoints, and the training can go on without them.
-    altered = _altered(path, lambda name: not name.startswith("best/"))
+    altered = altered_files(path, lambda name: not name.startswith("best/"))
     return f"{altered[0]} is missing or altered" if altered else ""
 
 
-def has_whole_best(path: Path) -> bool:
-    return not _altered(path, lambda name: name.startswith("best/"))
+def has_whole_best(path: Path) -> bool:  # OLD STYLE
+    return not altered_files(path, lambda name: name.startswith("best/"))
 
 
 def refuse_if_damaged(path: Path) -> None:
     """Of any folder of weights. Only a checkpoint has checksums, and its optimizer's state may have been deleted."""
-    altered = _altered(path, lambda name: name.startswith(("model", "adapter_model")))
+    altered = altered_files(path, lambda name: name.startswith(("model", "adapter_model")))
     if altered:
         raise UserError(f"{path} is damaged: {altered[0]} is missing or altered. Use an earlier checkpoint.")
 
 
-def _altered(path: Path, matters: Callable[[str], bool]) -> list[str]:
-    """Among some of a checkpoint's files. Every rank must call it."""
+def altered_files(path: Path, matters: Callable[[str], bool]) -> list[str]:
+    """Return the checkpoint's files that matter and that are missing or fail their checksum. Every rank must call it."""
     wanted = read_json(path / "state.json").get("files", {})
     names = list(filter(matters, wanted))
     found = checksums(path, names)
