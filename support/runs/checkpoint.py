@@ -309,7 +309,7 @@ def refuse_if_damaged(path: Path) -> None:
 
 
 def altered_files(path: Path, matters: Callable[[str], bool]) -> list[str]:
-    """Return the checkpoint's files that matter and that are missing or fail their checksum. Every rank must call it."""
+    """Return those of a checkpoint's files that matter, and are missing or altered. Every rank must call it."""
     wanted = read_json(path / "state.json").get("files", {})
     names = list(filter(matters, wanted))
     found = checksums(path, names)
