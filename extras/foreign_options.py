@@ -6,32 +6,27 @@ Each is one of these. An option that would change the result is never idle.
     Idle             it changes nothing here, and is accepted with a note
     Refused          it would change the result, except at the values that match what plaintune does
 
-An option of options.py comes before one of the same name in TABLE, so a new one needs no change here.
+Only a name or a value that is not plaintune's own gets here, so a new option of ours needs no change in the table.
 """
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from support import UserError
-from support.option_checks import BOOLEANS, Settings, convert, texts_of
-from support.options import FIELDS, NO_SPLIT, Options
-
-TRL_COMMANDS = ("sft", "dpo", "kto", "grpo")  # as in `trl kto --dataset_name ...`
+from support.command_line import BOOLEANS, LEADING, Reader, Settings, assign, convert, items_of
+from support.options import Options
 
 _WORDS = tuple[str, ...]
 _UNSET = ("", "none", "null", "{}")
-_TAKE_LISTS = ("debug", "label_names", "include_for_metrics")  # of the idle options
 
 
-@dataclass(frozen=True)
-class Meaning:
+class Meaning(NamedTuple):
     """What one option, at one value, comes to here. With nothing in it, the option is idle."""
 
-    settings: Settings = field(default_factory=dict)  # another option that sets one of these otherwise is a mistake
-    defaults: Settings = field(default_factory=dict)  # another option may overrule these
+    settings: Settings = {}  # it is a mistake if another option gives one of these another value
+    defaults: Settings = {}  # another option may override these
     note: str = ""
 
 
@@ -60,61 +55,54 @@ Rule = Renamed | Means | Idle | Refused
 # The meanings that take more than a line
 
 
-def _bf16(on: bool, under: Settings) -> Meaning:
-    """Off, it must rule out "auto" too, which takes bf16 wherever it can."""
-    if on:
-        return Meaning(defaults={"precision": "bf16"})
-    return Meaning() if under.get("precision") == "fp16" else Meaning(defaults={"precision": "fp32"})
+def _one_of(ours: str, **values: Any) -> Callable[[str, Settings], Meaning]:
+    """Return the meaning of an option whose words each stand for a value of one of ours."""
+
+    def meaning(word: str, under: Settings) -> Meaning:
+        if word not in values:
+            raise UserError(f"it can stand for --{ours} as one of {', '.join(values)}, and not '{word}'.")
+        return Meaning({ours: values[word]})
+
+    return meaning
 
 
-def _fp16(on: bool, under: Settings) -> Meaning:
-    if on:
-        return Meaning(defaults={"precision": "fp16"})
-    return Meaning(defaults={"precision": "fp32"}) if under.get("precision") == "fp16" else Meaning()
+def _when(wanted: bool, **settings: Any) -> Callable[[bool, Settings], Meaning]:
+    """Return the meaning of a switch that sets some options at one of its values, and undoes that at the other."""
+
+    def meaning(value: bool, under: Settings) -> Meaning:
+        if value == wanted:
+            return Meaning(settings)
+        undone = [name for name in settings if under.get(name) == settings[name]]
+        return Meaning(defaults={name: getattr(Options, name) for name in undone})
+
+    return meaning
 
 
 def _dtype(name: str, under: Settings) -> Meaning:
-    precisions = {"bfloat16": "bf16", "float16": "fp16"}
+    switches = {"bfloat16": "bf16", "float16": "fp16"}
     if name == "auto":
         return Meaning()
     if name == "float32":
         return Meaning(note="Trained weights are always float32 here. To compute in it too, give --precision fp32.")
-    if name not in precisions:
-        raise UserError(f"A model's dtype is auto, bfloat16, float16 or float32, not '{name}'.")
+    if name not in switches:
+        raise UserError(f"it takes auto, bfloat16, float16 or float32, not '{name}'.")
     note = f"A dtype of {name} is only the type to compute in here. The weights that are trained stay in fp32."
-    return Meaning(defaults={"precision": precisions[name]}, note=note)
-
-
-def _use_flash_attn(on: bool, under: Settings) -> Meaning:
-    if not on:
-        return Meaning(defaults={"attention": "portable"})
-    return Meaning(defaults={"attention": "auto"}) if under.get("attention") == "portable" else Meaning()
+    return Meaning({switches[name]: True}, note=note)
 
 
 def _peft_method(method: str, under: Settings) -> Meaning:
-    if method.lower() not in ("lora", "none"):
-        raise UserError(f"--peft_method takes lora or none, not '{method.lower()}'.")
-    if method.lower() == "none":
-        return Meaning(defaults={"lora_rank": 0})
+    if method.lower() in ("none", "full"):
+        return Meaning({"lora_rank": 0})
+    if method.lower() != "lora":
+        raise UserError(f"the methods are lora or none, which is also called full, and not '{method}'.")
     return Meaning(defaults={"lora_rank": under.get("lora_rank") or 8})
 
 
 def _use_peft(on: bool, under: Settings) -> Meaning:
     if not on:
         return Meaning({"lora_rank": 0})
-    return Meaning(
-        defaults={
-            "lora_rank": under.get("lora_rank") or 16,
-            "lora_alpha": under.get("lora_alpha", 32.0),
-            "lora_dropout": under.get("lora_dropout", 0.05),
-        }
-    )
-
-
-def _finetuning_type(kind: str, under: Settings) -> Meaning:
-    if kind not in ("lora", "full"):
-        raise UserError(f"--finetuning_type takes lora or full, not '{kind}'.")
-    return _peft_method("lora", under) if kind == "lora" else Meaning({"lora_rank": 0})
+    defaults = {"lora_alpha": under.get("lora_alpha", 32.0), "lora_dropout": under.get("lora_dropout", 0.05)}
+    return Meaning(defaults=defaults | {"lora_rank": under.get("lora_rank") or 16})
 
 
 def _lora_target(words: _WORDS, under: Settings) -> Meaning:
@@ -122,11 +110,8 @@ def _lora_target(words: _WORDS, under: Settings) -> Meaning:
     return Meaning({"target_modules": ("all-linear",) if names == ("all",) else names})
 
 
-def _stage(stage: str, under: Settings) -> Meaning:
-    objectives = {"pt": "sft", "sft": "sft", "dpo": "dpo", "kto": "kto"}
-    if stage not in objectives:
-        raise UserError(f"--stage takes one of {', '.join(objectives)}, not '{stage}'. See --objective.")
-    return Meaning({"objective": objectives[stage]})
+def _percentage(percent: float, under: Settings) -> Meaning:
+    return Meaning(defaults={"val_size": percent / 100})
 
 
 def _max_length(text: str, under: Settings) -> Meaning:
@@ -136,12 +121,6 @@ def _max_length(text: str, under: Settings) -> Meaning:
     return Meaning({"max_seq_length": length}, {"overlong": under.get("overlong") or "truncate"})
 
 
-def _sampling_strategy(strategy: str, under: Settings) -> Meaning:
-    if strategy not in ("random", "sequential"):
-        raise UserError("--train_sampling_strategy takes random or sequential. There is no padding for others to save.")
-    return Meaning({"shuffle": strategy == "random"})
-
-
 def _reward_funcs(names: _WORDS, under: Settings) -> Meaning:
     rewards = []
     note = ""
@@ -149,14 +128,11 @@ def _reward_funcs(names: _WORDS, under: Settings) -> Meaning:
         module, _, function = name.rpartition(".")
         if name == "accuracy_reward":
             rewards.append("number")
-            note = (
-                "accuracy_reward is --reward number here, which compares numbers and leaves out rows whose answer is a "
-                "formula. TRL's own compares formulas too: give trl.rewards:accuracy_reward for that."
-            )
+            note = "accuracy_reward is --reward number here. To compare formulas too, give trl.rewards:accuracy_reward."
         elif name in ("reasoning_accuracy_reward", "think_format_reward"):
             rewards.append(f"trl.rewards:{name}")
         elif name == "get_soft_overlong_punishment":
-            raise UserError(f"--reward_funcs {name}: call it in a file of yours, and give --reward FILE.py:FUNCTION.")
+            raise UserError(f"call {name} in a file of yours, and give --reward FILE.py:FUNCTION.")
         elif module and ":" not in name:  # TRL looks for the module in the working directory first
             file = module.replace(".", "/") + ".py"
             rewards.append(f"{file if Path(file).is_file() else module}:{function}")
@@ -166,19 +142,19 @@ def _reward_funcs(names: _WORDS, under: Settings) -> Meaning:
 
 
 def _datasets(entries: Any, under: Settings) -> Meaning:
-    """TRL's mixture of data sets. axolotl has a key of this name too, whose entries have a `type`."""
+    """Read TRL's mixture of data sets. axolotl has a key of this name too, whose entries have a `type`."""
     advice = "List the sources after --data or --dataset_name instead; a row's shape is found from its keys."
     if not isinstance(entries, list) or not all(isinstance(one, dict) and "path" in one for one in entries):
-        raise UserError(f"--datasets takes a --config file's list of entries that each have a path. {advice}")
+        raise UserError(f"it takes a --config file's list of entries that each have a path. {advice}")
     unknown = {str(key) for entry in entries for key in entry} - {"path", "name", "split"}
     if unknown:
-        raise UserError(f"--datasets cannot have {', '.join(sorted(unknown))} in an entry. {advice}")
+        raise UserError(f"it cannot have {', '.join(sorted(unknown))} in an entry. {advice}")
 
     settings: Settings = {"dataset_name": tuple(str(entry["path"]) for entry in entries)}
     for theirs, ours in (("name", "dataset_config"), ("split", "dataset_train_split")):
-        values = {str(entry.get(theirs) or FIELDS[ours].default) for entry in entries}
+        values = {str(entry.get(theirs) or getattr(Options, ours)) for entry in entries}
         if len(values) > 1:
-            raise UserError(f"--datasets must have the same {theirs} in every entry. Or name their files with --data.")
+            raise UserError(f"it must have the same {theirs} in every entry. Or name their files with --data.")
         if any(theirs in entry for entry in entries):
             settings[ours] = values.pop()
     return Meaning(settings)
@@ -192,32 +168,16 @@ def _streaming(on: bool, under: Settings) -> Meaning:
 
 def _loss_type(name: str, under: Settings) -> Meaning:
     objectives = {"nll": "sft", "chunked_nll": "sft", "sigmoid": "dpo", "ipo": "ipo", "kto": "kto"}
-    ours = FIELDS["loss_type"].metadata["choices"]
-    if name in objectives:
-        return Meaning({"objective": objectives[name]})
-    if name not in ours:
-        raise UserError(f"--loss_type takes one of {', '.join([*ours, *objectives])}, not '{name}'. See --objective.")
-    return Meaning({"loss_type": name})
+    return Meaning({"objective": objectives[name]} if name in objectives else {"loss_type": name})
 
 
-def _resume_from_checkpoint(path: str, under: Settings) -> Meaning:
-    return Meaning({"resume_from_checkpoint": "" if path.lower() in ("false", *_UNSET) else path})
+def _scale_rewards(text: str, under: Settings) -> Meaning:
+    words = {word: "group" if on else "none" for word, on in BOOLEANS.items()}
+    return Meaning({"scale_rewards": words.get(text.lower(), text)})
 
 
-def _when(wanted: bool, **settings: Any) -> Callable[[bool, Settings], Meaning]:
-    """The meaning of a switch that stands for some settings at one of its values, and undoes them at the other."""
-
-    def meaning(value: bool, under: Settings) -> Meaning:
-        if value == wanted:
-            return Meaning(settings)
-        return Meaning(defaults={name: FIELDS[name].default for name in settings if under.get(name) == settings[name]})
-
-    return meaning
-
-
-def _later(value: Any, under: Settings) -> Meaning:
-    """What it comes to depends on the other options. The functions at the end of this file see them all."""
-    return Meaning()
+def _resume_from_checkpoint(text: str, under: Settings) -> Meaning:
+    return Meaning({"resume_from_checkpoint": text if text.lower() == "true" else ""})
 
 
 # The table. A key lists the names that have the same rule.
@@ -245,16 +205,16 @@ TABLE: dict[str, Rule] = {
     "datasets": Means(None, _datasets, "--dataset_name, with each entry's path"),
     "val_set_size test_split_size": Renamed("val_size"),
     "eval_dataset": Renamed("eval_data"),
-    "validation_split_percentage": Means(
-        float, lambda percent, under: Meaning(defaults={"val_size": percent / 100}), "--val_size, in percent"
-    ),
+    "validation_split_percentage": Means(float, _percentage, "--val_size, in percent"),
     "sequence_len": Renamed("max_seq_length"),
     "max_length cutoff_len": Means(str, _max_length, "--max_seq_length, with --overlong truncate"),
     "streaming dataset_streaming": Means(bool, _streaming, "the split is downloaded whole, and a note says so"),
     "completion_only_loss": Means(bool, _when(False, train_on_inputs=True), "false is --train_on_inputs"),
     "train_on_prompt": Renamed("train_on_inputs"),
-    "train_sampling_strategy": Means(str, _sampling_strategy, "sequential is --shuffle false"),
-    "data_seed": Means(int, _later, "it must equal --seed"),
+    "train_sampling_strategy": Means(
+        str, _one_of("shuffle", random=True, sequential=False), "sequential is --shuffle false"
+    ),
+    "data_seed": Means(int, lambda seed, under: Meaning(), "it must equal --seed"),
     """overwrite_cache remove_unused_columns label_names length_column_name padding_free pad_to_multiple_of
     padding_value pad_to_sequence_len eval_packing eval_sample_packing dataset_prepared_path preprocessing_batch_size
     dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
@@ -275,7 +235,6 @@ TABLE: dict[str, Rule] = {
     "num_epochs": Renamed("num_train_epochs"),
     "micro_batch_size": Renamed("per_device_train_batch_size"),
     "lr_scheduler": Renamed("lr_scheduler_type"),
-    "do_train": Means(bool, _when(False, max_steps=0), "false is --max_steps 0, which only evaluates"),
     "optim optimizer": Refused(
         "the optimizer is AdamW with fp32 state; build_optimizer in train.py is the place to change it",
         unless="adamw_torch adamw_torch_fused adamw_apex_fused paged_adamw_32bit",
@@ -292,8 +251,7 @@ TABLE: dict[str, Rule] = {
     "full_determinism": Refused("--seed fixes every draw, but a GPU's kernels may round differently", unless="false"),
     # LoRA
     "use_peft": Means(bool, _use_peft, "LoRA with TRL's rank 16, alpha 32 and dropout 0.05, unless they are given"),
-    "peft_method": Means(str, _peft_method, "lora is --lora_rank 8, unless a rank is given"),
-    "finetuning_type": Means(str, _finetuning_type, "lora is --lora_rank 8, unless a rank is given"),
+    "peft_method finetuning_type": Means(str, _peft_method, "lora is --lora_rank 8, unless a rank is given"),
     "lora_target_modules": Renamed("target_modules"),
     "lora_target": Means(_WORDS, _lora_target, "--target_modules, between commas"),
     "lora_modules_to_save": Renamed("modules_to_save"),
@@ -306,8 +264,9 @@ TABLE: dict[str, Rule] = {
     "load_in_8bit quantization_bit": Refused("the one quantized form is --load_in_4bit", unless="false"),
     "bnb_4bit_compute_dtype": Refused("use --precision"),
     # Preferences
-    "stage": Means(str, _stage, "--objective"),
+    "stage": Means(str, _one_of("objective", pt="sft", sft="sft", dpo="dpo", kto="kto"), "--objective"),
     "rl": Renamed("objective"),
+    "loss_type": Means(str, _loss_type, "nll, sigmoid, ipo and kto choose the --objective"),
     "pref_beta": Renamed("beta"),
     "pref_loss": Refused("--objective chooses dpo, ipo, orpo or simpo", unless="sigmoid"),
     "precompute_ref_log_probs precompute_ref_batch_size": Idle("the reference pass"),
@@ -323,6 +282,7 @@ TABLE: dict[str, Rule] = {
     "reward_funcs": Means(
         _WORDS, _reward_funcs, "--reward, with --objective grpo; accuracy_reward is number, and a.b is a.py:b"
     ),
+    "scale_rewards": Means(str, _scale_rewards, "true is group, and false is none"),
     "epsilon epsilon_high": Idle("clipping, which one update for each rollout never meets"),
     """use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host vllm_server_port
     vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size
@@ -345,10 +305,8 @@ TABLE: dict[str, Rule] = {
     "use_bias_correction_kl": Refused("the KL term always has that correction", unless="true"),
     "cast_lm_head_to_fp32": Refused("--precision sets the type of the head as of the rest", unless="false"),
     # Precision and hardware
-    "bf16": Means(bool, _bf16, "--precision bf16; false is fp32, unless fp16 is asked for"),
-    "fp16": Means(bool, _fp16, "--precision fp16"),
     "dtype torch_dtype": Means(str, _dtype, "bfloat16 and float16 set --precision"),
-    "use_flash_attn": Means(bool, _use_flash_attn, "false is --attention portable"),
+    "use_flash_attn": Means(bool, _when(False, attention="portable"), "false is --attention portable"),
     "use_cpu no_cuda": Means(bool, _when(True, device="cpu"), "--device cpu"),
     "torch_compile": Renamed("compile"),
     "activation_checkpointing": Renamed("gradient_checkpointing"),
@@ -364,7 +322,6 @@ TABLE: dict[str, Rule] = {
     "num_processes num_machines": Refused(_TORCHRUN, unless="1"),
     "pure_bf16": Refused("trained weights stay in fp32; --precision bf16 computes in bf16", unless="false"),
     # Evaluating, logging and saving
-    "do_eval": Means(bool, _later, "evaluate on the validation split of --dataset_name, or else on its test split"),
     """eval_on_start prediction_loss_only eval_do_concat_batches eval_use_gather_object include_for_metrics
     batch_eval_metrics generate_during_eval logging_first_step logging_dir log_on_each_node logging_nan_inf_filter
     log_level log_level_replica disable_tqdm debug skip_memory_metrics include_tokens_per_second plot_loss
@@ -372,6 +329,7 @@ TABLE: dict[str, Rule] = {
     log_completions log_multimodal num_completions_to_print log_unique_prompts""": Idle("logging"),
     """save_only_model save_safetensors save_on_each_node enable_jit_checkpoint restore_callback_states_from_checkpoint
     hub_strategy hub_always_push""": Idle("saving"),
+    "resume_from_checkpoint": Means(str, _resume_from_checkpoint, "true and false both leave it to --output_dir"),
     "eval_delay": Refused("evaluation starts before the first step; see --eval_steps", unless="0"),
     "evals_per_epoch saves_per_epoch": Refused("use --eval_steps and --save_steps, which may be a share of the run"),
     "early_stopping_threshold": Refused("any gain counts as better; see --early_stopping_patience", unless="0"),
@@ -382,28 +340,103 @@ TABLE: dict[str, Rule] = {
 }
 RULES = {name: rule for names, rule in TABLE.items() for name in names.split()}
 
-# Options of ours to which other trainers give more values.
-SHARED = {
-    "loss_type": Means(str, _loss_type, "nll, sigmoid, ipo and kto choose the --objective"),
-    "resume_from_checkpoint": Means(str, _resume_from_checkpoint, "true and false both leave it to --output_dir"),
-}
+
+class Translator:
+    """A translator reads, for one command, the names and values that the core's reader does not know."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.idle: list[str] = []
+        self.command = ""  # as in `trl kto --dataset_name ...`
+
+    def read_leading_words(self, given: Settings) -> Settings:
+        """Read the words before the first flag: TRL's command, which is the objective, and a file of options."""
+        given = dict(given)
+        for word in given.pop(LEADING):
+            if word in ("sft", "dpo", "kto", "grpo") and not self.command:
+                self.command = word
+                given[LEADING] = word
+            elif word.lower().endswith((".yaml", ".yml", ".toml", ".json")) and "config" not in given:
+                given["config"] = word
+            else:
+                self.reader.mistakes.append(f"'{word}' follows no option. Options look like --model NAME; see --help.")
+        return given
+
+    def translate(self, theirs: Settings, settings: Settings, under: Settings) -> Settings:
+        """Add what their options mean to `settings`, and return those that are unknown here too."""
+        unknown = {}
+        defaults: Settings = {}
+        for spelling, value in theirs.items():
+            name = spelling
+            if name not in RULES and value == []:  # Trainer's scripts turn an option off with a bare --no_NAME
+                name, value = name.removeprefix("no_"), "false"
+
+            if name == LEADING:
+                defaults.setdefault("objective", under.get("objective") or self.command)
+            elif name not in RULES:
+                unknown[spelling] = value
+            else:
+                with self.reader.noting():
+                    meaning = _meaning_of(name, value, under)
+                    for ours, setting in meaning.settings.items():
+                        assign(settings, ours, setting, spelling)
+                    defaults |= meaning.defaults
+                    if meaning.note:
+                        self.reader.notes.append(meaning.note)
+                    if meaning == Meaning():
+                        self.idle.append(spelling)
+
+        settings |= defaults | settings
+        return unknown
+
+    def review(self, options: Options) -> None:
+        """Add the mistakes and the notes that depend on all the options together."""
+        written = self.reader.written
+        texts = {name: " ".join(map(str, items_of(value))) or "true" for name, value in written.items()}
+        turned_on = {name for name, text in texts.items() if BOOLEANS.get(text.lower())}
+
+        mistake = self.reader.mistakes.append
+        if self.command and self.command != {"ipo": "dpo"}.get(str(options.objective), options.objective):
+            mistake(f"The command starts with {self.command}, but asks for {options.objective}. Leave out one.")
+        if "data_seed" in texts and texts["data_seed"] != str(options.seed):
+            mistake(f"--data_seed can only equal --seed here, which is {options.seed} and also orders the data.")
+        if "assistant_only_loss" in turned_on and options.train_on_inputs:
+            mistake("--assistant_only_loss trains only replies, and another option prompts too. Leave out one.")
+        if "lora_target_linear" in turned_on and options.is_set("target_modules"):
+            mistake("--lora_target_linear adapts every matrix, and another option names some. Leave out one.")
+
+        # These names mean something else in another trainer.
+        note = self.reader.notes.append
+        if self.idle:
+            note(f"These change nothing here: --{', --'.join(dict.fromkeys(self.idle))}.")
+        if "packing" in turned_on and not options.batch_tokens:
+            note("--packing changes only the speed here. For TRL's larger and fewer steps, give --batch_tokens.")
+        for name in ("max_length", "cutoff_len"):
+            if name in written and options.overlong == "truncate":
+                note(f"--{name} cuts long rows (--overlong truncate). Plain text is split into blocks of that length.")
+        if "validation_split_percentage" in written and options.dataset_name:
+            note("--validation_split_percentage holds out training rows here, even if there is a validation split.")
+        if "use_peft" in turned_on and not options.is_set("target_modules"):
+            note("--use_peft adapts every matrix here, and in TRL as a rule only two. --target_modules chooses.")
 
 
-# Reading one option
-
-
-def meaning_of(name: str, value: Any, under: Settings) -> Meaning:
-    """Of an option in SHARED or RULES. `under` is what a --config has set. A refusal is raised."""
-    rule = SHARED.get(name) or RULES[name]
-    texts = texts_of(value)
+def _meaning_of(name: str, value: Any, under: Settings) -> Meaning:
+    """Return what an option in RULES means, or raise its refusal. `under` is what a --config has set."""
+    rule = RULES[name]
+    texts = [str(item) for item in items_of(value)]
     if isinstance(rule, Renamed):
-        return Meaning({rule.ours: convert(name, FIELDS[rule.ours].type, value)})
+        return Meaning({rule.ours: convert(name, Options.table()[rule.ours].type, value)})
     if isinstance(rule, Means):
-        return rule.meaning(convert(name, rule.kind, value) if rule.kind else value, under)
+        value = convert(name, rule.kind, value) if rule.kind else value
+        try:
+            return rule.meaning(value, under)
+        except UserError as error:
+            raise UserError(f"--{name}: {error}") from None
     if isinstance(rule, Idle):
-        if len(texts) > 1 and name not in _TAKE_LISTS:  # a mistyped flag must not vanish among its values
+        # A mistyped flag must not vanish among its values, nor a file that was meant for the option before.
+        if len(texts) > 1 and name not in ("debug", "label_names", "include_for_metrics"):
             raise UserError(f"--{name} takes one value, and got {len(texts)}. Put a value with spaces in quotes.")
-        for text in filter(os.path.isfile, texts):  # nor a file that was meant for the option before
+        for text in filter(os.path.isfile, texts):
             raise UserError(f"--{name} takes no file, and is followed by {text}. Put that after its own option.")
         return Meaning()
 
@@ -417,86 +450,8 @@ def meaning_of(name: str, value: Any, under: Settings) -> Meaning:
 
 
 def _plain(text: str) -> str | float:
-    """The same for all spellings of a value, such as False, no, 0 and 0.0."""
+    """Return the same thing for all spellings of a value, such as False, no, 0 and 0.0."""
     try:
         return float(BOOLEANS.get(text.lower(), text))
     except ValueError:
         return text.lower()
-
-
-# What depends on all the options together. `written` is every option that was given, by the name that it was given by.
-
-
-def _is_on(name: str, written: Settings) -> bool:
-    return name in written and all(BOOLEANS.get(text.lower()) for text in texts_of(written[name]))
-
-
-def with_command(command: str, settings: Settings) -> Settings:
-    """TRL's command is the objective, except that its --loss_type chooses among the losses on pairs."""
-    objective = settings.get("objective") or command
-    if objective != command and (command, objective) != ("dpo", "ipo"):
-        raise UserError(f"The command starts with {command}, but its options ask for {objective}. Leave out one.")
-    return settings | {"objective": objective}
-
-
-def evaluation_split(settings: Settings, written: Settings) -> Settings:
-    """Other trainers use a data set's held-out split only when asked to evaluate, and each has its own name for it."""
-    if not settings.get("dataset_name") or settings.get("eval_data") or settings.get("val_size"):
-        return {}
-    if _is_on("do_eval", written):
-        return {"dataset_test_split": ("validation", "test", NO_SPLIT)}
-
-    askers = ("eval_strategy", "eval_steps", "max_eval_samples", "load_best_model_at_end", "early_stopping_patience")
-    is_asked = any(map(settings.get, askers)) and settings.get("eval_strategy") != "no"
-    if is_asked or settings.get("max_steps") == 0:
-        return {"dataset_test_split": ("test", "validation", NO_SPLIT)}
-    return {}
-
-
-def mistakes_in(options: Options, written: Settings) -> list[str]:
-    mistakes = []
-    if "data_seed" in written and texts_of(written["data_seed"]) != [str(options.seed)]:
-        mistakes.append(f"--data_seed can only equal --seed here, which is {options.seed} and also orders the data.")
-    if _is_on("assistant_only_loss", written) and options.train_on_inputs:
-        mistakes.append("--assistant_only_loss trains only replies, and another option prompts too. Leave out one.")
-    if _is_on("lora_target_linear", written) and options.target_modules != ("all-linear",):
-        mistakes.append("--lora_target_linear adapts every matrix, and another option names some. Leave out one.")
-
-    # In other trainers that flag only allows a folder to be in use, and their recipes have it as a matter of course.
-    only_evaluates = "do_train" in written and not _is_on("do_train", written)
-    if options.overwrite_output_dir and (only_evaluates or options.resume_from_checkpoint.lower() == "true"):
-        problem = "--overwrite_output_dir deletes the folder's model and checkpoints here"
-        mistakes.append(f"{problem}, and this command means to keep them. Leave it out.")
-    return mistakes
-
-
-def notes_on(options: Options, written: Settings) -> list[str]:
-    """A line for each name that means something else in another trainer."""
-    notes = []
-    if _is_on("packing", written) and not options.batch_tokens:
-        notes.append(
-            "--packing changes only the speed here. TRL's fills each row of a batch with several examples, so its "
-            "steps are larger and fewer: for that, give --batch_tokens (its batch size times its max_length)."
-        )
-    for name in ("max_length", "cutoff_len"):
-        if name in written and options.overlong == "truncate":
-            notes.append(
-                f"--{name} cuts long rows (--overlong truncate), which --max_seq_length alone would drop. Plain text "
-                "is not cut, but split into blocks of that length."
-            )
-    if "validation_split_percentage" in written and options.dataset_name:
-        notes.append(
-            "--validation_split_percentage holds out training rows here even if the data set has a validation split. "
-            "To use that split, leave it out."
-        )
-    if _is_on("use_peft", written) and written.keys().isdisjoint(["target_modules", "lora_target_modules"]):
-        notes.append(
-            "--use_peft adapts every matrix of the blocks here, and in TRL as a rule only attention's queries and "
-            "values. --target_modules chooses."
-        )
-    if _is_on("do_eval", written):
-        if not (options.eval_data or options.val_size or options.dataset_name):
-            notes.append("--do_eval has nothing to evaluate on. --val_size 0.05 holds out what run_clm.py would.")
-        if "do_train" not in written and options.max_steps != 0:
-            notes.append("This run trains, though it has no --do_train. --max_steps 0 only evaluates.")
-    return notes

@@ -1,4 +1,4 @@
-"""Flags, a --config file or Python's keyword arguments, to checked Options. Imports no torch.
+"""Read flags, or the keywords of `fit`, into checked options. This imports no torch.
 
 Reading goes on after a mistake, so that one message can name them all.
 """
@@ -6,306 +6,324 @@ Reading goes on after a mistake, so that one message can name them all.
 import difflib
 import gc
 import io
+import json
 import os
 import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from extras import foreign_options
-from extras.foreign_options import Meaning, Means, Renamed
-from support import UserError, config_files, help_text, option_checks, printable
-from support.option_checks import Settings, convert, is_list, noting, refuse
-from support.options import DEFAULTS_UNDER, FIELDS, NAMES, PER_DEVICE, WHOLE_BATCH, Options
+from support import UserError, extra, printable
+from support.options import DEFAULTS_UNDER, HUB_ID, NO_SPLIT, PER_DEVICE, Option, Options
 
-# An option, and those that would overrule it or clash with it. As a flag, it puts a config's rivals aside.
-_RIVALS = {
-    "batch_size": WHOLE_BATCH + PER_DEVICE,
-    "batch_tokens": WHOLE_BATCH + PER_DEVICE,
-    "per_device_train_batch_size": WHOLE_BATCH,
-    "gradient_accumulation_steps": WHOLE_BATCH,
-    "data": ("dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split"),
-    "dataset_name": ("data",),
-    "eval_data": ("val_size", "dataset_test_split"),
-    "val_size": ("eval_data", "dataset_test_split"),
-    "dataset_test_split": ("eval_data", "val_size"),
-    "warmup_ratio": ("warmup_steps",),
-    "warmup_steps": ("warmup_ratio",),
-    "num_train_epochs": ("max_steps",),
-    "reward": ("reward_weights",),
-    "logging_steps": ("logging_strategy",),
-    "eval_steps": ("eval_strategy",),
-    "save_steps": ("save_strategy",),
-}
-# These mean something only with LoRA, so a flag that turns it off puts them aside too.
-_OF_LORA = ("lora_alpha", "lora_dropout", "target_modules", "target_parameters", "modules_to_save")
-# A guess at what was meant must do no harm, and these delete files or publish them.
-_NEVER_SUGGESTED = ("overwrite_output_dir", "save_total_limit", "push_to_hub")
-_LEADING = ""  # among the flags, the key of the words that come before the first one
-_PATIENCE = 10  # seconds that a rank gives the first one to print a mistake
+Settings = dict[str, Any]  # some options, by name
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
-DEMO = {
-    "model": "HuggingFaceTB/SmolLM2-135M",
-    "data": (str(EXAMPLES / "demo.jsonl"),),
-    "val_size": 12.0,
-    "batch_size": 8,
-    "num_train_epochs": 3.0,
-    "learning_rate": 3e-4,
-    "warmup_steps": 2.0,
-    "logging_steps": 3.0,
-    "eval_strategy": "epoch",
-    "prompt_file": str(EXAMPLES / "demo_prompts.jsonl"),
-    "prompt_tokens": 32,
-}
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+LEADING = ""  # among the flags, the key of the words that come before the first one
+_SWITCHES = ("bf16", "fp16", "do_train", "do_eval")  # Trainer's flags that everyone types; they set other options
 
 
-@dataclass
-class Reading:
-    """What some flags or a config file come to."""
-
-    settings: Settings = field(default_factory=dict)
-    mistakes: list[str] = field(default_factory=list)
-    written: Settings = field(default_factory=dict)  # the options as they were given
-    idle: list[str] = field(default_factory=list)  # the names of those that change nothing
-    notes: list[str] = field(default_factory=list)
-    is_whole: bool = True  # false where a config could not be read, and may hold an option that seems to be missing
+def parse(arguments: list[str], demo: bool = True, kind: type[Options] = Options) -> Options:
+    """Return the options of a command line. `kind` may be a subclass that has options of its own."""
+    return resolve(read_flags(arguments, kind), demo, kind)
 
 
-# The ways in
+def options_from(keywords: Settings, kind: type[Options] = Options) -> Options:
+    """Return the options that `fit` was called with. None is an option that is not given."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    items = [item for value in given.values() for item in items_of(value) or [value]]
+    if all(isinstance(item, str | int | float | os.PathLike) for item in items):
+        return resolve(given, kind=kind)
+    return extra("extras.python_values", "Giving fit rows or functions").options_from(given, kind)
 
 
-def parse(arguments: list[str], demo: bool = True) -> Options:
-    """The options of a command line."""
-    return resolve(read_flags(arguments), demo)
+def resolve(given: Settings, demo: bool = True, kind: type[Options] = Options) -> Options:
+    """Return the options that these names and values come to, and print any warnings about them."""
+    reader = Reader(kind)
+    options = reader.options(given, demo)
+    _refuse(reader.mistakes)
 
-
-def resolve(raw: Settings, demo: bool = True) -> Options:
-    """What is given overrides its `config`, which overrides the defaults."""
-    reading = _read_all(raw, demo)
-    refuse(reading.mistakes)
-
-    options = Options(**reading.settings)
-    lines = [f"warning: {warning}" for warning in option_checks.idle_in(options)]
-    if reading.idle:
-        lines.append(f"note: These change nothing here: --{', --'.join(dict.fromkeys(reading.idle))}.")
-    for note in reading.notes + foreign_options.notes_on(options, reading.written):
-        lines.append(f"note: {note}")
-    if lines and _is_first_rank():
-        print(printable("\n".join(dict.fromkeys(lines))), file=sys.stderr)
+    lines = [f"note: {note}" for note in dict.fromkeys(reader.notes)]
+    for name, option in kind.table().items():
+        needed = option.needs.split()
+        if needed and options.is_set(name) and not any(getattr(options, other) for other in needed):
+            lines.append(f"warning: --{name} does nothing without --{needed[0]}.")
+    if lines and os.environ.get("RANK", "0") == "0":
+        print(printable("\n".join(lines)), file=sys.stderr)
     return options
 
 
-def before_torch(about: str | None, list_options: bool = True, first: tuple[str, ...] = help_text.FOR_TRAINING) -> None:
-    """What a script does before it imports torch. If --help is on the command line, it prints that and exits."""
+def start(about: str | None, script: str, kind: type[Options] = Options) -> None:
+    """Answer --help or a mistake on the command line, and exit. A script calls this before it waits for torch."""
     gc.set_threshold(100_000)  # frequent collections slow the imports by a fifth, and would interrupt steps
     if isinstance(sys.stdout, io.TextIOWrapper):  # a cluster's locale may lack the characters of an example
         sys.stdout.reconfigure(errors="backslashreplace")
-    if "--help" not in sys.argv and "-h" not in sys.argv:
-        return
 
-    text = help_text.page(about or "", first) if list_options else (about or "").strip()
-    sys.stdout.write(text + "\n")  # in one write, so that `| head` cannot close the pipe part-way
-    sys.exit(0)
+    if "--help" in sys.argv or "-h" in sys.argv:
+        from support import help_text
 
+        sys.stdout.write(help_text.page(about or "", script, kind))  # one write, which `| head` cannot interrupt
+        sys.exit(0)
 
-def stop_at_mistakes(reads_data: bool, checks_paths: bool = True) -> None:
-    """If this process's command line has mistakes, print them and exit, without the wait for torch."""
     # Each node has files of its own. So ranks on several nodes join first, and then agree on who prints.
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE") != os.environ.get("LOCAL_WORLD_SIZE"):
         return
     try:
-        reading = _read_all(read_flags(sys.argv[1:]), demo=reads_data)
-        options = Options(**reading.settings)
-        mistakes = reading.mistakes
-        if checks_paths:
-            mistakes += option_checks.missing_paths(options, reads_data)
-        if reads_data and reading.is_whole:
-            mistakes += option_checks.lacking_for_data(options, mistakes)
-        refuse(mistakes)
+        reads_data = script in ("train", "data")
+        reader = Reader(kind)
+        options = reader.options(read_flags(sys.argv[1:], kind), demo=reads_data)
+        needs_no_data = options.download or (options.eval_data and options.max_steps == 0)
+        if reads_data and not (reader.mistakes or options.data or options.dataset_name or needs_no_data):
+            reader.mistakes.append("Give --data: a file, a folder, a glob or a URL. Leave out --model too, for a demo.")
+        if script != "export":  # a run.json may name files that an export can lack
+            reader.mistakes += _missing_paths(options, reads_data)
+        _refuse(reader.mistakes)
     except (UserError, OSError) as error:
-        if _is_first_rank():
+        if os.environ.get("RANK", "0") == "0":
             print(printable(f"error: {error}"), file=sys.stderr)
         else:
-            time.sleep(_PATIENCE)  # torchrun ends all ranks as soon as one exits
+            time.sleep(10)  # torchrun ends all ranks as soon as one exits, so let the first one print
         sys.exit(2)
 
 
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-# Flags and files
-
-
-def read_flags(arguments: list[str]) -> dict[str, list[str]]:
-    """Each flag, with the words that follow it. A repeated flag adds to a list, and replaces any other value."""
+def read_flags(arguments: list[str], kind: type[Options] = Options) -> dict[str, list[str]]:
+    """Return the words that follow each flag. A repeated flag adds to a list, and replaces any other value."""
+    known = spellings(kind)
+    booleans = [name for name, option in known.items() if option.type in (bool, bool | None)]
     flags: dict[str, list[str]] = {}
-    name = _LEADING
+    name = LEADING
     for argument in arguments:
         flag = re.fullmatch(r"--([A-Za-z][\w-]*)(?:=(.*))?", argument, re.DOTALL)
-        if flag:
-            spelling = flag[1].replace("-", "_")
-            name = NAMES.get(spelling, spelling)
-            takes_many = name in FIELDS and is_list(FIELDS[name].type)
-            if name not in flags or not takes_many:
-                flags[name] = []
-            if flag[2] is not None:
-                flags[name].append(flag[2])
-        else:
+        if not flag:
             flags.setdefault(name, []).append(argument)
+            continue
+
+        name = flag[1].replace("-", "_")
+        words = [] if flag[2] is None else [flag[2]]
+        if name not in known and name.removeprefix("no_") in booleans:
+            name = name.removeprefix("no_")
+            words.append("false")
+        if name in known:
+            name = known[name].name
+            if known[name].type == tuple[str, ...]:
+                words = flags.get(name, []) + words
+        flags[name] = words
     return flags
 
 
-def _read_all(raw: Settings, demo: bool) -> Reading:
-    raw = dict(raw)
-    mistakes: list[str] = []
+def spellings(kind: type[Options]) -> dict[str, Option]:
+    """Return the option that each name and alias stands for."""
+    options = [Option(name, bool, None) for name in _SWITCHES] + list(kind.table().values())
+    return {spelling: option for option in options for spelling in (option.name, *option.aliases.split())}
 
-    # TRL's commands start with the objective, and other trainers take a file of options with no flag before it.
-    command = ""
-    for word in raw.pop(_LEADING, []):
-        if word in foreign_options.TRL_COMMANDS and not command:
-            command = word
-        elif word.lower().endswith(config_files.SUFFIXES) and "config" not in raw:
-            raw["config"] = word
+
+def items_of(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def convert(name: str, kind: Any, value: Any) -> Any:
+    """Return a value as the type `kind`. It goes by way of text, so that flags, files and Python all read alike."""
+    if name == "chat_template_kwargs" and isinstance(value, dict):
+        return json.dumps(value, default=str)
+    if any(isinstance(item, dict | list) for item in items_of(value)):
+        raise UserError(f"--{name} takes plain values, not nested ones. Put text with a colon or brackets in quotes.")
+    texts = [str(item) for item in items_of(value)]
+    if kind == tuple[str, ...] and texts:
+        return tuple(texts)
+
+    # In a type such as `int | None`, None is spelt "auto".
+    kind, *alternatives = get_args(kind) or [kind]
+    if type(None) in alternatives and texts == ["auto"]:
+        return None
+    if kind is bool and not texts:
+        return True
+    if len(texts) != 1:
+        raise UserError(f"--{name} takes one value, and got {len(texts)}. Put a value with spaces in quotes.")
+
+    [text] = texts
+    try:
+        if kind is bool:
+            return BOOLEANS[text.lower()]
+        if kind is int and float(text).is_integer():  # such as 1e3
+            return int(float(text))
+        return kind(text)
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
+        raise UserError(f"--{name} takes {wanted}, not '{text}'.") from None
+
+
+def assign(settings: Settings, name: str, value: Any, spelling: str) -> None:
+    """Set an option, unless another spelling has given it another value."""
+    if settings.setdefault(name, value) != value:
+        raise UserError(f"--{name} is given twice, with two values, by --{spelling} and another option. Leave out one.")
+
+
+@dataclass
+class Reader:
+    """A reader turns names and values, as people write them, into options, and gathers what there is to say of them."""
+
+    kind: type[Options]
+    mistakes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    written: Settings = field(default_factory=dict)  # each value as it was given, by its spelling
+    foreign: Any = None  # the translator of other trainers' options, once one of those has come
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Add a mistake that is raised in the block to the list, and go on after the block."""
+        try:
+            yield
+        except UserError as error:
+            self.mistakes.append(str(error))
+
+    def options(self, given: Settings, demo: bool) -> Options:
+        """Return the options. What is given overrides its --config, which overrides the defaults."""
+        if LEADING in given:
+            given = self._translator().read_leading_words(given)
+        if "config" in given:
+            settings = extra("extras.config_files", "--config").read_over_config(self, given)
         else:
-            mistakes.append(f"'{word}' follows no option. Options look like --model NAME; see --help.")
+            settings = self.read(given, under={})
+        if demo and not any(map(settings.get, ("model", "data", "dataset_name"))):
+            settings = extra("extras.config_files", "The demo").over_demo(self, settings)
 
-    config = Reading()
-    is_whole = "config" not in raw
-    if "config" in raw:
-        with noting(mistakes):
-            config = read_file(Path(convert("config", str, raw["config"])).expanduser())
-            is_whole = True
-    given = read_options(raw, under=config.settings)
-    mistakes += config.mistakes + given.mistakes
-    written = config.written | given.written
+        settings = _implied_defaults(settings) | settings
+        switches = {name: settings.pop(name) for name in _SWITCHES if name in settings}
+        options = self.kind(**settings)
 
-    settings = override(config.settings, given.settings)
-    if demo and not any(map(settings.get, ("model", "data", "dataset_name"))):
-        if not EXAMPLES.is_dir():
-            mistakes.append(f"The demo needs the folder {EXAMPLES}. Copy it too, or give --model and --data.")
-        settings = override(override(DEMO, config.settings), given.settings)
-    if command:
-        with noting(mistakes):
-            settings = foreign_options.with_command(command, settings)
-    settings = _implied_defaults(settings) | foreign_options.evaluation_split(settings, written) | settings
+        if not options.model and not self.mistakes:  # a mistake, such as a misspelling, may be why it is missing
+            self.mistakes.append("Give --model: a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M.")
+        self.mistakes += options.mistakes()
+        if self.foreign:
+            self.foreign.review(options)
 
-    if is_whole:
-        options = Options(**settings)
-        mistakes += option_checks.mistakes_in(options) + foreign_options.mistakes_in(options, written)
-    return Reading(settings, mistakes, written, config.idle + given.idle, config.notes + given.notes, is_whole)
+        # In other trainers that flag only allows a folder to be in use, and their recipes have it as a rule.
+        means_to_keep = switches.get("do_train") is False or options.resume_from_checkpoint.lower() == "true"
+        if options.overwrite_output_dir and means_to_keep:
+            problem = "--overwrite_output_dir deletes the folder's model and checkpoints here"
+            self.mistakes.append(f"{problem}, and this command means to keep them. Leave it out.")
+        if switches.get("do_eval") and not (options.eval_data or options.val_size or options.dataset_name):
+            self.notes.append("--do_eval has nothing to evaluate on. --val_size 0.05 holds out what run_clm.py would.")
+        if switches.get("do_eval") and "do_train" not in switches and options.max_steps != 0:
+            self.notes.append("This run trains, though it has no --do_train. --max_steps 0 only evaluates.")
+        return options
+
+    def read(self, given: Settings, under: Settings) -> Settings:
+        """Return what the flags, or the keys of one file, set. `under` holds the settings that they will override."""
+        known = spellings(self.kind)
+        settings: Settings = {}
+        theirs = {}
+        self.written |= given
+        for name, value in given.items():
+            if name not in known or _has_foreign_value(known[name], value):
+                theirs[name] = value
+                continue
+            with self.noting():
+                assign(settings, known[name].name, convert(name, known[name].type, value), name)
+
+        if theirs:
+            with self.noting():
+                theirs = self._translator().translate(theirs, settings, under)
+        for name in theirs:
+            nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)
+            is_safe = nearest and known[nearest[0]].tag != "dangerous"  # a wrong guess must do no harm
+            hint = f"Did you mean --{nearest[0]}?" if is_safe else "See --help."
+            self.mistakes.append(f"Unknown option --{name}. {hint}")
+
+        ways_to_size = ["batch_size" in settings, "batch_tokens" in settings, bool(settings.keys() & PER_DEVICE)]
+        if ways_to_size.count(True) > 1:
+            self.mistakes.append("Give only one of --batch_size, --batch_tokens and --per_device_train_batch_size.")
+        with self.noting():
+            _apply_switches(settings, under)
+        return settings
+
+    def _translator(self) -> Any:
+        if not self.foreign:
+            self.foreign = extra("extras.foreign_options", "Reading other trainers' options").Translator(self)
+        return self.foreign
+
+
+def _has_foreign_value(option: Option, value: Any) -> bool:
+    """Return whether this is one of the values that other trainers give to three of our options, and we do not."""
+    text = " ".join(map(str, items_of(value)))
+    if option.name == "resume_from_checkpoint":
+        return text.lower() in ("true", "false", "none", "null")
+    return option.name in ("loss_type", "scale_rewards") and text not in option.choices.split()
+
+
+def _apply_switches(settings: Settings, under: Settings) -> None:
+    """Add what --do_train, --bf16 and --fp16 stand for."""
+    if settings.get("do_train") is False:
+        assign(settings, "max_steps", 0, "do_train")
+    if settings.get("do_train") and under.get("max_steps") == 0:
+        settings.setdefault("max_steps", Options.max_steps)
+
+    turned_on = [name for name in ("bf16", "fp16") if settings.get(name)]
+    otherwise = "fp16" if under.get("precision") == "fp16" else "bf16"  # "auto" takes bf16 wherever it can
+    if len(turned_on) > 1:
+        raise UserError("Give only one of --bf16 and --fp16, and no --dtype of the other type.")
+    if turned_on:
+        settings.setdefault("precision", turned_on[0])
+    elif settings.get(otherwise) is False:
+        settings.setdefault("precision", "fp32")
 
 
 def _implied_defaults(settings: Settings) -> Settings:
-    defaults = DEFAULTS_UNDER.get(settings.get("objective", ""), {})
+    """Return the defaults that depend on other options."""
+    defaults = dict(DEFAULTS_UNDER.get(settings.get("objective", ""), {}))
     picks_the_best = settings.get("load_best_model_at_end") or settings.get("early_stopping_patience")
     if picks_the_best and settings.get("reward"):
-        return defaults | {"metric_for_best_model": "eval_reward"}
+        defaults["metric_for_best_model"] = "eval_reward"
+
+    # A data set's held-out split is used only where evaluation is asked for. Each trainer has its own name for it.
+    if settings.get("dataset_name") and not settings.get("eval_data") and not settings.get("val_size"):
+        is_asked = picks_the_best or any(map(settings.get, ("eval_strategy", "eval_steps", "max_eval_samples")))
+        if settings.get("do_eval"):
+            defaults["dataset_test_split"] = ("validation", "test", NO_SPLIT)
+        elif (is_asked and settings.get("eval_strategy") != "no") or settings.get("max_steps") == 0:
+            defaults["dataset_test_split"] = ("test", "validation", NO_SPLIT)
     return defaults
 
 
-def override(old: Settings, new: Settings) -> Settings:
-    """`new` over `old`, less the old settings that would keep a new one from having its effect."""
-    aside = {rival for name in new for rival in _RIVALS.get(name, ())}
-    if new.get("val_size") == 0 and "eval_data" not in new:  # holding out nothing says nothing of other files
-        aside -= {"eval_data", "dataset_test_split"}
-    if new.get("lora_rank") == 0:
-        aside.update(_OF_LORA)
-    kept = {name: value for name, value in old.items() if name not in aside}
-    return kept | new
+def _missing_paths(options: Options, reads_data: bool) -> Iterator[str]:
+    """Yield a mistake for each plain path that leads nowhere. URLs, globs and hub ids are left to what reads them."""
+    paths = [("prompt_file", options.prompt_file)]
+    if options.chat_template.lower() != "chatml":
+        paths.append(("chat_template", options.chat_template))
+    for name, path in [("model", options.model), ("tokenizer", options.tokenizer)]:
+        is_in_a_run = os.path.exists(Path(path).parent / "run.json")  # then the later error lists the run's folders
+        if not HUB_ID.fullmatch(path) and not is_in_a_run:
+            paths.append((name, path))
+    if reads_data:
+        paths += [("data", source.rsplit("::", 1)[0]) for source in options.data]
+        paths += [("eval_data", source.rsplit("::", 1)[0]) for source in options.eval_data]
+        paths += [("dataset_name", name) for name in options.dataset_name if not HUB_ID.fullmatch(name)]
+        paths += [("reward", reward.rpartition(":")[0]) for reward in options.reward if ".py:" in reward]
+
+    for name, path in paths:
+        if path and not re.search(r"://|[*?\[]", path) and not os.path.exists(os.path.expanduser(path)):
+            hint = " A data set on the hub is a --dataset_name." if name == "data" and "." not in path else ""
+            yield f"--{name}: there is no such file or folder as {path}.{hint}"
 
 
-def read_file(path: Path) -> Reading:
-    config = config_files.read(path)
-
-    # A run.json, or a checkpoint's state.json, repeats that run in a new folder, with the batch size that it had.
-    # The repeat must not replace the first run's model, on the disk or on the hub.
-    is_a_run = "format_version" in config
-    if is_a_run:
-        record = config.get("run", config)
-        config = record.get("options", {}) | dict.fromkeys([*PER_DEVICE, "config", "hub_model_id", "hub_private_repo"])
-        config |= {"output_dir": "", "resume_from_checkpoint": "", "overwrite_output_dir": False, "push_to_hub": False}
-
-    reading = read_options({name.replace("-", "_"): value for name, value in config.items() if value not in (None, [])})
-    if config.get("config"):
-        reading.mistakes.append("it names another config. Only one is read.")
-    reading.mistakes = [f"{path}: {mistake}" for mistake in reading.mistakes]
-    if is_a_run:  # it lists every option, and none of them in another trainer's sense
-        reading.written = {}
-    return reading
+def _refuse(mistakes: list[str]) -> None:
+    """Raise one error that names all the mistakes, if there are any."""
+    distinct = list(dict.fromkeys(mistakes))
+    if len(distinct) == 1:
+        raise UserError(distinct[0])
+    if distinct:
+        raise UserError("\n  ".join([f"There are {len(distinct)} things to change:", *distinct]))
 
 
-# Names and values
+def before_torch(about: str | None, list_options: bool = True, first: Any = "train") -> None:  # OLD: call `start`
+    gc.set_threshold(100_000)
+    if about:
+        start(about, first if list_options else "export")
 
 
-def read_options(raw: Settings, under: Settings | None = None) -> Reading:
-    """Names and values as people write them, to fields of Options. `under` are the settings that they will override."""
-    reading = Reading()
-    set_by: dict[str, str] = {}
-    defaults: Settings = {}
-    for spelling, value in raw.items():
-        with noting(reading.mistakes):
-            name, value = _without_negation(spelling, value)
-            meaning = _meaning(name, value, under or {})
-            reading.written[name] = value
-            if meaning == Meaning() and name != "do_eval":  # that one may yet choose a split
-                reading.idle.append(spelling)
-            if meaning.note:
-                reading.notes.append(meaning.note)
-
-            defaults = _both(defaults, meaning.defaults)
-            for ours, setting in meaning.settings.items():
-                if ours in set_by and reading.settings[ours] != setting:
-                    names = f"--{set_by[ours]} and --{spelling}"
-                    raise UserError(f"--{ours} is given twice, with two values, by {names}. Leave out one.")
-                reading.settings[ours] = setting
-                set_by[ours] = spelling
-
-    named = reading.settings
-    ways_to_size = ["batch_size" in named, "batch_tokens" in named, not named.keys().isdisjoint(PER_DEVICE)]
-    if ways_to_size.count(True) > 1:
-        reading.mistakes.append("Give only one of --batch_size, --batch_tokens and --per_device_train_batch_size.")
-    reading.settings = defaults | named
-    return reading
-
-
-def _is_known(name: str) -> bool:
-    return name in NAMES or name in foreign_options.RULES
-
-
-def _without_negation(name: str, value: Any) -> tuple[str, Any]:
-    """Trainer's scripts turn an option off with a bare --no_NAME."""
-    rest = name.removeprefix("no_")
-    if _is_known(name) or not _is_known(rest) or value != []:
-        return name, value
-    if rest in NAMES and FIELDS[NAMES[rest]].type not in (bool, bool | None):
-        return name, value
-    return rest, "false"
-
-
-def _meaning(name: str, value: Any, under: Settings) -> Meaning:
-    if name in NAMES and name not in foreign_options.SHARED:
-        option = FIELDS[NAMES[name]]
-        return Meaning({option.name: convert(name, option.type, value)})
-    if _is_known(name):
-        return foreign_options.meaning_of(name, value, under)
-
-    meaningful = [other for other, rule in foreign_options.RULES.items() if isinstance(rule, Renamed | Means)]
-    nearest = difflib.get_close_matches(name.lower(), [*NAMES, *meaningful], n=1, cutoff=0.7)
-    is_safe = nearest and nearest[0] not in _NEVER_SUGGESTED
-    hint = f"Did you mean --{nearest[0]}?" if is_safe else "See --help."
-    raise UserError(f"Unknown option --{name}. {hint}")
-
-
-def _both(one: Settings, other: Settings) -> Settings:
-    """Several options may speak of the precision. One that is turned on counts, and not one that is off."""
-    precisions = {settings.get("precision") for settings in (one, other)} & {"bf16", "fp16"}
-    if len(precisions) > 1:
-        raise UserError("Give only one of --bf16 and --fp16, and no --dtype of the other type.")
-    both = one | other
-    if precisions:
-        [both["precision"]] = precisions
-    return both
+def stop_at_mistakes(reads_data: bool, checks_paths: bool = True) -> None:  # OLD: `start` does this too
+    pass

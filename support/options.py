@@ -1,59 +1,75 @@
-"""Every option, with its default and its help. Imports no torch; command_line.py reads flags into these.
+"""Every option, with all that is known of it. This imports no torch; command_line.py reads flags into `Options`.
 
-The options come in small groups, and `Options` is all of them together. A function names the group that it needs, so
-its signature says what its result can depend on. To add an option, add a line to a group, with one of three tags:
+To add an option, add a line to `Options`, or to a subclass in your own script. Declare it with one of these:
 
     recipe(...)    it changes what is learned, so a resumed run must keep it
     encoding(...)  it changes which tokens a row becomes, so it is part of the cache's key
     opt(...)       neither
 
 A help text is whole sentences. --help adds the default, so the text names it only where it is None or empty.
-The order of the groups, and of the lines in them, matters only to --help.
 """
 
+import json
 import math
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, get_type_hints
 
 from support import UserError
-from support.rows.values import as_object, with_booleans
+
+NO_SPLIT = "none"  # as a --dataset_test_split
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
+PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
+
+# The defaults that an objective changes.
+DEFAULTS_UNDER: dict[str, dict[str, Any]] = {
+    "grpo": {"beta": 0.0, "temperature": 1.0},
+}
 
 
-def opt(
-    default: Any, help: str, aliases: str = "", choices: str = "", low: float = 0, high: float = math.inf, tag: str = ""
-) -> Any:
-    """An option. `low` and `high` bound a number, inclusively; None as a default means "worked out at start-up"."""
-    about = {
-        "help": help,
-        "aliases": aliases.split(),
-        "choices": choices.split(),
-        "low": low,
-        "high": high,
-        "tag": tag,
-    }
-    return field(default=default, metadata=about)
+class Option(NamedTuple):
+    """One option's declaration. Where a field lists several words, spaces separate them."""
+
+    name: str
+    type: Any
+    default: Any  # None means that the value is worked out at start-up
+    help: str = ""
+    aliases: str = ""
+    choices: str = ""
+    low: float = 0  # the bounds of a number, inclusive
+    high: float = math.inf
+    needs: str = ""  # it has no effect unless one of these options is set
+    replaces: str = ""  # as a flag, it also overrides these keys of a --config file
+    tag: str = ""  # "recipe", "encoding", or "dangerous" if it deletes or publishes files
+    heading: str = ""  # in --help; it also covers the options that follow
+
+
+def opt(default: Any, help: str, **more: Any) -> Any:
+    """Declare an option. The keywords are the fields of `Option`."""
+    return field(default=default, metadata={"help": help, **more})
 
 
 recipe = partial(opt, tag="recipe")
 encoding = partial(opt, tag="encoding")
 
-NO_SPLIT = "none"  # as a --dataset_test_split
-
 
 @dataclass(frozen=True)
-class ModelOptions:
+class Options:
+    """All the options of a run."""
+
+    # Model
     model: str = opt(
         "",
         "The model to start from: a folder, a hub id, or an adapter folder to go on training. It has no default.",
         aliases="model_name_or_path",
+        heading="Model",
     )
     revision: str = opt(
-        "",
-        "The model's branch, tag or commit on the hub. By default it is the main branch.",
-        aliases="model_revision",
+        "", "The model's branch, tag or commit on the hub. By default it is the main branch.", aliases="model_revision"
     )
     tokenizer: str = opt(
         "",
@@ -61,70 +77,79 @@ class ModelOptions:
         aliases="tokenizer_name_or_path tokenizer_name",
     )
     from_scratch: bool = recipe(False, "Take only the model's config, and start from random weights.")
-
-
-@dataclass(frozen=True)
-class TemplateOption:
-    chat_template_kwargs: str = encoding(
-        "",
-        """Variables for the chat template, as JSON, such as '{"enable_thinking": false}'.""",
-    )
-
-
-@dataclass(frozen=True)
-class TokenOptions(TemplateOption):
-    """These need no tag: the cache's key holds the tokenizer that they make."""
-
     eot: str = opt(
-        "",
-        "The token that ends a document or a reply. By default it is the model's own, or else <|endoftext|>.",
+        "", "The token that ends a document or a reply. By default it is the model's own, or else <|endoftext|>."
     )
     pad: str = opt("", "The pad token. By default it is the model's own, or else <|endoftext|>, or else the end token.")
     add_special_tokens: tuple[str, ...] = opt((), "Special tokens to add to the vocabulary.")
     add_tokens: tuple[str, ...] = opt(
-        (),
-        "Ordinary tokens to add to the vocabulary. Unlike special ones, they are kept in decoded text.",
+        (), "Ordinary tokens to add to the vocabulary. Unlike special ones, they are kept in decoded text."
     )
     reuse_reserved_tokens: bool = opt(
-        True,
-        "Put added tokens in the model's unused reserved slots before growing the vocabulary.",
+        True, "Put added tokens in the model's unused reserved slots before growing the vocabulary."
     )
     chat_template: str = opt(
-        "",
-        "A Jinja file to format chats with, or the word chatml. By default it is the model's own, or else ChatML.",
+        "", "A Jinja file to format chats with, or the word chatml. By default it is the model's own, or else ChatML."
+    )
+    chat_template_kwargs: str = encoding(
+        "", """Variables for the chat template, as JSON, such as '{"enable_thinking": false}'."""
     )
 
-
-@dataclass(frozen=True)
-class SeedOption:
-    """Every group that draws random numbers includes it."""
-
-    seed: int = recipe(
-        42,
-        "The seed for the order of the data, the held-out split, new weights, dropout and sampling.",
-        high=2**32 - 1,
+    # Data
+    data: tuple[str, ...] = opt(
+        (),
+        "What to train on: files, folders, globs or URLs. SOURCE::3 takes a source three times an epoch.",
+        aliases="training_data_path train_file dataset",
+        replaces="dataset_name dataset_config dataset_train_split dataset_test_split",
+        heading="Data",
     )
-
-
-@dataclass(frozen=True)
-class CompileOption:
-    compile: bool | None = opt(
-        None,
-        "Compile the blocks and the loss. By default this is done if the run is long enough to repay the wait. On a "
-        "GPU the loss and a few other small functions are compiled in any case.",
+    eval_data: tuple[str, ...] = opt(
+        (),
+        "What to evaluate on: files, folders, globs or URLs.",
+        aliases="validation_data_path validation_file",
+        replaces="val_size dataset_test_split",
     )
-
-
-@dataclass(frozen=True)
-class TemperatureOption:
-    temperature: float = opt(
+    val_size: float = opt(
         0.0,
-        "The temperature of sampling, where 0 always takes the likeliest token. Under grpo it is 1 unless given.",
+        "Hold out this many training rows for evaluation, or this fraction of them if it is below 1.",
+        replaces="eval_data dataset_test_split",
     )
-
-
-@dataclass(frozen=True)
-class EncodingOptions(TemplateOption):
+    dataset_name: tuple[str, ...] = opt(
+        (),
+        "Data sets to train on, as `datasets` names them: a hub id, or a folder that holds splits. A file will do too.",
+        replaces="data",
+    )
+    dataset_config: str = opt(
+        "",
+        "Which config of --dataset_name to use. By default it is the data set's default one.",
+        aliases="dataset_config_name",
+        needs="dataset_name",
+    )
+    dataset_train_split: str = opt("train", "The split of --dataset_name to train on.", needs="dataset_name")
+    dataset_test_split: tuple[str, ...] = opt(
+        (NO_SPLIT,),
+        "The split of --dataset_name to evaluate on; of several, the first that it has. Unless this is given, an "
+        "option that asks for evaluation, such as --eval_steps, takes test or else validation.",
+        needs="dataset_name",
+        replaces="eval_data val_size",
+    )
+    max_train_samples: int | None = opt(
+        None, "Train on only the first so many examples. By default all are used.", low=1
+    )
+    max_eval_samples: int | None = opt(
+        None,
+        "Evaluate on only the first so many examples. By default all are used.",
+        low=1,
+        needs="eval_data val_size dataset_name reward",
+    )
+    dedup: bool = opt(False, "Remove duplicate rows, and training rows that are also in the evaluation set.")
+    cache_dir: str = opt("", "The folder that prepared data is kept in. By default it is ~/.cache/plaintune.")
+    dataset_num_proc: int | None = opt(
+        None,
+        "How many processes prepare a large source. By default there is one for each core, up to 16.",
+        aliases="preprocessing_num_workers",
+        low=1,
+    )
     max_seq_length: int | None = encoding(
         None,
         "The most tokens in a sequence, and the size of the blocks that plain text is cut in. By default it is the "
@@ -146,13 +171,11 @@ class EncodingOptions(TemplateOption):
     )
     dataset_text_field: str = encoding("text", "The key that holds a row's plain text.")
     data_formatter_template: str = encoding(
-        "",
-        "Make plain text of each row by filling in its keys, as in 'Q: {{question}} A: {{answer}}'.",
+        "", "Make plain text of each row by filling in its keys, as in 'Q: {{question}} A: {{answer}}'."
     )
     response_template: str = encoding("", "In plain text, train only on what follows this marker.")
     instruction_template: str = encoding(
-        "",
-        "With --response_template, stop training at this marker until the next response begins.",
+        "", "With --response_template, stop training at this marker until the next response begins."
     )
     prompt_style: str = encoding(
         "auto",
@@ -173,155 +196,57 @@ class EncodingOptions(TemplateOption):
         choices="auto uint16 uint32",
     )
     skip_bad_rows: bool = encoding(False, "Count and skip rows that cannot be read, instead of stopping at the first.")
+    # From the next line on, the name `encoding` is this option, so declare any other with that tag above it.
     encoding: str = encoding("utf-8", "The encoding of text files, such as cp1250. UTF-8 may start with a BOM.")
 
-
-@dataclass(frozen=True)
-class DataOptions(EncodingOptions, SeedOption):
-    """Which rows are used. A resume compares the tokens that come of these, so a file may be moved."""
-
-    data: tuple[str, ...] = opt(
-        (),
-        "What to train on: files, folders, globs or URLs. SOURCE::3 takes a source three times an epoch.",
-        aliases="training_data_path train_file dataset",
-    )
-    eval_data: tuple[str, ...] = opt(
-        (),
-        "What to evaluate on: files, folders, globs or URLs.",
-        aliases="validation_data_path validation_file",
-    )
-    val_size: float = opt(
-        0.0,
-        "Hold out this many training rows for evaluation, or this fraction of them if it is below 1.",
-    )
-    dataset_name: tuple[str, ...] = opt(
-        (),
-        "Data sets to train on, as `datasets` names them: a hub id, or a folder that holds splits. A file will do too.",
-    )
-    dataset_config: str = opt(
-        "",
-        "Which config of --dataset_name to use. By default it is the data set's default one.",
-        aliases="dataset_config_name",
-    )
-    dataset_train_split: str = opt("train", "The split of --dataset_name to train on.")
-    dataset_test_split: tuple[str, ...] = opt(
-        (NO_SPLIT,),
-        "The split of --dataset_name to evaluate on; of several, the first that it has. Unless this is given, an "
-        "option that asks for evaluation, such as --eval_steps, takes test or else validation.",
-    )
-    max_train_samples: int | None = opt(
-        None,
-        "Train on only the first so many examples. By default all are used.",
-        low=1,
-    )
-    max_eval_samples: int | None = opt(
-        None,
-        "Evaluate on only the first so many examples. By default all are used.",
-        low=1,
-    )
-    dedup: bool = opt(False, "Remove duplicate rows, and training rows that are also in the evaluation set.")
-    cache_dir: str = opt("", "The folder that prepared data is kept in. By default it is ~/.cache/plaintune.")
-    dataset_num_proc: int | None = opt(
-        None,
-        "How many processes prepare a large source. By default there is one for each core, up to 16.",
-        aliases="preprocessing_num_workers",
-        low=1,
-    )
-
-
-@dataclass(frozen=True)
-class LossOptions(CompileOption, TemperatureOption):
+    # Recipe
     objective: str | None = recipe(
         None,
         "The loss to train with: sft, dpo, ipo, orpo, simpo, kto, grpo, or one that you add. By default it is dpo for "
         "preference pairs, kto for the labelled rows of a --dataset_name, and otherwise sft.",
+        heading="Recipe",
     )
     beta: float = recipe(
-        0.1,
-        "The beta of the preference objectives. Under grpo it is the weight of the KL term, and 0 unless given.",
+        0.1, "The beta of the preference objectives. Under grpo it is the weight of the KL term, and 0 unless given."
     )
     simpo_gamma: float = recipe(0.5, "The margin that SimPO wants between the chosen and the rejected reply.")
     desirable_weight: float = recipe(1.0, "The weight that KTO gives a row labelled true.")
     undesirable_weight: float = recipe(1.0, "The weight that KTO gives a row labelled false.")
-
-
-@dataclass(frozen=True)
-class RewardOptions:
-    """A resumed run must keep these where they decide what is learned: see `checkpoint.require_same`."""
-
-    reward: tuple[str, ...] = opt(
-        (),
-        "How to score the model's replies: exact, number, contains, or FILE.py:FUNCTION. Any objective scores replies "
-        "to the held-out rows with it, and grpo trains on it.",
-    )
-    reward_weights: tuple[str, ...] = opt(
-        (),
-        "A weight for each reward; the score is their weighted sum. By default each is 1.",
-    )
-    max_completion_length: int = opt(
-        512,
-        "The most tokens in a reply that is sampled to be scored or trained on.",
-        low=1,
-    )
-
-
-@dataclass(frozen=True)
-class RolloutOptions:
-    num_generations: int = recipe(8, "How many replies grpo samples for each prompt.", low=1)
-    loss_type: str = recipe(
-        "dapo",
-        "What grpo divides its loss by: the step's reply tokens (dapo), the most that there could be (dr_grpo), or "
-        "each reply's own length (grpo).",
-        choices="dapo dr_grpo grpo",
-    )
-    scale_rewards: str = recipe(
-        "group",
-        "Whether grpo divides advantages by the spread of rewards in each prompt's group, in the whole batch, or not "
-        "at all.",
-        choices="group batch none",
-    )
-    mask_truncated_completions: bool = recipe(
-        False,
-        "Under grpo, do not train on a reply that was cut off at the length limit.",
-    )
-
-
-@dataclass(frozen=True)
-class PlanOptions(SeedOption):
     batch_size: int | None = recipe(
         None,
         "The examples in a step, over all ranks: rows, blocks of plain text, or grpo's prompts. By default it is 32.",
         low=1,
+        replaces="batch_tokens per_device_train_batch_size gradient_accumulation_steps",
     )
     batch_tokens: int | None = recipe(
         None,
         "Fill each step to this many tokens. By default --batch_size sizes the steps instead.",
         low=1,
+        replaces="batch_size per_device_train_batch_size gradient_accumulation_steps",
     )
-    # These two only set the batch size, and it is that which a resume compares.
     per_device_train_batch_size: int | None = opt(
         None,
         "Set the batch size as Trainer does: to this, times --gradient_accumulation_steps, times the ranks. Under "
         "grpo it counts replies. By default it is 8 if that other option is given.",
         low=1,
+        replaces="batch_size batch_tokens",
     )
     gradient_accumulation_steps: int | None = opt(
         None,
         "Multiply --per_device_train_batch_size by this. It changes the batch size, and not the memory that is used. "
         "By default it is 1.",
         low=1,
+        replaces="batch_size batch_tokens",
     )
-    num_train_epochs: float = recipe(1.0, "How many times to go through the data.", aliases="epochs")
+    num_train_epochs: float = recipe(
+        1.0, "How many times to go through the data.", aliases="epochs", replaces="max_steps"
+    )
     max_steps: int = recipe(
         -1,
         "Train for this many steps, whatever the epochs. With 0 the run only evaluates, and with -1 the epochs decide.",
         low=-1,
     )
     shuffle: bool = recipe(True, "Put the examples in a new random order for each epoch.")
-
-
-@dataclass(frozen=True)
-class OptimizerOptions:
     learning_rate: float | None = recipe(
         None,
         "The peak learning rate. By default it is 2e-5, or 2e-4 with LoRA; for preferences and grpo it is 1e-6, or "
@@ -336,32 +261,67 @@ class OptimizerOptions:
     warmup_steps: float = recipe(
         0.0,
         "Raise the learning rate from 0 over this many steps, or over this fraction of the run if it is below 1.",
+        replaces="warmup_ratio",
     )
-    warmup_ratio: float = recipe(0.0, "Raise the learning rate from 0 over this fraction of the run.", high=1)
+    warmup_ratio: float = recipe(
+        0.0, "Raise the learning rate from 0 over this fraction of the run.", high=1, replaces="warmup_steps"
+    )
     min_lr_ratio: float = recipe(0.0, "End the decay at this fraction of the peak learning rate.", high=1)
     weight_decay: float = recipe(0.0, "AdamW's weight decay, which is not applied to biases and norms.")
     max_grad_norm: float = recipe(1.0, "Clip the gradient to this norm. With 0 it is not clipped.")
     adam_beta1: float = recipe(0.9, "The decay rate of AdamW's average of the gradients.", high=0.999999)
     adam_beta2: float = recipe(0.999, "The decay rate of AdamW's average of the squared gradients.", high=0.999999)
     adam_epsilon: float = recipe(1e-8, "The small number that AdamW adds to its denominator.")
+    seed: int = recipe(
+        42, "The seed for the order of the data, the held-out split, new weights, dropout and sampling.", high=2**32 - 1
+    )
 
+    # Rewards
+    reward: tuple[str, ...] = opt(
+        (),
+        "How to score the model's replies: exact, number, contains, or FILE.py:FUNCTION. Any objective scores replies "
+        "to the held-out rows with it, and grpo trains on it.",
+        replaces="reward_weights",
+        heading="Rewards",
+    )
+    reward_weights: tuple[str, ...] = opt(
+        (), "A weight for each reward; the score is their weighted sum. By default each is 1.", needs="reward"
+    )
+    max_completion_length: int = opt(
+        512, "The most tokens in a reply that is sampled to be scored or trained on.", low=1
+    )
 
-@dataclass(frozen=True)
-class LoraOptions:
+    # GRPO
+    num_generations: int = recipe(8, "How many replies grpo samples for each prompt.", low=1, heading="GRPO")
+    loss_type: str = recipe(
+        "dapo",
+        "What grpo divides its loss by: the step's reply tokens (dapo), the most that there could be (dr_grpo), or "
+        "each reply's own length (grpo).",
+        choices="dapo dr_grpo grpo",
+    )
+    scale_rewards: str = recipe(
+        "group",
+        "Whether grpo divides advantages by the spread of rewards in each prompt's group, in the whole batch, or not "
+        "at all.",
+        choices="group batch none",
+    )
+    mask_truncated_completions: bool = recipe(
+        False, "Under grpo, do not train on a reply that was cut off at the length limit."
+    )
+
+    # LoRA
     lora_rank: int = recipe(
         0,
         "Train LoRA adapters of this rank. With 0, every weight is trained instead.",
         aliases="r lora_r",
+        heading="LoRA",
     )
     lora_alpha: float | None = recipe(
-        None,
-        "Scale each adapter's update by this, divided by the rank. By default it is twice the rank.",
-        low=1e-9,
+        None, "Scale each adapter's update by this, divided by the rank. By default it is twice the rank.", low=1e-9
     )
     lora_dropout: float = recipe(0.0, "The rate of dropout on the adapters' inputs.", high=0.99)
     target_modules: tuple[str, ...] = recipe(
-        ("all-linear",),
-        "The matrices that get an adapter, by their names in the checkpoint, such as q_proj v_proj.",
+        ("all-linear",), "The matrices that get an adapter, by their names in the checkpoint, such as q_proj v_proj."
     )
     target_parameters: tuple[str, ...] = recipe(
         (),
@@ -370,17 +330,13 @@ class LoraOptions:
     )
     modules_to_save: tuple[str, ...] = recipe((), "Modules to train in full beside the adapters, such as lm_head.")
     train_token_rows: bool = recipe(
-        True,
-        "With LoRA, also train the embeddings of new tokens. vLLM cannot serve an adapter that has them.",
+        True, "With LoRA, also train the embeddings of new tokens. vLLM cannot serve an adapter that has them."
     )
     load_in_4bit: bool | None = recipe(
-        None,
-        "Hold the frozen matrices in 4 bits, which needs LoRA. By default it is off, unless --model was saved so.",
+        None, "Hold the frozen matrices in 4 bits, which needs LoRA. By default it is off, unless --model was saved so."
     )
     bnb_4bit_quant_type: str | None = recipe(
-        None,
-        "The 16 levels that a 4-bit weight can take. By default they are nf4's.",
-        choices="nf4 fp4",
+        None, "The 16 levels that a 4-bit weight can take. By default they are nf4's.", choices="nf4 fp4"
     )
     use_bnb_nested_quant: bool | None = recipe(
         None,
@@ -388,13 +344,12 @@ class LoraOptions:
         aliases="bnb_4bit_use_double_quant",
     )
 
-
-@dataclass(frozen=True)
-class BuildOptions(LoraOptions):
+    # Precision and hardware
     dropout: float = recipe(
         0.0,
         "The rate of dropout on embeddings and residual branches. The rates in the model's config are not used.",
         high=0.99,
+        heading="Precision and hardware",
     )
     precision: str = opt(
         "auto",
@@ -402,12 +357,24 @@ class BuildOptions(LoraOptions):
         "fp32.",
         choices="auto bf16 fp16 fp32",
     )
-
-
-@dataclass(frozen=True)
-class LayoutOptions:
-    """How a step's examples are laid out. They change its speed and memory, and its result only by rounding."""
-
+    device: str = opt("auto", "Where to compute. With auto it is a GPU if there is one.", choices="auto cuda mps cpu")
+    tf32: bool = opt(False, "Let fp32 matrix products on CUDA use the faster and less exact TF32.")
+    gradient_checkpointing: bool | None = opt(
+        None,
+        "Save memory by computing activations again in the backward pass. By default this is done if the run would "
+        "not fit otherwise.",
+    )
+    shard_size: int | None = opt(
+        None,
+        "How many ranks share one copy of the model, where 1 is DDP. By default it is as few as the GPUs' memory "
+        "allows, or on a CPU the ranks of one node.",
+        low=1,
+    )
+    compile: bool | None = opt(
+        None,
+        "Compile the blocks and the loss. By default this is done if the run is long enough to repay the wait. On a "
+        "GPU the loss and a few other small functions are compiled in any case.",
+    )
     micro_batch_tokens: int | None = opt(
         None,
         "The most tokens in one forward pass. Lower it to save memory; the result stays the same. By default it "
@@ -426,53 +393,31 @@ class LayoutOptions:
         choices="auto varlen flex portable",
     )
 
-
-@dataclass(frozen=True)
-class HardwareOptions(CompileOption):
-    device: str = opt("auto", "Where to compute. With auto it is a GPU if there is one.", choices="auto cuda mps cpu")
-    tf32: bool = opt(False, "Let fp32 matrix products on CUDA use the faster and less exact TF32.")
-    gradient_checkpointing: bool | None = opt(
-        None,
-        "Save memory by computing activations again in the backward pass. By default this is done if the run would "
-        "not fit otherwise.",
-    )
-    shard_size: int | None = opt(
-        None,
-        "How many ranks share one copy of the model, where 1 is DDP. By default it is as few as the GPUs' memory "
-        "allows, or on a CPU the ranks of one node.",
-        low=1,
-    )
-
-
-@dataclass(frozen=True)
-class FolderOptions:
+    # Output
     config: str = opt(
         "",
         "Read options from this YAML, TOML or JSON file, or from an earlier run's run.json. Flags override it.",
+        heading="Output",
     )
     output_dir: str = opt(
         "",
         "The folder for the model, checkpoints and logs. The same command with the same folder resumes. By default it "
         "is a new folder under runs/.",
     )
-    overwrite_output_dir: bool = opt(False, "Delete what an earlier run wrote in --output_dir, and start afresh.")
-    resume_from_checkpoint: str = opt(
-        "",
-        "The checkpoint folder to resume from. By default it is the newest whole one in --output_dir.",
+    overwrite_output_dir: bool = opt(
+        False, "Delete what an earlier run wrote in --output_dir, and start afresh.", tag="dangerous"
     )
-
-
-@dataclass(frozen=True)
-class LogOptions:
+    resume_from_checkpoint: str = opt(
+        "", "The checkpoint folder to resume from. By default it is the newest whole one in --output_dir."
+    )
     logging_strategy: str = opt(
-        "steps",
-        "Whether to log every --logging_steps, after each epoch, or never.",
-        choices="steps epoch no",
+        "steps", "Whether to log every --logging_steps, after each epoch, or never.", choices="steps epoch no"
     )
     logging_steps: float = opt(
         10.0,
         "Log after this many steps, or after this fraction of the run if it is below 1.",
         low=1e-9,
+        replaces="logging_strategy",
     )
     eval_strategy: str = opt(
         "steps",
@@ -484,16 +429,11 @@ class LogOptions:
         0.1,
         "Evaluate after this many steps, or after this fraction of the run if it is below 1.",
         low=1e-9,
+        replaces="eval_strategy",
     )
     report_to: tuple[str, ...] = opt(
-        (),
-        "Send the metrics to these trackers, as well as to metrics.jsonl.",
-        choices="none tensorboard wandb",
+        (), "Send the metrics to these trackers, as well as to metrics.jsonl.", choices="none tensorboard wandb"
     )
-
-
-@dataclass(frozen=True)
-class SaveOptions:
     save_strategy: str = opt(
         "steps",
         "Whether to save a checkpoint every --save_steps, after each epoch, or never.",
@@ -503,162 +443,226 @@ class SaveOptions:
         500.0,
         "Save a checkpoint after this many steps, or after this fraction of the run if it is below 1.",
         low=1e-9,
+        replaces="save_strategy",
     )
     save_minutes: float = opt(
-        30.0,
-        "Also save a checkpoint when this many minutes have passed since the last. With 0, time does not count.",
+        30.0, "Also save a checkpoint when this many minutes have passed since the last. With 0, time does not count."
     )
-    save_total_limit: int = opt(2, "Keep this many checkpoints, and delete older ones. With 0, all are kept.")
-
-
-@dataclass(frozen=True)
-class BestOptions:
-    load_best_model_at_end: bool = recipe(
-        False,
-        "Export the weights that had the best evaluation, instead of the last ones.",
+    save_total_limit: int = opt(
+        2, "Keep this many checkpoints, and delete older ones. With 0, all are kept.", tag="dangerous"
     )
-    metric_for_best_model: str = recipe(
-        "eval_loss",
-        "The figure that says which evaluation is best. With a --reward it is eval_reward unless given.",
-    )
-    greater_is_better: bool | None = recipe(
-        None,
-        "Whether a higher figure is a better one. By default it is, unless the figure is a loss or the perplexity.",
-    )
-    early_stopping_patience: int = recipe(
-        0,
-        "Stop after this many evaluations in a row that are no better. With 0, the run never stops early.",
-    )
-
-
-@dataclass(frozen=True)
-class ExportOptions(LoraOptions, SeedOption):
     save_dtype: str = opt(
         "auto",
         "The type of the exported weights. With auto it is that of the model that training started from.",
         choices="auto bf16 fp16 fp32",
     )
     merge: bool = opt(True, "After LoRA, export the merged model as well as adapter/.")
-
-
-@dataclass(frozen=True)
-class UploadOptions:
-    push_to_hub: bool = opt(False, "Upload the finished model to the Hugging Face hub, once it is safe on disk.")
+    push_to_hub: bool = opt(
+        False, "Upload the finished model to the Hugging Face hub, once it is safe on disk.", tag="dangerous"
+    )
     hub_model_id: str = opt(
         "",
         "The repository that --push_to_hub uploads to. By default it is in your account, and named as --output_dir is.",
+        needs="push_to_hub",
     )
     hub_private_repo: bool | None = opt(
         None,
         "Whether a repository that --push_to_hub creates is private. By default the hub decides, which as a rule "
         "makes it public.",
+        needs="push_to_hub",
     )
 
+    # The best model
+    load_best_model_at_end: bool = recipe(
+        False, "Export the weights that had the best evaluation, instead of the last ones.", heading="The best model"
+    )
+    metric_for_best_model: str = recipe(
+        "eval_loss",
+        "The figure that says which evaluation is best. With a --reward it is eval_reward unless given.",
+        needs="load_best_model_at_end early_stopping_patience",
+    )
+    greater_is_better: bool | None = recipe(
+        None,
+        "Whether a higher figure is a better one. By default it is, unless the figure is a loss or the perplexity.",
+        needs="load_best_model_at_end early_stopping_patience",
+    )
+    early_stopping_patience: int = recipe(
+        0, "Stop after this many evaluations in a row that are no better. With 0, the run never stops early."
+    )
 
-@dataclass(frozen=True)
-class PromptOptions:
+    # Sampling
     prompt_file: str = opt(
         "",
         "Sample replies to the prompts in this file, which has one on each line, or rows as --data has them.",
+        heading="Sampling",
     )
     prompt_every: int = opt(
         0,
         "During training, sample after this many steps. With 0, samples are taken only at the start and the end.",
+        needs="prompt_file prompt",
     )
     prompt: tuple[str, ...] = opt(
-        (),
-        "Prompts for generate.py to reply to. By default it reads them from the terminal.",
+        (), "Prompts for generate.py to reply to. By default it reads them from the terminal."
     )
     output_file: str = opt("", "Have generate.py also write each prompt and its reply to this file, as JSON Lines.")
     chat: bool = opt(False, "Put each plain prompt through the chat template, as a user's message.")
-    system: str = opt("", "A system message to put before each prompt under --chat.")
-
-
-@dataclass(frozen=True)
-class SamplingOptions(SeedOption, CompileOption, TemperatureOption):
+    system: str = opt("", "A system message to put before each prompt under --chat.", needs="chat prompt_file")
+    temperature: float = opt(
+        0.0, "The temperature of sampling, where 0 always takes the likeliest token. Under grpo it is 1 unless given."
+    )
     prompt_tokens: int = opt(64, "The most tokens in a sampled reply.", aliases="max_new_tokens", low=1)
-    prompt_samples: int = opt(1, "How many replies to sample for each prompt.", low=1)
-    top_k: int = opt(0, "Sample only among this many of the likeliest tokens. With 0 there is no such limit.")
+    prompt_samples: int = opt(1, "How many replies to sample for each prompt.", low=1, needs="temperature")
+    top_k: int = opt(
+        0, "Sample only among this many of the likeliest tokens. With 0 there is no such limit.", needs="temperature"
+    )
     top_p: float = opt(
         1.0,
         "Sample only among the likeliest tokens that together have this much probability.",
         low=1e-9,
         high=1,
+        needs="temperature",
     )
     repetition_penalty: float = opt(
-        1.0,
-        "Make tokens that have appeared already less likely, if this is above 1.",
-        low=1e-9,
+        1.0, "Make tokens that have appeared already less likely, if this is above 1.", low=1e-9
     )
 
-
-@dataclass(frozen=True)
-class InspectOptions:
-    show: int = opt(1, "How many examples of each source the report prints, with their targets marked.")
+    # Inspecting
+    show: int = opt(
+        1, "How many examples of each source the report prints, with their targets marked.", heading="Inspecting"
+    )
     dump: str = opt("", "Write each sequence's ids and labels to this file, as JSON Lines.")
     dump_split: str = opt(
         "train",
         "Whether --dump writes the training rows, the held-out rows, or both.",
         choices="train eval all",
+        needs="dump",
     )
     download: bool = opt(False, "Have data.py fetch the model's weights too, for a node that has no network.")
 
+    @classmethod
+    def table(cls) -> dict[str, Option]:
+        """Return each option's declaration by its name. A subclass's own options come last."""
+        types = get_type_hints(cls)
+        table = {}
+        heading = ""
+        for one in fields(cls):
+            heading = one.metadata.get("heading", heading)
+            table[one.name] = Option(one.name, types[one.name], one.default, **one.metadata)._replace(heading=heading)
+        return table
 
-@dataclass(frozen=True)
-class Options(
-    ModelOptions,
-    TokenOptions,
-    DataOptions,
-    LossOptions,
-    RewardOptions,
-    RolloutOptions,
-    PlanOptions,
-    OptimizerOptions,
-    BuildOptions,
-    LayoutOptions,
-    HardwareOptions,
-    FolderOptions,
-    LogOptions,
-    SaveOptions,
-    BestOptions,
-    ExportOptions,
-    UploadOptions,
-    PromptOptions,
-    SamplingOptions,
-    InspectOptions,
-):
-    """All the options of a run."""
+    @classmethod
+    def tagged(cls, tag: str) -> set[str]:
+        return {name for name, option in cls.table().items() if option.tag == tag}
+
+    @classmethod
+    def listed_under(cls, heading: str) -> set[str]:
+        return {name for name, option in cls.table().items() if option.heading == heading}
+
+    def is_set(self, name: str) -> bool:
+        """Return whether an option differs from its default."""
+        return getattr(self, name) != getattr(type(self), name)
+
+    def mistakes(self) -> Iterator[str]:
+        """Yield a message for each value that is out of range, and for each clash. A subclass may add its own."""
+        for name, option in self.table().items():
+            value = getattr(self, name)
+            if type(value) in (int, float) and not (math.isfinite(value) and option.low <= value <= option.high):
+                top = f" and at most {option.high:g}" if option.high < math.inf else ""
+                yield f"--{name} must be at least {option.low:g}{top}, not {value:g}."
+
+            choices = option.choices.split()
+            for item in value if isinstance(value, tuple) else [value]:
+                if choices and item not in (None, *choices):
+                    yield f"--{name} takes one of {', '.join(choices)}, not '{item}'."
+
+        if self.val_size and self.eval_data:
+            yield "Give only one of --eval_data and --val_size."
+        if self.val_size and self.dataset_name and self.is_set("dataset_test_split"):
+            yield "Give only one of --dataset_test_split and --val_size."
+        if not self.beta and self.objective not in DEFAULTS_UNDER:
+            yield "--beta must be above 0, except under --objective grpo."
+        if self.instruction_template and not self.response_template:
+            yield "--instruction_template needs --response_template."
+        if self.lora_rank and self.from_scratch:
+            yield "LoRA adapts trained weights. Leave out --lora_rank or --from_scratch."
+        try:
+            template_kwargs(self)
+        except UserError as error:
+            yield str(error)
 
 
-FIELDS = {option.name: option for option in fields(Options)}
-RECIPE = {name for name, option in FIELDS.items() if option.metadata["tag"] == "recipe"}
-ENCODING = {name for name, option in FIELDS.items() if option.metadata["tag"] == "encoding"}
+def template_kwargs(options: Options) -> dict[str, Any]:
+    """Return the variables that --chat_template_kwargs sets."""
+    text = options.chat_template_kwargs.strip() or "{}"
+    try:
+        variables = {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise UserError(f"--chat_template_kwargs takes a JSON object, not {text!r:.60}.") from None
+    if variables.keys() & {"messages", "add_generation_prompt"}:
+        raise UserError("--chat_template_kwargs cannot set messages or add_generation_prompt, which vary by turn.")
 
-# Every spelling of an option, and its own name. Other trainers' options are in foreign_options.py.
-NAMES = {name: name for name in FIELDS}
-for _name, _option in FIELDS.items():
-    NAMES |= dict.fromkeys(_option.metadata["aliases"], _name)
-
-# The defaults that an objective changes.
-DEFAULTS_UNDER: dict[str, dict[str, Any]] = {
-    "grpo": {"beta": 0.0, "temperature": 1.0},
-}
-
-# The two ways to size a step.
-WHOLE_BATCH = ("batch_size", "batch_tokens")
-PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
+    booleans = {"true": True, "false": False}  # a template would take the text "false" for true
+    return {name: booleans.get(str(value).lower(), value) for name, value in variables.items()}
 
 
-def cache_folder(options: DataOptions) -> Path:
+def cache_folder(options: Options) -> Path:
     users_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(options.cache_dir or users_cache / "plaintune").expanduser()
 
 
-def template_kwargs(options: TemplateOption) -> dict[str, Any]:
-    return with_booleans(as_object(options.chat_template_kwargs, "--chat_template_kwargs"))
+def longest_reply(options: Options, prompt_length: int) -> int:
+    """Return the most tokens that a sampled reply may have, if it is to be trained on."""
+    room = (options.max_seq_length or math.inf) - prompt_length
+    return int(min(options.max_completion_length, room))
 
 
-def weights_of_rewards(options: RewardOptions) -> list[float]:
+# OLD: all that follows goes once its users have switched.
+BestOptions = Options  # ALIAS
+BuildOptions = Options  # ALIAS
+ExportOptions = Options  # ALIAS
+FolderOptions = Options  # ALIAS
+HardwareOptions = Options  # ALIAS
+LayoutOptions = Options  # ALIAS
+LogOptions = Options  # ALIAS
+LoraOptions = Options  # ALIAS
+LossOptions = Options  # ALIAS
+OptimizerOptions = Options  # ALIAS
+PlanOptions = Options  # ALIAS
+SamplingOptions = Options  # ALIAS
+SaveOptions = Options  # ALIAS
+UploadOptions = Options  # ALIAS
+
+RECIPE = Options.tagged("recipe")  # OLD
+ENCODING = Options.tagged("encoding")  # OLD
+FIELDS: Any = {  # OLD
+    name: field(default=one.default, metadata={"aliases": one.aliases.split()}) for name, one in Options.table().items()
+}
+
+
+def _group(name: str, names: set[str]) -> Any:  # OLD
+    defaults = {one: getattr(Options, one) for one in sorted(names)}
+    return dataclass(frozen=True)(type(name, (), defaults | {"__annotations__": dict.fromkeys(defaults, Any)}))
+
+
+# As annotations, these are Options. Under fields(...) or as constructors, they are not.
+DataOptions = Options  # ALIAS
+EncodingOptions = Options  # ALIAS
+ModelOptions = Options  # ALIAS
+RewardOptions = Options  # ALIAS
+RolloutOptions = Options  # ALIAS
+TokenOptions = Options  # ALIAS
+for _name, _names in {  # OLD
+    "DataOptions": Options.listed_under("Data") | {"seed"},
+    "EncodingOptions": ENCODING,
+    "ModelOptions": Options.listed_under("Model"),
+    "RewardOptions": Options.listed_under("Rewards"),
+    "RolloutOptions": Options.listed_under("GRPO"),
+    "TokenOptions": Options.listed_under("Model"),
+}.items():
+    globals()[_name] = _group(_name, _names)
+
+
+def weights_of_rewards(options: Options) -> list[float]:  # OLD: this belongs in the rewards extra
     count = len(options.reward)
     try:
         weights = [float(text) for text in options.reward_weights] or [1.0] * count
@@ -668,9 +672,3 @@ def weights_of_rewards(options: RewardOptions) -> list[float]:
         given = " ".join(options.reward_weights)
         raise UserError(f"--reward_weights takes a number for each of the {count} rewards, not '{given}'.")
     return weights
-
-
-def longest_reply(options: Options, prompt_length: int) -> int:
-    """Of a reply that is to be trained on."""
-    room = (options.max_seq_length or math.inf) - prompt_length
-    return int(min(options.max_completion_length, room))

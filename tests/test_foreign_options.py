@@ -12,9 +12,11 @@ import stand_in_hub
 import tiny
 from extras.foreign_options import RULES, TABLE
 from stand_in_hub import jsonl
-from support import UserError, python_api
-from support.command_line import parse
-from support.options import NAMES
+from support import UserError
+from support.command_line import options_from, parse, spellings
+from support.options import Options
+
+NAMES = spellings(Options)
 
 
 def given(line, *more):
@@ -43,6 +45,7 @@ def given(line, *more):
         ("--resume_from_checkpoint False --data_seed 42", ""),
         ("--optim adamw_torch --label_smoothing_factor 0.0 --use_dora False --deepspeed None --fsdp ''", ""),
         ("--router_aux_loss_coef 0 --num_iterations 1 --assistant_only_loss", ""),
+        ("--scale_rewards False --stage pt", "--scale_rewards none --objective sft"),
         ("kto", "--objective kto"),
         ("dpo --loss_type ipo", "--objective ipo"),
         ("grpo --loss_type dr_grpo", "--objective grpo --loss_type dr_grpo"),
@@ -74,8 +77,11 @@ def test_what_an_option_means(theirs, ours, monkeypatch):
         ("--loss_type hinge", "not 'hinge'"),
         ("--loss_type sigmoid --objective orpo", "given twice"),
         ("sft --loss_type ipo", "starts with sft"),
+        ("sft --reward_funcs exact", "starts with sft"),
+        ("--stage ppo", "not 'ppo'"),
+        ("--dtype float16 --bf16", "only one of"),
         ("--data_seed 1", "can only equal --seed"),
-        ("--max_length 8 --max_seq_length 9", "by --max_length and --max_seq_length"),
+        ("--max_length 8 --max_seq_length 9", "--max_seq_length is given twice, with two values, by --max_length"),
         ("--use_peft false --lora_r 8", "given twice"),
         ("--run_name a -lr 1", "takes one value"),
         ("--no_seed", "Unknown option"),
@@ -114,13 +120,14 @@ def test_idle_options_share_a_line_and_a_name_that_differs_has_its_own(capsys):
 
 
 def test_python_takes_the_same_names():
-    options = python_api.options_from({"model": "M", "reward_funcs": [len, "accuracy_reward"], "use_peft": True})
+    options = options_from({"model": "M", "reward_funcs": [len, "accuracy_reward"], "use_peft": True})
     assert options.reward[0].function is len and options.reward[1] == "number"
     assert (options.objective, options.lora_rank) == ("grpo", 16)
 
 
 def test_no_name_has_two_rules():
-    assert len(RULES) == sum(len(names.split()) for names in TABLE) and not RULES.keys() & NAMES
+    assert len(RULES) == sum(len(names.split()) for names in TABLE)
+    assert RULES.keys() & NAMES == {"loss_type", "scale_rewards", "resume_from_checkpoint"}  # for their values only
 
 
 def test_every_option_of_trainer_and_trl_is_known_and_their_defaults_are_taken():
@@ -131,9 +138,9 @@ def test_every_option_of_trainer_and_trl_is_known_and_their_defaults_are_taken()
     refused = set()
     for field in (field for config in [*configs, GRPOScriptArguments] for field in dataclasses.fields(config)):
         assert field.name in NAMES or field.name in RULES
-        if field.name in RULES and field.default is not dataclasses.MISSING:
+        if field.name not in Options.table() and field.default is not dataclasses.MISSING:
             try:
-                python_api.options_from({"model": "M", field.name: field.default})
+                options_from({"model": "M", field.name: field.default})
             except UserError:
                 refused.add(field.name)
     assert refused == {"assistant_only_loss", "shuffle_dataset", "disable_dropout"}

@@ -1,12 +1,13 @@
 """The command line, and the pages that list it. `python tests/test_options.py` writes their tables again."""
 
+import gc
 import json
-import os
 import re
 import subprocess
 import sys
-from dataclasses import asdict, replace
-from itertools import product
+import time
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby, product
 from pathlib import Path
 
 import pytest
@@ -14,18 +15,11 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from extras.foreign_options import (
-    SHARED,
-    TABLE,
-    Idle,
-    Means,
-    Refused,
-    Renamed,
-)
+from extras.foreign_options import TABLE, Idle, Means, Refused, Renamed
 from support import UserError
-from support.command_line import before_torch, parse
-from support.help_text import HEADINGS, description, options_under
-from support.options import FIELDS, NAMES
+from support.command_line import options_from, parse, spellings, start
+from support.help_text import description
+from support.options import Options, encoding, opt, recipe, template_kwargs
 
 MARK = "<!-- From here on, `python tests/test_options.py` writes this page. -->\n"
 
@@ -52,6 +46,9 @@ def given(line, *more):
         ("--bf16 false --fp16 true", "--precision fp16"),
         ("--use_flash_attn=false", "--attention portable"),
         ("--use_flash_attn --include_tokens_per_second=true --do_train --do_eval", ""),
+        ("--fp16 --no_bf16", "--precision fp16"),
+        ("--bf16 --precision fp32", "--precision fp32"),
+        ("--do_train --max_steps 0", "--max_steps 0"),
         ("--max-seq_length 8", "--max_seq_length 8"),
         ("--seed 1 --seed 2", "--seed 2"),
         ("--max_steps 1e3", "--max_steps 1000"),
@@ -72,6 +69,11 @@ def test_values_are_taken_as_they_are():
     options = given("--system=a=b-c --add_special_tokens <|a|> <|b-c|> --response_template", "\n--- Answer:")
     assert (options.system, options.response_template) == ("a=b-c", "\n--- Answer:")
     assert options.add_special_tokens == ("<|a|>", "<|b-c|>")
+
+
+def test_a_template_gets_the_text_false_as_a_boolean():
+    options = given("--chat_template_kwargs", '{"think": "False", "budget": 1, "voice": "Ann"}')
+    assert json.dumps(template_kwargs(options)) == '{"think": false, "budget": 1, "voice": "Ann"}'
 
 
 @pytest.mark.parametrize(
@@ -100,6 +102,12 @@ def test_values_are_taken_as_they_are():
         ("--batch_size 2 --gradient_accumulation_steps 2", "only one of"),
         ("--val_size 2 --eval_data a", "only one of"),
         ("--instruction_template Q", "needs --response_template"),
+        ("--lora_rank 2 --from_scratch", "LoRA adapts trained weights"),
+        ("--no_shuffle true", "takes one value"),
+        ("--do_train false --max_steps 5", "given twice"),
+        ("--chat_template_kwargs [1]", "takes a JSON object"),
+        ("--chat_template_kwargs {", "takes a JSON object"),
+        ('--chat_template_kwargs {"messages":1}', "cannot set messages"),
         ("--config absent.toml", "there is no file absent.toml"),
     ],
 )
@@ -183,15 +191,16 @@ def test_a_flag_has_its_effect_over_any_spelling_in_a_config(tmp_path, config, f
 
 def test_a_flag_overrides_each_alias_and_changes_nothing_else(tmp_path):
     others = {"weight_decay": 0.5, "seed": 3}
-    for in_config, as_flag in product(NAMES, repeat=2):
-        name = NAMES[in_config]
-        if name != NAMES[as_flag] or not FIELDS[name].metadata["aliases"]:
-            continue
-        old, new = FIELDS[name].metadata["choices"][1:] or (5, 7)
-        if FIELDS[name].type in (bool, bool | None):
+    cases = []
+    for option in Options.table().values():
+        if option.aliases:
+            cases += product([option], *[[option.name, *option.aliases.split()]] * 2)
+    for option, in_config, as_flag in cases:
+        old, new = option.choices.split()[1:] or (5, 7)
+        if option.type in (bool, bool | None):
             old, new = False, True
         (tmp_path / "a.json").write_text(json.dumps(others | {in_config: old}))
-        wanted = given(f"--weight_decay 0.5 --seed 3 --{name} {new}")
+        wanted = given(f"--weight_decay 0.5 --seed 3 --{option.name} {new}")
         assert given(f"--{as_flag} {new} --config", tmp_path / "a.json") == wanted
 
 
@@ -203,11 +212,11 @@ def test_a_flag_overrides_each_alias_and_changes_nothing_else(tmp_path):
         ("a.json", "{", "not valid JSON"),
         ("a.json", "[]", "should hold a JSON object"),
         ("a.yaml", "seed: 1\n\tlr: 2", "line 2: this is not valid YAML"),
-        ("a.yaml", "seed: 1\nlr: 2\nseed: 3", "line 3: seed is set on line 1 too"),
+        ("a.yaml", "seed: 1\nlr: 2\nseed: 3", "seed is set twice"),
         ("a.yaml", "seed: 1\n---\nseed: 2", "one YAML document"),
         ("a.yaml", "seed = 1", "one YAML document"),
         ("a.yaml", "", "one YAML document"),
-        ("a.yaml", "system: \0", "not text in UTF-8"),
+        ("a.yaml", "system: \0", "not valid YAML in UTF-8"),
         ("a.yaml", "data_formatter_template: {{question}}", "quote text"),
         ("a.yaml", "response_template: Answer:", "quote text"),
         ("a.yaml", "data:\n- path: a", "not nested ones"),
@@ -251,7 +260,7 @@ def test_one_message_has_every_mistake(tmp_path):
         given("--top_p 2 --precision int8 --batch_size 1 --batch_tokens 2 --zzz --config", tmp_path / "a.yaml")
     title, *lines = str(raised.value).splitlines()
     assert title == "There are 7 things to change:"
-    for line, name in zip(lines, ["sede", "lr", "use_dora", "zzz", "batch_tokens", "top_p", "precision"], strict=True):
+    for line, name in zip(lines, ["lr", "use_dora", "sede", "zzz", "batch_tokens", "precision", "top_p"], strict=True):
         assert f"--{name}" in line and ("a.yaml" in line) == (name in ("sede", "lr", "use_dora"))
 
 
@@ -263,7 +272,7 @@ def test_no_hint_leads_to_deleting_or_publishing(name):
 
 @pytest.mark.parametrize("script", ["train", "data", "generate", "export"])
 def test_mistakes_come_before_torch_and_as_plain_text(script):
-    flags = ["--model", "./absent", "--sede", "1", "--lr", "\x1b[2J", "--data", "absent.jsonl", "--reward", "nombre"]
+    flags = ["--model", "./absent", "--sede", "1", "--lr", "\x1b[2J", "--data", "absent.jsonl", "--reward", "a.py:f"]
     command = [sys.executable, "-X", "importtime", ROOT / f"{script}.py", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2 and not re.search(r"\| +torch|Traceback|\x1b", done.stderr)
@@ -271,30 +280,112 @@ def test_mistakes_come_before_torch_and_as_plain_text(script):
     assert f"There are {count} things" in done.stderr
 
 
-def test_only_the_first_rank_prints_a_mistake():
-    script = "from support import command_line as c; c._PATIENCE = 0; c.stop_at_mistakes(True)"
-    for rank, on_node, status, printed in [(0, 2, 2, 1), (1, 2, 2, 0), (0, 1, 0, 0)]:  # two nodes join first
-        environment = os.environ | {"RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": str(on_node)}
-        command = [sys.executable, "-c", script, "--sede"]
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-        assert (done.returncode, done.stderr.count("error:")) == (status, printed)
+@pytest.fixture
+def exit_status(monkeypatch):
+    """Call `start` as train.py does. The result is the exit status, or None if the script would go on."""
+
+    def call(*arguments, kind=Options):
+        monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
+        try:
+            return start("About.", "train", kind)
+        except SystemExit as stop:
+            return stop.code
+
+    threshold = gc.get_threshold()
+    yield call
+    gc.set_threshold(*threshold)
 
 
-def test_help_opens_with_the_common_options_and_names_each_once(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["train.py", "--no_such_option", "-h"])
-    with pytest.raises(SystemExit, match="0"):
-        before_torch("")
+@pytest.mark.parametrize(
+    ("rank", "on_node", "status", "printed"),
+    [(0, 2, 2, 1), (1, 2, 2, 0), (0, 1, None, 0)],  # two nodes join first
+)
+def test_only_the_first_rank_prints_a_mistake(exit_status, monkeypatch, capsys, rank, on_node, status, printed):
+    for name, value in {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": on_node}.items():
+        monkeypatch.setenv(name, str(value))
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    assert exit_status("--sede") == status
+    assert capsys.readouterr().err.count("error:") == printed and len(waits) == rank
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--model a/b", "error: Give --data"),
+        ("--model a/b --dat x", "error: Unknown option --dat. Did you mean --data?"),
+        ("--model a/b --config absent.yaml", "error: --config: there is no file"),
+        ("--model a/b --data c/d", "is a --dataset_name"),
+        ("--model a/b --data absent*.jsonl s3://c/d --chat_template chatml", None),
+        (f"--model a/b --eval_data {Path(__file__).name} --max_steps 0", None),
+    ],
+)
+def test_what_is_missing_is_named_at_the_start(exit_status, monkeypatch, capsys, line, message):
+    monkeypatch.chdir(ROOT / "tests")
+    assert exit_status(*line.split()) == (2 if message else None)
+    assert (message or "") in capsys.readouterr().err
+
+
+def test_help_opens_with_the_common_options_and_names_each_once(exit_status, capsys):
+    assert exit_status("--no_such_option", "-h") == 0
     text = capsys.readouterr().out
     titles = re.findall(r"^  --(\w+)", text, re.MULTILINE)
-    assert titles[:3] == ["model", "data", "output_dir"] and sorted(titles) == sorted(FIELDS)
-    assert set(NAMES) <= set(re.findall(r"--(\w+)", text))
+    assert titles[:3] == ["model", "data", "output_dir"] and sorted(titles) == sorted(asdict(Options()))
+    assert set(spellings(Options)) - set(re.findall(r"--(\w+)", text)) == {"fp16", "do_train", "do_eval"}
 
 
-def test_each_help_text_is_sentences_with_a_default():
-    for option in FIELDS.values():
-        text = option.metadata["help"]
-        assert text[0].isupper() and text.endswith("."), option.name
-        assert option.default is not None or "default" in text, option.name
+def test_each_declaration_has_sentences_and_a_default_and_names_real_options():
+    table = Options.table()
+    for name, option in table.items():
+        assert option.help[0].isupper() and option.help.endswith("."), name
+        assert option.default is not None or "default" in option.help, name
+        assert {*option.needs.split(), *option.replaces.split()} <= table.keys(), name
+
+
+def test_our_own_options_and_the_commonest_of_trainers_need_no_extra():
+    script = """
+import sys
+from support.command_line import options_from, parse
+parse("--model M --data a --bf16 --fp16 false --do_train --do_eval --no_shuffle --resume_from_checkpoint c".split())
+options_from({"model": "M", "data": ["a", "b"], "lr": 1e-4, "loss_type": "grpo", "eval_data": None})
+print([name for name in sys.modules if name.startswith(("extras", "torch", "yaml", "support.help_text"))])
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout == "[]\n"
+
+
+@dataclass(frozen=True)
+class Mine(Options):
+    teacher: str = recipe("", "The model to distil from.", aliases="mentor")
+    alpha: float = recipe(0.5, "The teacher's share.", high=1, needs="teacher")  # another trainer has this name too
+    markers: tuple[str, ...] = encoding((), "The words that weigh more.")
+    loud: bool = opt(True, "Say more.")
+    depth: "int | None" = None
+
+    def mistakes(self):
+        yield from super().mistakes()
+        if self.teacher == self.model:
+            yield "The teacher is the student."
+
+
+def test_a_script_adds_options_of_its_own(tmp_path, exit_status, capsys):
+    (tmp_path / "a.yaml").write_text("alpha: 0.25\nteacher: other\ndepth: 3")
+    flags = ["--model", "M", "--mentor", "T", "--markers", "a", "--markers", "b", "--no_loud", "--use_cpu", "--config"]
+    options = parse([*flags, str(tmp_path / "a.yaml")], kind=Mine)
+    wanted = Mine(model="M", teacher="T", alpha=0.25, markers=("a", "b"), loud=False, depth=3, device="cpu")
+    assert replace(options, config="") == wanted
+    assert options_from({"model": "M", "alpha": 1, "report_to": []}, Mine) == Mine(model="M", alpha=1.0)
+    assert "--alpha does nothing without --teacher" in capsys.readouterr().err
+
+    assert options.tagged("recipe") - Options.tagged("recipe") == {"teacher", "alpha"}
+    assert options.tagged("encoding") - Options.tagged("encoding") == {"markers"}
+
+    with pytest.raises(UserError, match=r"(?s)Did you mean --teacher\?.*at most 1.*is the student"):
+        parse(["--model", "M", "--teacher", "M", "--alpha", "2", "--techer", "T"], kind=Mine)
+    with pytest.raises(UserError, match="Unknown option --teacher"):
+        given("--teacher T")
+
+    assert exit_status("--help", kind=Mine) == 0
+    assert re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE)[:2] == ["teacher", "alpha"]
 
 
 def flags(names):
@@ -312,12 +403,11 @@ def row(*cells):
 
 def our_tables():
     lines = []
-    for heading in HEADINGS:
+    for heading, options in groupby(Options.table().values(), lambda option: option.heading):
         lines += ["", f"## {heading}", "", "| option | meaning |", "|---|---|"]
-        for option in options_under(heading):
-            choices = option.metadata["choices"]
-            spellings = flags([option.name, *option.metadata["aliases"]])
-            lines.append(row(spellings + (f" ({', '.join(choices)})" if choices else ""), description(option)))
+        for option in options:
+            choices = f" ({', '.join(option.choices.split())})" if option.choices else ""
+            lines.append(row(flags([option.name, *option.aliases.split()]) + choices, description(option)))
     return "\n".join(lines) + "\n"
 
 
@@ -325,7 +415,7 @@ def their_tables():
     meant = []
     idle = []
     refused = []
-    for key, rule in (TABLE | SHARED).items():
+    for key, rule in TABLE.items():
         names = flags(key.split())
         if isinstance(rule, Renamed):
             meant.append(row(names, f"--{rule.ours}"))

@@ -1,0 +1,82 @@
+"""What `fit` takes and a command line cannot: lists of rows as data, and functions as rewards."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from support import UserError, extra
+from support.command_line import Settings, items_of, resolve, spellings
+from support.files import locked
+from support.options import Options, cache_folder
+
+
+def options_from(keywords: Settings, kind: type[Options]) -> Options:
+    """Read the options with a placeholder for each list of rows and each function, and then put those in."""
+    known = spellings(kind)
+    given = {}
+    rows = {}
+    rewards: list[Any] = []
+    for spelling, value in keywords.items():
+        name = known[spelling].name if spelling in known else spelling
+        if name in ("data", "eval_data") and isinstance(value, Iterable) and not isinstance(value, str):
+            value = _as_list(value, spelling)
+            if not all(isinstance(item, str | os.PathLike) for item in value):
+                rows[name] = value
+                value = "rows"
+        if name in ("reward", "reward_funcs"):
+            rewards = items_of(value)
+            value = ["function" if callable(reward) else reward for reward in rewards]
+        if items_of(value):  # an empty list is an option that is not given
+            given[spelling] = value
+
+    options = resolve(given, kind=kind)
+    changes: Settings = {name: (_write_rows(rows[name], name, cache_folder(options)),) for name in rows}
+    if any(map(callable, rewards)):
+        named = extra("extras.methods.rewards", "A reward").Given
+        changes["reward"] = tuple(named(one) if callable(one) else read for one, read in zip(rewards, options.reward))
+    return replace(options, **changes)
+
+
+def _as_list(value: Iterable[Any], name: str) -> list[Any]:
+    if isinstance(value, Mapping) or hasattr(value, "iterrows"):  # iterating would give the names of its columns
+        raise UserError(f"{name} takes paths or a list of rows. Of a DataFrame, give its to_dict('records').")
+    items = list(value)
+    if not items:
+        raise UserError(f"{name} is an empty list.")
+    return items
+
+
+def _write_rows(rows: list[Any], name: str, cache: Path) -> str:
+    """Write the rows to a JSON Lines file, which is then read as any other is. Row N is its line N."""
+    lines = []
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping | list):
+            raise UserError(f"{name}, row {number}: a row is a dict or a list of messages, not {row!r:.60}.")
+        try:
+            lines.append(json.dumps(row, default=_as_json) + "\n")
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UserError(f"{name}, row {number} cannot be written as JSON: {error}") from None
+    contents = "".join(lines).encode()
+
+    # The file is named by its contents, so it is the same on every rank, and for a resumed run.
+    path = cache / "rows" / hashlib.sha256(contents).hexdigest()[:32] / f"{name}.jsonl"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(path.with_suffix(".lock"), if_taken=lambda: None):
+            if not path.is_file() or path.read_bytes() != contents:
+                path.write_bytes(contents)
+    except OSError as error:
+        raise UserError(f"Cannot write the rows of {name}: {error}. cache_dir names where they go.") from None
+    return str(path)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # numpy's and torch's arrays and numbers
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
