@@ -91,11 +91,14 @@ def _dtype(name: str, under: Settings) -> Meaning:
 
 
 def _peft_method(method: str, under: Settings) -> Meaning:
-    if method.lower() in ("none", "full"):
-        return Meaning({"lora_rank": 0})
-    if method.lower() != "lora":
-        raise UserError(f"the methods are lora or none, which is also called full, and not '{method}'.")
-    return Meaning(defaults={"lora_rank": under.get("lora_rank") or 8})
+    meanings = {
+        "lora": Meaning(defaults={"lora_rank": under.get("lora_rank") or 8}),
+        "none": Meaning(defaults={"lora_rank": 0}),
+        "full": Meaning({"lora_rank": 0}),
+    }
+    if method.lower() not in meanings:
+        raise UserError(f"it takes lora or none, which is also called full, and not '{method}'.")
+    return meanings[method.lower()]
 
 
 def _use_peft(on: bool, under: Settings) -> Meaning:

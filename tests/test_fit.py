@@ -84,20 +84,21 @@ def process_state():
     return handlers, gc.get_freeze_count(), gc.get_threshold(), dict(os.environ), threads
 
 
-def test_twenty_runs_leave_nothing_behind(fit):
+@pytest.mark.parametrize("runs", [4, pytest.param(20, marks=pytest.mark.slow)])
+def test_many_runs_leave_nothing_behind(fit, runs):
     fit(val_size=2, save_steps=1)  # torch imports some things, and sets some variables, at their first use
     gc.collect()
     before, files, seed = process_state(), len(os.listdir("/proc/self/fd")), torch.get_rng_state()
     tensors = sum(type(thing) in (torch.Tensor, torch.nn.Parameter) for thing in gc.get_objects())
     folders = set()
-    for number in range(20):
+    for number in range(runs):
         result = fit(data=tiny.make_rows(6, pairs=number % 2, seed=number), val_size=2, save_steps=1, dropout=0.1)
         folders.add(result.folder)
         assert len(os.listdir("/proc/self/fd")) <= files
     model = weakref.ref(result.model)
     del result
     gc.collect()
-    assert len(folders) == 20 and model() is None and process_state() == before
+    assert len(folders) == runs and model() is None and process_state() == before
     assert sum(type(thing) in (torch.Tensor, torch.nn.Parameter) for thing in gc.get_objects()) <= tensors
     assert torch.equal(torch.get_rng_state(), seed)
 
