@@ -72,10 +72,9 @@ class Outcome(NamedTuple):
 
 def trace(journal: Path) -> None:
     """In each rank: write several files for each checkpoint. The first rank also notes what it is doing."""
-    import export
     from extras import best_model
     from support.models import weights
-    from support.runs import checkpoint
+    from support.runs import checkpoint, saving
 
     weights.FILE_BYTES = 40_000
 
@@ -94,7 +93,7 @@ def trace(journal: Path) -> None:
         tiny.WATCHERS.append(lambda run, step: note("step"))
         checkpoint.save = partial(noted, checkpoint.save, "save", "step")
         best_model._keep = partial(noted, best_model._keep, "best", "step")
-        export.publish = partial(noted, export.publish, "export", "exit")
+        saving.publish = partial(noted, saving.publish, "export", "exit")
 
 
 def read(journal: Path) -> list[Entry]:

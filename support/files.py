@@ -1,13 +1,18 @@
-"""The plumbing that the cache and the output folder share: an atomic write, a lock and a checksum."""
+"""The plumbing for files: an atomic write, a lock, a checksum, and a guard against overwriting an input."""
 
 import os
+import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import filelock
+
+from support import UserError
+
+TEMPORARY = re.compile(r"\.partial(-[0-9a-f]{16})?")  # no user would choose such a name
 
 
 def temporary_path(folder: Path) -> Path:
@@ -52,14 +57,22 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path, if_taken: Callable[[], None]) -> Iterator[None]:
-    """Hold a lock that ends with this process. If another process has it, call `if_taken` and then wait."""
-    lock = filelock.FileLock(path)
-    try:
-        held = lock.acquire(timeout=0)
-    except filelock.Timeout:
-        if_taken()
-        held = lock.acquire()
-    with held:
+    """Hold a lock that ends with this process. If another process has it, call `if_taken` and then wait.
+
+    On a file system without locks, go on without one. filelock would use a mere file there, which outlives a kill.
+    """
+    # The file is made first, so that a folder that we may not write to is not taken for one without locks.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.open("a").close()
+    lock = filelock.FileLock(path, fallback_to_soft=False)
+    with ExitStack() as held:
+        try:
+            held.enter_context(lock.acquire(timeout=0))
+        except filelock.Timeout:
+            if_taken()
+            held.enter_context(lock.acquire())
+        except OSError:
+            pass
         yield
 
 
@@ -70,3 +83,18 @@ def checksum(path: Path) -> int:
         while piece := file.read(4 * 2**20):
             value = zlib.crc32(piece, value)
     return value
+
+
+def refuse_to_overwrite(flag: str, outputs: Iterable[Path], inputs: Iterable[str | Path]) -> None:
+    """Stop if a file or a folder that `flag` would write is one of the inputs, under any name or link."""
+    read = {_identity(Path(name).expanduser()) for name in inputs} - {None}
+    for path in outputs:
+        if _identity(path) in read:
+            raise UserError(f"{flag} would overwrite {path}, which this run reads. Choose another {flag}.")
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    if not os.path.exists(path):  # a URL may be too long for a file's name, and then Path.exists would raise
+        return None
+    status = path.stat()
+    return status.st_dev, status.st_ino

@@ -21,8 +21,9 @@ _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # torch reads this variable
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
-def catch_signals(into: list[int] | None = None) -> list[int]:
-    """From now on a request to stop is only noted, in the list returned. A second Ctrl-C stops at once."""
+@contextmanager
+def noting_signals(into: list[int] | None = None) -> Iterator[list[int]]:
+    """Yield a list, to which each signal to stop is only added. A second Ctrl-C stops at once."""
     caught = [] if into is None else into
 
     def note(number: int, frame: FrameType | None) -> None:
@@ -31,21 +32,11 @@ def catch_signals(into: list[int] | None = None) -> list[int]:
             raise KeyboardInterrupt
         caught.append(number)
 
-    for number in _STOP_SIGNALS:
-        signal.signal(number, note)
-    return caught
-
-
-@contextmanager
-def noting_signals(into: list[int] | None = None) -> Iterator[list[int]]:
-    """`catch_signals` for a while. Python gives signals only to its main thread, so in another the list stays empty."""
-    if threading.current_thread() is not threading.main_thread():
-        yield []
-        return
-
-    before = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    before = {}
+    if threading.current_thread() is threading.main_thread():  # Python gives signals to no other
+        before = {number: signal.signal(number, note) for number in _STOP_SIGNALS}
     try:
-        yield catch_signals(into)
+        yield caught
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -53,7 +44,7 @@ def noting_signals(into: list[int] | None = None) -> Iterator[list[int]]:
 
 @contextmanager
 def short_collections() -> Iterator[None]:
-    """What exists by now lives for the whole run, so the garbage collector need not look at it during steps."""
+    """Hide the objects that exist by now from the garbage collector, since they live for the whole run."""
     if gc.get_freeze_count():  # the program has frozen things for reasons of its own
         yield
         return
@@ -65,20 +56,23 @@ def short_collections() -> Iterator[None]:
         gc.unfreeze()
 
 
+def _malloc(function: str, *arguments: int) -> None:
+    """Call one of glibc's functions for its heap. Other C libraries do not have them."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, function):
+        getattr(libc, function)(*arguments)
+
+
 def keep_freed_memory() -> None:
     """Do for a CPU what torch's allocator does for a GPU. Else each step takes its activations' page faults anew."""
     os.environ.setdefault(_HUGE_PAGES, "1")
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt"):
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never shrink the heap
-        libc.mallopt(_M_MMAP_MAX, 0)  # large blocks come from the heap too
+    _malloc("mallopt", _M_TRIM_THRESHOLD, -1)  # never shrink the heap
+    _malloc("mallopt", _M_MMAP_MAX, 0)  # large blocks come from the heap too
 
 
 def return_freed_memory() -> None:
     """Give the system the holes in the heap. They add up where large temporaries come between tensors that stay."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)
+    _malloc("malloc_trim", 0)
 
 
 @contextmanager
@@ -96,17 +90,15 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         if not was_set:
             os.environ.pop(_HUGE_PAGES, None)
         # malloc's settings cannot be read. These are where glibc's own end up, in a process that has large arrays.
-        libc = ctypes.CDLL(None)
-        if hasattr(libc, "malloc_trim"):
-            libc.mallopt(_M_MMAP_MAX, 65536)
-            libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-            libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
-            libc.malloc_trim(0)
+        _malloc("mallopt", _M_MMAP_MAX, 65536)
+        _malloc("mallopt", _M_MMAP_THRESHOLD, 32 * 2**20)
+        _malloc("mallopt", _M_TRIM_THRESHOLD, 64 * 2**20)
+        return_freed_memory()
 
 
 @contextmanager
 def left_as_found() -> Iterator[None]:
-    """Around a whole run inside a program: its random numbers are its own, and so is its memory."""
+    """Let a run inside a program leave the program's random numbers, and its free memory, as they were."""
     cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
     # An earlier run's model may be held only by reference cycles, and this run needs the room.

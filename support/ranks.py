@@ -44,13 +44,13 @@ def per_node() -> int:
 
 
 class _Failure(NamedTuple):
-    """What a rank that has met a mistake sends to `gather`, in place of a value."""
+    """A rank that has met a mistake sends this to `gather`, in place of a value."""
 
     error: Exception
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank. It travels over gloo, which waits as long as it takes."""
+    """Return every rank's value, on every rank. It travels over gloo, which waits as long as it takes."""
     values = [value] * size()
     if size() > 1:
         dist.all_gather_object(values, value, patient)
@@ -80,14 +80,14 @@ def on_first(function: Callable[[], T]) -> T:
 
 
 def add_up(tensor: torch.Tensor) -> torch.Tensor:
-    """In place."""
+    """Sum a tensor over the ranks, in place."""
     if size() > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
 def sum_over_ranks(figures: dict[str, Any], device: torch.device) -> dict[str, float]:
-    """Of tensors or plain numbers, with one exchange and one wait for the device."""
+    """Sum tensors or plain numbers, with one exchange and one wait for the device."""
     values = []
     for value in figures.values():
         if not isinstance(value, torch.Tensor):
@@ -101,7 +101,7 @@ def sum_over_ranks(figures: dict[str, Any], device: torch.device) -> dict[str, f
 
 
 def _join() -> dist.Store | None:
-    """Under torchrun, join the other ranks, unless that is done. Returns the job's store, if this call made it."""
+    """Under torchrun, join the other ranks, unless that is done. Return the job's store, if this call made it."""
     global patient, _world
     store = None
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ and not dist.is_initialized():
@@ -134,7 +134,7 @@ def _leave() -> None:
 
 @contextmanager
 def together() -> Iterator[None]:
-    """For a run inside a program that goes on afterwards. A mistake on any rank is raised on all of them."""
+    """Join the ranks for a run inside a program, and raise any rank's mistake on all of them."""
     if _join() is not None:
         atexit.register(_leave)  # not sooner: a sharded model needs the group, and so does the next run
     try:
@@ -159,13 +159,13 @@ def launch(main: Callable[[], int | None]) -> NoReturn:
     except BrokenPipeError:  # as in `python data.py ... | head`
         os._exit(141)
     except Exception as error:
-        fail(error, store)
+        _fail(error, store)
     _leave()
     sys.exit(status)
 
 
 def _message_for(error: Exception) -> str:
-    """What to tell the user, or "" if the error is a fault of the code's, and needs its traceback."""
+    """Return what to tell the user, or "" if the error is a fault of the code's, and needs its traceback."""
     # The allocators of the CPU and of MPS have no exception of their own.
     refused = isinstance(error, RuntimeError) and re.search("(t allocate|not enough|out of) memory", str(error))
     if refused or isinstance(error, MemoryError | torch.OutOfMemoryError):
@@ -177,8 +177,8 @@ def _message_for(error: Exception) -> str:
     return ""
 
 
-def fail(error: Exception, store: Any) -> NoReturn:
-    """The ranks count their errors in the store, which needs no one else to take part, and the first one prints."""
+def _fail(error: Exception, store: Any) -> NoReturn:
+    """Exit with one message. The ranks count their errors in the store, which needs no other rank to take part."""
     message = _message_for(error)
     is_first = True
     if store is not None:
@@ -200,10 +200,9 @@ def fail(error: Exception, store: Any) -> NoReturn:
 
     with suppress(RuntimeError):
         store.set("printed", "")
-        if store.add("leaving", 1) == size():
-            store.set("all leaving", "")
+        store.add("leaving", 1)
         # The store may live in the first rank, and the others need it to know not to print.
         deadline = time.monotonic() + 3
-        while rank() == 0 and time.monotonic() < deadline and not store.check(["all leaving"]):
+        while rank() == 0 and time.monotonic() < deadline and store.add("leaving", 0) < size():
             time.sleep(0.1)
     os._exit(2)  # an orderly exit would wait for ranks that are inside a collective

@@ -103,7 +103,7 @@ def test_an_input_is_safe_however_it_is_named(tmp_path, base, rows, given_as):
         "link": {"data": tmp_path / "link.jsonl"},
         "config": {"config": out / "config.json"},
     }
-    assert "which it reads" in refusal(base | ways[given_as] | {"overwrite_output_dir": True}, out)
+    assert "which this run reads" in refusal(base | ways[given_as] | {"overwrite_output_dir": True}, out)
 
 
 @pytest.mark.parametrize("ending", ["", "/**/*.json*"])

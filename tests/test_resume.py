@@ -29,11 +29,12 @@ from resuming import (
     names,
     on_call,
     refusal,
+    run_each,
     signal_in_step,
     throw,
     wait_until,
 )
-from support import UserError
+from support import UserError, files
 from support.options import Options
 from support.runs import manifest, output_folder
 from tiny import logged, train, weights_in
@@ -79,7 +80,7 @@ def stopped(tmp_path, stopped_once):
     return shutil.copytree(stopped_once, tmp_path / "out")
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_stop_at_every_step_changes_no_bit(tmp_path, kinds, ranks):
     commands = []
     for kind, options in kinds.items():  # a line of metrics spans two steps, so half of the stops fall within one
@@ -95,6 +96,7 @@ def test_a_stop_at_every_step_changes_no_bit(tmp_path, kinds, ranks):
         assert scalers[0] == scalers[1] and bool(scalers[0]) == (kind == "fp16")
 
 
+@pytest.mark.slow
 def test_a_stop_at_every_step_with_a_new_layout_each_time(tmp_path, base, kinds, unbroken):
     layouts = [(2, {}), (0, {"micro_batch_tokens": 70}), (3, {}), (4, {"shard_size": 2}), (1, {"packing": False})]
     layouts += [(0, {"gradient_checkpointing": True}), (0, {})]
@@ -107,6 +109,57 @@ def test_a_stop_at_every_step_with_a_new_layout_each_time(tmp_path, base, kinds,
     assert (ours - theirs).norm() < 0.02 * (theirs - start).norm()
     assert logged(tmp_path / "fp16", "step") == logged(unbroken / "fp16", "step")
     assert logged(tmp_path / "fp16") == pytest.approx(logged(unbroken / "fp16"), abs=0.005)
+
+
+class Assorted(torch.optim.Optimizer):
+    """Its state has every kind of entry, and each of them steers the update."""
+
+    def __init__(self, parameters, has_plain_tensor):
+        super().__init__(parameters, {"lr": RECIPE["learning_rate"]})
+        self.has_plain_tensor = has_plain_tensor
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            if not state:
+                state["slow.average"] = torch.zeros_like(parameter, dtype=torch.float64)
+                state["history"] = parameter.new_zeros(3)
+                state.update(count=0, decay=1.0, is_odd=False, ticks=torch.tensor(0))
+                if self.has_plain_tensor:
+                    state["plain"] = torch.zeros(2)
+            assert [type(state[key]) for key in ("count", "decay", "is_odd")] == [int, float, bool]
+            assert (state["slow.average"].dtype, state["ticks"].dtype) == (torch.float64, torch.int64)
+            state.update(count=state["count"] + 1, decay=state["decay"] * 0.9, is_odd=not state["is_odd"])
+            state["ticks"] += 2
+            state["history"] += parameter.new_ones(3)
+            state["slow.average"].lerp_(parameter.grad.double(), 0.3)
+
+            size = state["decay"] * state["count"] + state["is_odd"] + state["ticks"].item()
+            if self.has_plain_tensor:
+                size += state["plain"].add_(torch.ones(2)).sum().item()
+            parameter -= self.param_groups[0]["lr"] * size * state["slow.average"].float() * state["history"].mean()
+
+
+def use_optimizer(kind, commands):
+    import train as script
+
+    def build(parameters, options):
+        if kind == "stateless":
+            return torch.optim.SGD(parameters.values(), lr=RECIPE["learning_rate"])
+        return Assorted(parameters.values(), has_plain_tensor=kind == "plain")
+
+    script.build_optimizer = build
+    run_each(commands)
+
+
+@pytest.mark.parametrize(("kind", "layouts"), [("any", [0, 2, 0]), ("plain", [2, 1]), ("stateless", [0, 0])])
+def test_all_of_any_optimizers_state_is_restored_on_any_ranks(tmp_path, base, unbroken, kind, layouts):
+    train(before=partial(use_optimizer, kind, [(base | {"output_dir": tmp_path / "whole"}, None)]))
+    for ranks, stop in zip(layouts, [*range(2, len(layouts) + 1), None], strict=True):
+        train(ranks=ranks, before=partial(use_optimizer, kind, [(base | {"output_dir": tmp_path / "out"}, stop)]))
+    assert_same_run(tmp_path / "out", tmp_path / "whole", atol=1e-5)
+    assert logged(tmp_path / "whole") != logged(unbroken / "full")
 
 
 def test_dpo_keeps_the_starting_policy_as_its_reference_when_the_file_is_damaged(tmp_path, kinds, unbroken):
@@ -178,14 +231,10 @@ def test_a_shard_that_never_arrives_is_noticed_before_older_checkpoints_go(tmp_p
     assert names(stopped, "checkpoint-*") == ["checkpoint-4", "checkpoint-5"]
 
 
-def test_no_draft_has_the_name_of_an_earlier_one(tmp_path):
-    from support.runs import atomic
-
+def test_no_temporary_folder_has_the_name_of_an_earlier_one(tmp_path):
     seen = []
     for _ in range(2):
-        with atomic.draft_in(tmp_path) as draft:
-            seen.append(draft)
-        draft.rename(tmp_path / f"checkpoint-{len(seen)}")
+        output_folder.write_together(tmp_path, seen.append, "checkpoint-1")
     assert seen[0] != seen[1]
 
 
@@ -240,6 +289,7 @@ def test_checkpoints_load_in_transformers_and_peft(base, unbroken):
     assert torch.equal(saved(ids).logits, exported(ids).logits)
 
 
+@pytest.mark.slow
 def test_a_few_sigkills(tmp_path, base):
     landed, distances = kills.torment(tmp_path, base["model"], kills=3, seed=1)
     assert landed.total() == 3 and max(distances) < 1e-5
@@ -322,9 +372,9 @@ def test_a_finished_run_is_left_alone(tmp_path, base, unbroken):
     before = contents(folder := shutil.copytree(unbroken / "full", tmp_path / "out"))
     assert "has finished already" in train(**base, output_dir=folder).output and contents(folder) == before
     assert "--num_train_epochs was 3.0 and is now 4.0" in refusal(base | {"num_train_epochs": 4}, folder)
-    assert "would write over" in refusal(base | {"model": folder, "overwrite_output_dir": True}, folder)
+    assert "would overwrite" in refusal(base | {"model": folder, "overwrite_output_dir": True}, folder)
     data = shutil.copy(base["data"], folder / "samples.jsonl")
-    assert "would write over" in refusal(base | {"data": data, "overwrite_output_dir": True}, folder)
+    assert "would overwrite" in refusal(base | {"data": data, "overwrite_output_dir": True}, folder)
 
 
 def test_other_peoples_files_are_kept(tmp_path, base):
@@ -380,17 +430,21 @@ def test_a_file_system_without_locks(stopped, base, unbroken):
     assert_same_run(stopped, unbroken / "full")
 
 
-def die_on(function, name):
+def die_on(module, function, name):
     def is_the_file(*arguments):
         return Path(arguments[-1]).name == name
 
-    on_call(manifest, function, partial(signal.raise_signal, signal.SIGKILL), is_the_file)
+    on_call(module, function, partial(signal.raise_signal, signal.SIGKILL), is_the_file)
+
+
+def die_on_discarding(name):
+    die_on(manifest, "discard", name)
 
 
 @pytest.mark.parametrize(("name", "rerun"), [("checkpoint-4", {}), ("model.safetensors", {"seed": 7})])
 def test_an_overwrite_that_is_killed_leaves_nothing_of_the_old_run(tmp_path, base, unbroken, name, rerun):
     folder = shutil.copytree(unbroken / "full", tmp_path / "out")
-    hook = partial(die_on, "discard", name)
+    hook = partial(die_on_discarding, name)
     train(**base | {"seed": 7}, output_dir=folder, overwrite_output_dir=True, before=hook, status=-9)
     assert "Resuming" not in train(**base | rerun, output_dir=folder).output
     train(**base | rerun, output_dir=tmp_path / "whole")
@@ -413,7 +467,7 @@ def die_after_a_sharded_export():
     from support.models import weights
 
     weights.FILE_BYTES = 20_000
-    die_on("move", "config.json")
+    die_on(files, "rename", "config.json")
 
 
 def test_an_export_leaves_nothing_of_an_earlier_one(tmp_path, base, kinds, unbroken):
@@ -494,6 +548,7 @@ def torchrun(settings, options, log):
         agent.kill()
 
 
+@pytest.mark.slow
 def test_two_nodes_with_their_own_caches_give_the_one_process_result(tmp_path, base, unbroken):
     group = {"nnodes": 2, "nproc_per_node": 1, "master_port": tiny.free_port()}
 
@@ -507,6 +562,7 @@ def test_two_nodes_with_their_own_caches_give_the_one_process_result(tmp_path, b
     assert_same_run(tmp_path / "out", unbroken / "full", atol=1e-5)
 
 
+@pytest.mark.slow
 def test_torchrun_passes_on_a_signal_and_waits_for_the_save(tmp_path, base):
     folder, log = tmp_path / "out", tmp_path / "log"
     options = base | {"lr_scheduler_type": "constant", "save_strategy": "no", "eval_strategy": "no"}

@@ -1,10 +1,13 @@
-"""Checkpoints: saving one, finding a whole one of this very run to resume from, and restoring it."""
+"""Checkpoints: saving one, restoring it, and finding an undamaged one of this very run to resume from."""
 
 import json
 import os
+import subprocess
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, fields
+from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,20 +15,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from support import VERSION, UserError, extra, log, ranks, read_json, write_json
+from support import VERSION, UserError, extra, files, log, ranks, read_json, write_json
+from support.files import checksum as checksum  # SHIM
 from support.models import weights
 from support.models.weights import Tensors
-from support.options import RECIPE, DataOptions, FolderOptions, ModelOptions, Options, RewardOptions, TokenOptions
-from support.runs import atomic, code_version, manifest, output_folder
-from support.runs.atomic import Writer
-from support.runs.output_folder import FORMAT_VERSION, Record
+from support.options import RECIPE, DataOptions, ModelOptions, Options, RewardOptions, TokenOptions
+from support.runs import manifest, output_folder
+from support.runs.output_folder import FORMAT_VERSION, Record, Writer
 
 State = dict[str, Any]  # what a checkpoint's state.json holds
 
-# Keys of config.json that may differ in the same model.
-BOOKKEEPING = {"transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"}
+_ROOT = Path(__file__).resolve().parents[2]
 _LIBRARIES = ("torch", "tokenizers", "numpy", "safetensors")
-_READ_BYTES = 4 * 2**20  # at a time, for a checksum
+
+# Keys of config.json that may differ in the same model.
+_BOOKKEEPING = {"transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"}
 
 # These endings mark entries of the optimizer's state in its file: a Python number, and a plain tensor under FSDP.
 _NUMBER = ":number"
@@ -40,31 +44,28 @@ def save(
     limit: int,
     best: Path | None = None,  # OLD STYLE
 ) -> None:
-    """Write a checkpoint, and only then drop the oldest beyond `limit`; 0 keeps all. Every rank must call it."""
-    with atomic.draft_in(folder) as draft:
-        planned = write_model(draft) or []
+    """Write a checkpoint, and only then remove the oldest beyond `limit`; 0 keeps all. Every rank must call it."""
+
+    def write(path: Path) -> list[str]:
+        planned = write_model(path) or []
         if optimizer_tensors:
-            planned += weights.write(draft, "optimizer", optimizer_tensors, torch.float32, stored_as=optimizer_tensors)
-        if best:
-            ranks.on_first(lambda: extra("extras.best_model", "The best model").link_into(draft, best))
-        atomic.require_files(draft, planned)
+            planned += weights.write(path, "optimizer", optimizer_tensors, torch.float32, stored_as=optimizer_tensors)
+        if best:  # OLD STYLE
+            ranks.on_first(lambda: extra("extras.best_model", "The best model").link_into(path, best))
 
         # A node's listing of a shared folder may be out of date, so the planned files are named too.
-        seen = ranks.on_first(lambda: [str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()])
+        seen = ranks.on_first(lambda: [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()])
         names = sorted({*planned, *seen})
-        found = checksums(draft, names)
-        if len(found) < len(names):
-            raise FileNotFoundError(f"not every node sees {min(set(names) - set(found))}")
+        found = _checksums(path, names)
+        output_folder.require_seen(folder, [name for name in names if name not in found])
 
-        state = state | {"format_version": FORMAT_VERSION, "files": found}
-        state["seal"] = seal(state)
-        ranks.on_first(lambda: write_json(draft / "state.json", state))
-    if ranks.rank() > 0:
-        return
+        whole = state | {"format_version": FORMAT_VERSION, "files": found}
+        ranks.on_first(lambda: write_json(path / "state.json", whole | {"seal": _seal(whole)}))
+        return names
 
     new = folder / f"checkpoint-{state['progress']['step']}"
-    manifest.put(folder, draft, new.name)
-    if limit:
+    output_folder.write_together(folder, write, new.name)
+    if limit and ranks.rank() == 0:
         kept = output_folder.checkpoints(folder)
         up_to_new = kept[: kept.index(new) + 1]
         for old in up_to_new[:-limit]:
@@ -127,11 +128,52 @@ def restore(
     return log.Progress(**state["progress"])
 
 
-# Whether it is the same run
+def options_in(path: Path) -> dict[str, Any]:
+    """Return the options of the run that wrote a checkpoint, with the ones that it worked out filled in."""
+    return read_json(path / "state.json")["run"]["options"]
+
+
+# Whether it is damaged. Every rank must call these, since they share the reading.
+
+
+def find_damage(path: Path) -> str:
+    """Return what is wrong with a checkpoint, or "" if nothing is."""
+    state = manifest.read_record(path / "state.json")
+    if state.get("seal") != _seal(state):
+        return "state.json is missing or altered"
+    output_folder.require_known_format(state, path)
+
+    # The best weights are shared with other checkpoints, and the training can go on without them.
+    altered = altered_files(path, lambda name: not name.startswith("best/"))
+    return f"{altered[0]} is missing or altered" if altered else ""
+
+
+def altered_files(path: Path, matters: Callable[[str], bool]) -> list[str]:
+    """Return those of a checkpoint's files that matter, and are missing or altered. Other folders have none."""
+    wanted = read_json(path / "state.json").get("files", {})
+    names = list(filter(matters, wanted))
+    found = _checksums(path, names)
+    return [name for name in names if found.get(name) != wanted[name]]
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
+    """Return the checksum of each of these files that is there."""
+    share = names[ranks.rank() :: ranks.size()]
+    mine = {name: files.checksum(folder / name) for name in share if (folder / name).is_file()}
+    return {name: value for part in ranks.gather(mine) for name, value in part.items()}
+
+
+def _seal(state: State) -> int:
+    """Return state.json's own checksum. It is kept in that same file, so it counts as 0 while it is worked out."""
+    text = json.dumps(state | {"seal": 0}, sort_keys=True)
+    return zlib.crc32(text.encode())
+
+
+# Whether it is of the same run
 
 
 def record_of(options: Options, data: str, model: str, config: dict[str, Any], **more: Any) -> Record:
-    """What run.json holds. `data` and `model` are fingerprints. Every rank gets the first rank's, with its id."""
+    """Return what run.json holds. `data` and `model` are fingerprints. Every rank gets the first rank's."""
     versions = {name: metadata.version(name) for name in _LIBRARIES}
     record = {
         "format_version": FORMAT_VERSION,
@@ -144,9 +186,8 @@ def record_of(options: Options, data: str, model: str, config: dict[str, Any], *
         "model_config": config,
         **more,
         "options": asdict(options),
-        "code": ranks.on_first(lambda: code_version.describe(options.reward)),
     }
-    return ranks.gather(_as_read_back(record))[0]
+    return ranks.on_first(lambda: _as_read_back(record | {"code": _code_version(options.reward)}))
 
 
 def _as_read_back(record: Record) -> Record:
@@ -154,10 +195,32 @@ def _as_read_back(record: Record) -> Record:
     return json.loads(json.dumps(record))
 
 
-def require_same(old: Record, new: Record, where: Path) -> None:
+def _code_version(rewards: tuple[str, ...]) -> dict[str, Any]:
+    """Return the code's hashes and its git commit. People edit plaintune, so its version number says little."""
+    patterns = ["[!_.]*.py", "support/**/[!.]*.py", "extras/**/[!.]*.py", "layers/**/[!.]*.py"]
+    paths = {path.relative_to(_ROOT).as_posix(): path for pattern in patterns for path in _ROOT.glob(pattern)}
+    for reward in rewards:
+        path = Path(reward.rpartition(":")[0]).expanduser()
+        if path.suffix == ".py" and path.is_file():
+            paths[f"the reward's {path.name}"] = path
+    hashes = {name: sha256(paths[name].read_bytes()).hexdigest()[:16] for name in sorted(paths)}
+
+    # Asking for train.py too makes this fail where an installed copy lies in some other project's repository.
+    commit = None
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "rev-parse", "HEAD", "HEAD:./train.py"]
+        commit = subprocess.check_output(command, cwd=_ROOT, stderr=subprocess.DEVNULL, text=True).split()[0]
+    return {"hash": sha256(repr(hashes).encode()).hexdigest()[:16], "commit": commit, "files": hashes}
+
+
+def _differing_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return sorted(key for key in {*old, *new} if old.get(key) != new.get(key))
+
+
+def require_same(old: Record, new: Record, options: Options, where: Path) -> None:
     """Refuse to go on with a run that would learn something else, and name each difference."""
     # An option that is newer than the old run counts as having had its default.
-    was = _as_read_back(asdict(Options())) | old["options"]
+    was = _as_read_back(asdict(type(options)())) | old["options"]
     now = new["options"]
     if was["warmup_steps"]:  # then the ratio had no effect
         was["warmup_ratio"] = now["warmup_ratio"]
@@ -175,12 +238,15 @@ def require_same(old: Record, new: Record, where: Path) -> None:
     found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in fixed]
 
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        found.append(f"the training data's tokens differ ({_why_tokens_differ(changed)})")
+        shaping = {option.name for option in fields(ModelOptions) + fields(TokenOptions) + fields(DataOptions)}
+        shaping -= {"cache_dir", "dataset_num_proc", "max_eval_samples"}
+        causes = [f"--{name} changed" for name in changed if name in shaping]
+        found.append(f"the training data's tokens differ ({', '.join(causes) or 'its files changed'})")
     if compares_evaluations and old.get("held_out_fingerprints") != new.get("held_out_fingerprints"):
         found.append("the evaluation data differs, so its scores cannot be compared with the best so far")
     if old["model_fingerprint"] != new["model_fingerprint"]:
         found.append("the starting model differs (--model, or its added tokens)")
-    keys = _differing_keys(old["model_config"], new["model_config"])
+    keys = [key for key in _differing_keys(old["model_config"], new["model_config"]) if key not in _BOOKKEEPING]
     if keys:
         found.append(f"the model's config.json differs in {', '.join(keys[:5])}")
 
@@ -189,155 +255,84 @@ def require_same(old: Record, new: Record, where: Path) -> None:
         raise UserError(f"{where} holds another run: {'; '.join(found)}. {advice}")
 
 
-def _why_tokens_differ(changed: list[str]) -> str:
-    groups = fields(ModelOptions) + fields(TokenOptions) + fields(DataOptions)
-    deciding = {option.name for option in groups} - {"cache_dir", "dataset_num_proc", "max_eval_samples"}
-    causes = [f"--{name} changed" for name in changed if name in deciding]
-    if causes:
-        return ", ".join(causes)
-    return "its files changed"
-
-
-def _differing_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    keys = {*old, *new} - BOOKKEEPING
-    return sorted(key for key in keys if old.get(key) != new.get(key))
-
-
 # Where to resume
 
 
-def find_resume_point(record: Record, options: FolderOptions) -> tuple[Record, Path | None]:
-    """The run's record, with the id and the state that the folder has for it, and the checkpoint to resume from."""
+def find_resume_point(record: Record, options: Options) -> tuple[Record, Path | None]:
+    """Return the run's record, with the id and the state that the folder has for it, and where to resume from."""
     folder = Path(options.output_dir)
     named = options.resume_from_checkpoint
-    earlier = output_folder.earlier_run(folder, options)
+    earlier = output_folder.earlier_run(options)
     if earlier:
-        require_same(earlier, record, folder)
+        require_same(earlier, record, options, folder)
         record = record | {"id": earlier["id"], "finished": earlier["finished"]}
-    if record["finished"]:
-        return record, None
-    if earlier:
-        _note_trained_weights(folder)
+        if record["finished"]:
+            return record, None
+        _note_export(folder)
 
     # The same command run again goes on from the run's own newest checkpoint, and not from the one that it names.
+    path = None
     if earlier and named in ("", earlier["options"]["resume_from_checkpoint"]):
-        newest = _newest_whole(folder)
-        if newest:
-            return record, _checked(newest, record)
-    if not named:
+        path = _newest_undamaged(folder)
+    if named and not path:
+        path = Path(named)
+        fault = find_damage(path) if (path / "state.json").exists() else "it has no state.json"
+        if fault:
+            advice = "Name a whole checkpoint-N folder. A model or an adapter starts a new run, as --model."
+            raise UserError(f"Cannot resume from {named}: {fault}. {advice}")
+    if not path:
         return record, None
 
-    source = Path(named)
-    if not (source / "state.json").exists():
-        advice = "Name a checkpoint-N folder. A model or an adapter starts a new run, as --model."
-        raise UserError(f"Cannot resume from {named}: it has no state.json. {advice}")
-    fault = find_damage(source)
-    if fault:
-        raise UserError(f"Cannot resume from {named}: {fault}.")
-    _checked(source, record)
+    state = read_json(path / "state.json")
+    require_same(state["run"], record, options, path)
+    _note_changed_code(state["run"], record, path)
 
     # If later checkpoints stayed, a rerun would take one of them, and skip lines of metrics.jsonl.
-    if earlier:
-        step = read_json(source / "state.json")["progress"]["step"]
-        for path in output_folder.checkpoints(folder, after=step):
-            set_aside(path, "undone", f"comes after {named}")
-    return record, source
+    if earlier and path == Path(named):
+        for later in output_folder.checkpoints(folder, after=state["progress"]["step"]):
+            _set_aside(later, "undone", f"comes after {path}")
+    return record, path
 
 
-def _note_trained_weights(folder: Path) -> None:
-    """The run was cut short after its last step. Only a checkpoint can be resumed, but the user may need no more."""
-    ours = manifest.listed(folder)
-    for name, advice in (("config.json", ""), ("adapter/adapter_config.json", ", and export.py merges it")):
-        if name in ours and (folder / name).exists():
-            whole = f"The trained model in {(folder / name).parent} is whole{advice}"
-            log.warn(f"{whole}. To finish the run's logs too, this start repeats the steps that no checkpoint has.")
-            return
-
-
-def _checked(path: Path, record: Record) -> Path:
-    saved_by = read_json(path / "state.json")["run"]
-    require_same(saved_by, record, path)
-    code_version.report_changes(saved_by.get("code"), record["code"], path)
-    return path
-
-
-def options_in(path: Path) -> dict[str, Any]:
-    """Those of the run that wrote a checkpoint, with the ones that it worked out filled in."""
-    return read_json(path / "state.json")["run"]["options"]
-
-
-def _newest_whole(folder: Path) -> Path | None:
-    """Newer ones that are damaged are set aside."""
+def _newest_undamaged(folder: Path) -> Path | None:
     for path in reversed(output_folder.checkpoints(folder)):
         fault = find_damage(path)
         if not fault:
             return path
-        set_aside(path, "damaged", f"is damaged ({fault}), so the run goes on from what came before it")
+        _set_aside(path, "damaged", f"is damaged ({fault}), so the run goes on from what came before it")
     return None
 
 
-def set_aside(path: Path, prefix: str, reason: str) -> None:
-    aside = path.with_name(f"{prefix}-{path.name}")
-    log.warn(f"{path} {reason}. It is kept as {aside.name}.")
-    ranks.on_first(lambda: manifest.rename(path.parent, path.name, aside.name))
+def _set_aside(path: Path, prefix: str, reason: str) -> None:
+    log.warn(f"{path} {reason}. It is kept as {prefix}-{path.name}.")
+    ranks.on_first(lambda: manifest.rename(path.parent, path.name, f"{prefix}-{path.name}"))
 
 
-def find_damage(path: Path) -> str:
-    """What is wrong with a checkpoint, or "" if it is whole. Every rank must call it."""
-    try:
-        state = read_json(path / "state.json")
-    except UserError:
-        state = {}
-    if state.get("seal") != seal(state):
-        return "state.json is missing or altered"
-    output_folder.known_version(state, path)
-
-    # The best weights are shared with other checkpoints, and the training can go on without them.
-    altered = altered_files(path, lambda name: not name.startswith("best/"))
-    return f"{altered[0]} is missing or altered" if altered else ""
+def _note_export(folder: Path) -> None:
+    """A run may be cut short after its export. Only a checkpoint can be resumed, but the user may need no more."""
+    exports = [path for path in output_folder.models_in(folder) if path in (folder, folder / "adapter")]
+    if exports:
+        repeats = "To finish the run's logs too, this start repeats the steps that no checkpoint has"
+        log.warn(f"The trained model in {exports[0]} is whole. {repeats}.")
 
 
-def has_whole_best(path: Path) -> bool:  # OLD STYLE
+def _note_changed_code(old: Record, new: Record, path: Path) -> None:
+    """A change is allowed, since it may be the fix that the run was stopped for."""
+    if "code" not in old:
+        log.say(f"The code has changed since {path} was saved, by an earlier version of plaintune.")
+    elif changed := _differing_keys(old["code"]["files"], new["code"]["files"]):
+        names = ", ".join(changed[:5]) + (" and more" if len(changed) > 5 else "")
+        log.warn(f"The code has changed since {path} was saved ({names}). The run goes on with the new code.")
+
+
+# OLD STYLE: all from here on goes once its users have their own copies.
+
+
+def has_whole_best(path: Path) -> bool:
     return not altered_files(path, lambda name: name.startswith("best/"))
 
 
 def refuse_if_damaged(path: Path) -> None:
-    """Of any folder of weights. Only a checkpoint has checksums, and its optimizer's state may have been deleted."""
     altered = altered_files(path, lambda name: name.startswith(("model", "adapter_model")))
     if altered:
         raise UserError(f"{path} is damaged: {altered[0]} is missing or altered. Use an earlier checkpoint.")
-
-
-def altered_files(path: Path, matters: Callable[[str], bool]) -> list[str]:
-    """Return those of a checkpoint's files that matter, and are missing or altered. Every rank must call it."""
-    wanted = read_json(path / "state.json").get("files", {})
-    names = list(filter(matters, wanted))
-    found = checksums(path, names)
-    return [name for name in names if found.get(name) != wanted[name]]
-
-
-def seal(state: State) -> int:
-    """state.json's own checksum. It is kept in that same file, so it counts as 0 while it is worked out."""
-    text = json.dumps(state | {"seal": 0}, sort_keys=True)
-    return zlib.crc32(text.encode())
-
-
-def checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    """The ranks share the reading. A file that is absent is left out."""
-    mine = {}
-    for name in names[ranks.rank() :: ranks.size()]:
-        if (folder / name).is_file():
-            mine[name] = checksum(folder / name)
-
-    found: dict[str, int] = {}
-    for part in ranks.gather(mine):
-        found |= part
-    return found
-
-
-def checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while data := file.read(_READ_BYTES):
-            value = zlib.crc32(data, value)
-    return value
