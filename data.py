@@ -18,19 +18,19 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import fields, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 import masks
 from losses import OBJECTIVES
-from support import UserError, hub, log, objective_options, ranks
-from support.options import EncodingOptions, LayoutOptions, Options, PlanOptions
+from support import UserError, hub, log, ranks
+from support.batch import FILLER, Batch, Example, Totals
+from support.options import EncodingOptions, LayoutOptions, Options, PlanOptions, RolloutOptions
 from support.rows import corpus, data_report, tokenizer
 from support.rows.corpus import Source
 from support.rows.encoding import Sequence
@@ -40,58 +40,6 @@ from support.runs import output_folder
 _COST_OF_A_SHARED_TOKEN = 1 / 8
 # Examples that each rank takes at a time, in a pass that trains nothing.
 _GROUP = 128
-
-
-@dataclass(frozen=True)
-class Example:
-    number: int  # in its Dataset
-    sequences: list[Sequence]
-    reference: np.ndarray | None  # (2,) the starting policy's log-probability of each reply, where that was computed
-    row: Callable[[], dict[str, Any]] = lambda: {}  # reads the row that it came from, with all its columns
-    advantages: np.ndarray | None = None  # of each sequence, where the model has sampled them
-
-
-# A rank with nothing to do runs this, since under FSDP all ranks must run the same passes. It has no weight.
-FILLER = Example(
-    number=-1,
-    sequences=[Sequence(np.zeros(2, np.uint32), np.zeros(2, np.float32))],
-    reference=np.zeros(2, np.float32),
-    advantages=np.zeros(1, np.float32),
-)
-
-
-@dataclass(frozen=True)
-class Totals:
-    """Of a whole step, over all ranks: what its sums are divided by."""
-
-    examples: int
-    weight: float  # the sum of the targets' absolute weights; in pairs, of the chosen replies' only
-    tokens: int
-    rejected: int = 0  # examples that have a reply which is rejected, or labelled false
-    baseline: Tensor | float = 0.0  # KTO's
-    figures: dict[str, Any] = field(default_factory=dict)  # known before the step, and logged with it
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One micro-batch: a flat row of T tokens, and a list of N targets from E examples."""
-
-    tokens: Tensor  # (T,)
-    position: Tensor  # (T,)
-    attend: masks.Attend
-    predictors: Tensor  # (N,) where the token before each target is in the row
-    targets: Tensor  # (N,)
-    weights: Tensor  # (N,) of either sign
-    replies: Tensor  # (N,) each target's cell in a table of (E, 2) replies, chosen and rejected
-    real: Tensor  # (E,) false for a filler
-    reference: Tensor | None  # (E, 2), where it was computed
-    numbers: list[int]  # of the examples
-    keys_seen: int  # by all queries together, for counting FLOPs
-    examples: list[Example] = field(default_factory=list)
-    example_of: Tensor | None = None  # (N,) each target's example, counted within the batch
-    sequence_of: Tensor | None = None  # (N,) and its sequence
-    advantages: Tensor | None = None  # (N,) that of each target's sequence, where the model has sampled them
-    target_reference: Tensor | None = None  # (N,) the starting policy's log-probability, for GRPO's KL term
 
 
 class Step(NamedTuple):
@@ -109,7 +57,7 @@ def pack(
     size: int,
     apart: bool,
 ) -> list[Sequence]:
-    """One block of the stream of documents, each of which ends with its end token and starts at one of `edges`."""
+    """Cut one block from the stream of documents. Each ends with its end token, and starts at one of `edges`."""
     # A block takes one token more than its size. That token is only a target, so none is lost between blocks.
     start = block * size
     stop = min(start + size + 1, edges[-1])
@@ -147,7 +95,6 @@ class Dataset:
         self.size = options.max_seq_length or 0
         self.apart = not options.cross_document_attention
         self.reference: np.ndarray | None = None  # (examples, 2), after the reference pass
-        self.mismatched_reference = np.zeros(0)  # for each step, after the reference pass of kto.py
         self.edges: dict[int, np.ndarray] = {}  # for each source of plain text, where its documents start
         self.firsts = [0]  # the number of each source's first example, and then the count of all
 
@@ -169,7 +116,7 @@ class Dataset:
         return lengths[first:stop]
 
     def _fingerprint(self) -> str:
-        """What a resumed run compares. It is stored, so what goes into it must not change."""
+        """Hash the examples, for a resumed run to compare. It is stored, so what goes into it must not change."""
         digest = hashlib.sha256()
         for source in self.sources:
             digest.update(np.ascontiguousarray(source.column("hash")).data)
@@ -217,7 +164,7 @@ class Dataset:
         return source.row(source.kept[nth])
 
     def place(self, number: int) -> str:
-        """Where a user finds the example."""
+        """Say where a user finds the example."""
         _, source, nth = self.find(number)
         if source.shape.kind == "text":
             return f"{source.name}, block {nth}"
@@ -237,7 +184,7 @@ class Dataset:
         return Totals(len(numbers), weight, tokens, rejected)
 
     def groups(self) -> list[np.ndarray]:
-        """All the examples, as steps of a pass that trains nothing."""
+        """Split all the examples into the steps of a pass that trains nothing."""
         count = math.ceil(len(self) / (_GROUP * ranks.size()))
         return np.array_split(np.arange(len(self)), count)
 
@@ -246,7 +193,7 @@ class Dataset:
         return self.totals(example for numbers in self.groups() for example in self.take(numbers))
 
     def longest(self, options: LayoutOptions) -> int:
-        """About the most tokens that one example puts in a row."""
+        """Estimate the most tokens that one example puts in a row."""
         if not len(self):
             return 0
         if not self.has_replies:
@@ -322,14 +269,14 @@ class Plan:
         return self.order(epoch).cuts
 
     def numbers(self, step: int) -> np.ndarray:
-        """Of the examples that follow `step` finished steps."""
+        """Return the numbers of the examples in this step, which counts from 0."""
         epoch = bisect_right(self.firsts, step) - 1
         nth = step - self.firsts[epoch]
         start, stop = self.cuts(epoch)[nth : nth + 2]
         return self.order(epoch).order[start:stop]
 
     def epoch(self, step: int) -> float:
-        """How many epochs `step` finished steps come to."""
+        """Return how many epochs `step` finished steps come to."""
         whole = bisect_right(self.firsts, step) - 1
         if whole == len(self.firsts) - 1:
             return float(whole)
@@ -337,7 +284,7 @@ class Plan:
         return whole + (step - first) / (following - first)
 
     def interval(self, steps: float) -> int:
-        """Of an option such as --eval_steps, which below 1 is a share of the run."""
+        """Read an option such as --eval_steps, which below 1 is a share of the run."""
         if steps >= 1:
             return int(steps)
         return max(math.ceil(steps * self.steps), 1)
@@ -347,9 +294,12 @@ class Plan:
             return self.epoch(step).is_integer()
         return strategy == "steps" and step % self.interval(steps) == 0
 
+    def times_due(self, strategy: str, steps: float) -> int:
+        return {"steps": self.steps // self.interval(steps), "epoch": len(self.firsts) - 1, "no": 0}[strategy]
+
 
 def _one_epoch(dataset: Dataset, seed: int) -> np.ndarray:
-    """Its examples' numbers. A source given as FILE::2.5 is there twice, and a random half of it a third time."""
+    """Return an epoch's example numbers. FILE::2.5 is there twice, and a random half of it a third time."""
     parts = [np.zeros(0, np.int64)]
     for index, source in enumerate(dataset.sources):
         first, stop = dataset.firsts[index : index + 2]
@@ -368,7 +318,7 @@ def _one_epoch(dataset: Dataset, seed: int) -> np.ndarray:
 
 
 def input_ids(sequence: Sequence) -> np.ndarray:
-    """The tokens before the last target. Later ones predict nothing."""
+    """Return the tokens before the last target. Later ones predict nothing."""
     is_target = sequence.weights != 0
     after_the_last = np.argmax(is_target[::-1])
     return sequence.ids[: len(sequence.ids) - 1 - after_the_last]
@@ -382,7 +332,7 @@ def forest_of(examples: list[Example], options: LayoutOptions, pad_id: int = 0) 
 
 
 def row_length(examples: list[Example], options: LayoutOptions) -> int:
-    """Without the pads that a back end adds at the end."""
+    """Count the row's tokens, without the pads that a back end adds at the end."""
     forest = forest_of(examples, replace(options, attention="portable"))
     return len(forest.tokens)
 
@@ -393,7 +343,7 @@ class Bin(NamedTuple):
 
 
 def deal(examples: list[Example], rank_count: int, options: LayoutOptions) -> list[list[Example]]:
-    """Micro-batches of about equal cost, the same number for each rank. Examples that start alike stay together."""
+    """Make micro-batches of about equal cost, as many for each rank. Examples that start alike stay together."""
     limit = options.micro_batch_tokens or sys.maxsize
     examples = sorted(examples, key=lambda example: example.sequences[0].ids.tobytes())
     sizes = _sizes(examples, options)
@@ -416,7 +366,7 @@ def deal(examples: list[Example], rank_count: int, options: LayoutOptions) -> li
 
 
 def _sizes(examples: list[Example], options: LayoutOptions) -> np.ndarray:
-    """The tokens that each example takes by itself."""
+    """Count the tokens that each example takes by itself."""
     if options.packing:
         return np.array([row_length([example], options) for example in examples])
     widest = max(len(sequence.ids) for example in examples for sequence in example.sequences)
@@ -424,7 +374,7 @@ def _sizes(examples: list[Example], options: LayoutOptions) -> np.ndarray:
 
 
 def _savings(examples: list[Example], options: LayoutOptions) -> np.ndarray:
-    """How much less each example costs in a micro-batch that has the one before it."""
+    """Return how much less each example costs in a micro-batch that has the one before it."""
     savings = np.zeros(len(examples), np.int64)
     if options.share_prefixes and options.packing:
         starts = [input_ids(example.sequences[0]) for example in examples]
@@ -487,11 +437,10 @@ def collate(examples: list[Example], options: LayoutOptions, pad_id: int, device
     has_reference = len(references) == len(examples)
     advantages = [example.advantages for example in examples if example.advantages is not None]
     has_advantages = len(advantages) == len(examples)
-    back_end = masks.BACK_ENDS.get(options.attention, masks.portable)
     return Batch(
         tokens=to_device(forest.tokens),
         position=to_device(forest.position),
-        attend=back_end(forest, device),
+        attend=masks.BACK_ENDS.get(options.attention, masks.portable)(forest, device),
         predictors=to_device(np.concatenate(predictors)),
         targets=to_device(np.concatenate(targets)),
         weights=to_device(np.concatenate(weights)),
@@ -508,7 +457,7 @@ def collate(examples: list[Example], options: LayoutOptions, pad_id: int, device
 
 
 def my_batches(examples: list[Example], options: LayoutOptions, pad_id: int, device: torch.device) -> list[Batch]:
-    """This rank's micro-batches of a step. Every rank deals the whole step alike, so none has to tell another."""
+    """Return this rank's micro-batches. Every rank deals the whole step alike, so none has to tell another."""
     groups = deal(examples or [FILLER], ranks.size(), options)
     return [collate(group, options, pad_id, device) for group in groups[ranks.rank() :: ranks.size()]]
 
@@ -520,7 +469,7 @@ def feed(
     pad_id: int,
     device: torch.device,
 ) -> Generator[Step, None, None]:
-    """This rank's micro-batches for each step's examples. A thread builds the next step while this one runs."""
+    """Yield this rank's micro-batches for each step. A thread builds the next step while this one runs."""
 
     def build(numbers: Iterable[int]) -> Step:
         examples = dataset.take(numbers)
@@ -553,14 +502,14 @@ class Work(NamedTuple):
 
 
 def with_stand_in_reply(prompt: Example, length: int) -> Example:
-    """For estimates and trials, before the model has written any."""
+    """Give a prompt a made-up reply, for estimates and trials before the model has written any."""
     [(ids, weights, _)] = prompt.sequences
     whole = Sequence(np.pad(ids, (0, length)), np.pad(weights, (0, length), constant_values=1))
     return replace(prompt, sequences=[whole], advantages=FILLER.advantages)
 
 
 def first_work(dataset: Dataset, plan: Plan, options: LayoutOptions) -> Work:
-    """Of the start of the first few steps, which stands for the whole run in estimates."""
+    """Measure the start of the first few steps, which stands for the whole run in estimates."""
     shared = replace(options, attention="portable")
     unshared = replace(shared, share_prefixes=False)
     total = np.zeros(len(Work._fields), np.int64)
@@ -597,7 +546,10 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
 
     tok = tokenizer.load(origin.tokenizer, origin.config, options)
     takes = OBJECTIVES[options.objective].takes if options.objective else None
-    options = objective_options.for_reading(options, takes)
+    if takes == "prompts" and options.text_split == "file":  # each line is a prompt, as in a --prompt_file
+        options = replace(options, text_split="line")
+    if options.reward and options.max_steps == 0 and not options.eval_data and not options.val_size:
+        options = replace(options, data=(), eval_data=options.data)  # there is nothing to hold rows out from
     trains = options.max_steps != 0
     selection = corpus.choose_sources(options, tok, options.objective, takes, bool(options.reward), trains)
     training, evaluation = selection
@@ -624,7 +576,7 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
 
 
 def _with_defaults(options: Options, kinds: set[str]) -> Options:
-    """`kinds` are those of the sources' examples."""
+    """Fill in the objective, the rate and the batch size. `kinds` are those of the sources' examples."""
     name = options.objective or _objective_for(kinds)
     objective = OBJECTIVES[name]
     rate = options.learning_rate
@@ -634,8 +586,24 @@ def _with_defaults(options: Options, kinds: set[str]) -> Options:
     replies = options.num_generations if objective.takes == "prompts" else 1
     batch_size = _examples_per_step(options, replies)
     options = replace(options, objective=name, learning_rate=rate, batch_size=batch_size)
-    objective_options.check(options, objective.takes, objective.needs_reward)
+    _warn_of_idle_options(options, objective.takes)
     return options
+
+
+def _warn_of_idle_options(options: Options, takes: str) -> None:
+    """Name those that are set, but belong to another objective. It may have been known only from the data."""
+    needed: dict[str, str] = {}
+    if takes != "prompts":
+        needed |= dict.fromkeys([option.name for option in fields(RolloutOptions)], "--objective grpo")
+    if takes != "labelled":
+        needed |= dict.fromkeys(["desirable_weight", "undesirable_weight"], "--objective kto")
+    if takes != "prompts" and not options.reward:
+        needed["max_completion_length"] = "--reward"
+    for name in needed:
+        if getattr(options, name) != getattr(Options, name):
+            log.warn(f"--{name} does nothing without {needed[name]}.")
+    if options.output_file:
+        log.warn("--output_file is generate.py's. A run writes samples.jsonl and replies.jsonl in its --output_dir.")
 
 
 def _objective_for(kinds: set[str]) -> str:
@@ -645,7 +613,7 @@ def _objective_for(kinds: set[str]) -> str:
 
 
 def _examples_per_step(options: PlanOptions, replies_to_a_prompt: int) -> int | None:
-    """Over all ranks. None where --batch_tokens sizes the steps instead."""
+    """Return the batch size over all ranks, or None where --batch_tokens sizes the steps instead."""
     if options.batch_tokens:
         return None
     if options.batch_size:

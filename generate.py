@@ -13,109 +13,30 @@ if __name__ == "__main__":
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import model_utils
-from extras.sampling import next_token, prompt_rows, sampler, sampling_copy
+from extras.sampling import next_token, sampler, sampling_copy
 from extras.sampling.sampler import Reply, Request
+from extras.sampling.samples import Line, encode, line_of, read_prompts, request_for, shared_out, text_of
 from extras.weights import four_bit_options
 from model import Decoder
-from support import BadRow, UserError, hardware, hub, log, printable, process, ranks
+from support import hardware, hub, printable, process, ranks
 from support.models import model_files
-from support.options import Options, SamplingOptions, cache_folder
-from support.rows import readers, sources, tokenizer
+from support.options import Options, SamplingOptions
+from support.rows import tokenizer
 from support.rows.tokenizer import Tokenizer
 from support.runs import output_folder
-
-Line = dict[str, Any]  # of samples.jsonl, or of --output_file
-
-_ROUND = 512  # replies that a rank samples, at most, before any is shown
-
-
-# Prompts
-
-
-def encode(prompt: Any, tok: Tokenizer, options: Options, origin: hub.Origin) -> list[int]:
-    """Of text, or of a row of any shape that training takes."""
-    if options.chat:
-        options = replace(options, prompt_style="chat")
-    ids, markers = prompt_rows.ids_of(prompt, tok, options, options.system)
-    if markers:
-        log.warn(f"{markers} turn markers or end tokens inside a message are taken as plain text.")
-    if len(ids) > origin.position_limit:
-        raise UserError(f"The prompt has {len(ids):,} tokens, and this model has {origin.position_limit:,} positions.")
-    return ids
-
-
-def read_prompts(tok: Tokenizer, options: Options, origin: hub.Origin) -> list[list[int]]:
-    """Those of --prompt, and then those of --prompt_file."""
-    prompts = [encode(prompt, tok, options, origin) for prompt in options.prompt]
-    if not options.prompt_file:
-        return prompts
-
-    files = sources.locate(options.prompt_file, cache_folder(options))
-    by_line = replace(options, text_split="line")
-    for row in readers.rows(files, by_line, end_token="\0"):  # a prompt may spell the real end token
-        try:
-            if isinstance(row.value, BadRow):
-                raise row.value
-            if not _is_blank(row.value):
-                prompts.append(encode(row.value, tok, options, origin))
-        except UserError as error:
-            raise UserError(f"{row.file}, line {row.line}: {error}") from None
-    if not prompts:
-        raise UserError(f"{options.prompt_file} has no prompts.")
-    return prompts
-
-
-def _is_blank(row: Any) -> bool:
-    return isinstance(row, dict) and all(isinstance(value, str) and not value.strip() for value in row.values())
-
-
-# Replies
-
-
-def _text_of(reply: list[int], prompt: list[int], stops: list[int], tok: Tokenizer) -> str:
-    return tok.decode([token for token in reply if token not in stops], after=prompt)
-
-
-def _line_of(prompt: list[int], reply: Reply, stops: list[int], tok: Tokenizer) -> Line:
-    return {"prompt": tok.decode(prompt), "sample": _text_of(reply.ids, prompt, stops, tok), "stopped": reply.stopped}
-
-
-def _request(prompt: list[int], number: int, step: int, options: SamplingOptions) -> Request:
-    return Request(prompt, next_token.noise_key(options.seed, step, number, *prompt), options.prompt_tokens)
-
-
-def shared_out(
-    replies_to: Callable[[list[Request]], list[Reply]],
-    prompts: list[list[int]],
-    stops: list[int],
-    tok: Tokenizer,
-    options: SamplingOptions,
-    step: int = 0,
-) -> Iterator[Line]:
-    """--prompt_samples replies to each prompt, in order. Each rank samples its own prompts, and all get every line."""
-    samples = range(options.prompt_samples)
-    size = max(_ROUND // len(samples), 1) * ranks.size()
-    for start in range(0, len(prompts), size):
-        some = prompts[start : start + size]
-        mine = some[ranks.rank() :: ranks.size()]
-        requests = [_request(prompt, number, step, options) for prompt in mine for number in samples]
-        by_rank = [iter(replies) for replies in ranks.gather(replies_to(requests))]
-        for index, prompt in enumerate(some):
-            for _ in samples:
-                yield _line_of(prompt, next(by_rank[index % ranks.size()]), stops, tok)
 
 
 def sample(
     model: Decoder, prompts: list[list[int]], stops: list[int], tok: Tokenizer, options: SamplingOptions
 ) -> Iterator[Line]:
-    """From a model as it is. Every rank must call it."""
+    """Yield the replies of a model that is not being trained. Every rank must call it."""
     rule = next_token.rule_for(options, stops, tok.size)
     workspace = sampler.Workspace()
 
@@ -143,13 +64,13 @@ def stream(
     rule = next_token.rule_for(options, stops, tok.size)
     shown = ""
     text = ""
-    for [reply] in sampler.sample(model, [_request(prompt, 0, 0, options)], rule, bool(options.compile)):
-        text = _text_of(reply.ids, prompt, stops, tok)
+    for [reply] in sampler.sample(model, [request_for(prompt, 0, 0, options)], rule, bool(options.compile)):
+        text = text_of(reply.ids, prompt, stops, tok)
         if not text.endswith("\ufffd"):  # else a character's other bytes are still to come
             _show(text[len(shown) :], end="")
             shown = text
     _show(text[len(shown) :])
-    _write(_line_of(prompt, reply, stops, tok), file)
+    _write(line_of(prompt, reply, stops, tok), file)
     return text
 
 

@@ -11,27 +11,26 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from model import Table, scaled
-from support import budget, hardware
+from support import budget, extra, hardware
+from support.batch import Batch, Totals
 from support.options import LossOptions
 
-if TYPE_CHECKING:
-    from data import Batch, Totals
-
 Figures = dict[str, Tensor]
+Loss = Callable[[Batch, Totals, LossOptions, Table, Tensor], Figures]
 # From the head, what it has projected of a chunk, and which targets those are, to a number for each. The score calls
 # `head.logits` itself, so that it can be fused with what follows.
 Score = Callable[[Table, Tensor, slice], Tensor]
 
 
-def objective(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hidden: Tensor) -> Figures:
-    """The run's loss on one micro-batch. `hidden` (N, D) has the state that predicts each target."""
+def objective(batch: Batch, totals: Totals, options: LossOptions, head: Table, hidden: Tensor) -> Figures:
+    """Compute the objective's loss on one micro-batch. `hidden` (N, D) has the state that predicts each target."""
     chosen = OBJECTIVES[str(options.objective)]
     return chosen.loss(batch, totals, options, head, hidden)
 
@@ -40,8 +39,8 @@ def sum_over_batches(results: list[Figures]) -> dict[str, Any]:
     return {name: sum(figures[name] for figures in results) for name in results[0]}
 
 
-def target_log_probs(batch: "Batch", options: LossOptions, head: Table, hidden: Tensor) -> Tensor:
-    """Each target's log-probability, (N,), in fp32. Any loss can be built on it."""
+def target_log_probs(batch: Batch, options: LossOptions, head: Table, hidden: Tensor) -> Tensor:
+    """Return each target's log-probability, (N,), in fp32. Any loss can be built on it."""
     parameters = trainable(head).values()
     return -Scores.apply(head, surprise(batch, options), hidden, *parameters)
 
@@ -49,7 +48,7 @@ def target_log_probs(batch: "Batch", options: LossOptions, head: Table, hidden: 
 # Supervised tuning
 
 
-def sft(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hidden: Tensor) -> Figures:
+def sft(batch: Batch, totals: Totals, options: LossOptions, head: Table, hidden: Tensor) -> Figures:
     """The loss is -(target_log_probs * batch.weights).sum() / totals.weight, by a faster road."""
     score = surprise(batch, options)
     if torch.is_grad_enabled():
@@ -112,8 +111,8 @@ def orpo(logps: Tensor, reference: None, lengths: Tensor, options: LossOptions) 
 def _mean_over_pairs(
     pair_loss: Callable[..., PairLoss],
     adds_sft: bool,
-    batch: "Batch",
-    totals: "Totals",
+    batch: Batch,
+    totals: Totals,
     options: LossOptions,
     head: Table,
     hidden: Tensor,
@@ -142,67 +141,15 @@ def _mean_over_pairs(
     return figures
 
 
-def reply_log_probs(batch: "Batch", options: LossOptions, head: Table, hidden: Tensor) -> Tensor:
+def reply_log_probs(batch: Batch, options: LossOptions, head: Table, hidden: Tensor) -> Tensor:
     logps = target_log_probs(batch, options, head, hidden)
     return per_reply(batch, logps * batch.weights)
 
 
-def per_reply(batch: "Batch", values: Tensor) -> Tensor:
+def per_reply(batch: Batch, values: Tensor) -> Tensor:
     """Sum a value of each target (N,) over each pair's two replies (E, 2)."""
     sums = values.new_zeros(2 * len(batch.real))
     return sums.index_add(0, batch.replies, values).view(-1, 2)
-
-
-# Labelled replies, and the model's own. kto.py and rollouts.py make their steps.
-
-
-def kto(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hidden: Tensor) -> Figures:
-    """An example has one of a pair's two replies. A true one should gain more than the baseline, a false one less."""
-    assert batch.reference is not None
-    logps = reply_log_probs(batch, options, head, hidden)
-    is_there = per_reply(batch, batch.weights.abs()) > 0
-    rewards = options.beta * (logps - batch.reference) * is_there
-    above = rewards - options.beta * totals.baseline
-
-    if_true = options.desirable_weight * torch.sigmoid(-above[:, 0])
-    if_false = options.undesirable_weight * torch.sigmoid(above[:, 1])
-    losses = torch.stack([if_true, if_false], dim=1) * is_there
-    figures = {"loss": losses.sum() / totals.examples}
-
-    counts = {"chosen": totals.examples - totals.rejected, "rejected": totals.rejected}
-    for side, (name, count) in enumerate(counts.items()):
-        if count:
-            figures[f"{name}_reward"] = rewards[:, side].sum() / count
-            figures[f"{name}_logp"] = logps[:, side].sum() / count
-    if all(counts.values()):
-        figures["reward_margin"] = figures["chosen_reward"] - figures["rejected_reward"]
-    return figures
-
-
-def grpo(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hidden: Tensor) -> Figures:
-    """Each sampled token is made likelier by its reply's advantage."""
-    assert batch.advantages is not None
-    advantages = batch.advantages
-    surprise_at = surprise(batch, options, options.temperature)
-    divergences = torch.zeros_like(batch.weights)
-
-    def loss_of_each(head: Table, projected: Tensor, part: slice) -> Tensor:
-        # The policy that sampled is the one being trained, so the ratio of the two is 1, and only its gradient counts.
-        logps = -surprise_at(head, projected, part)
-        ratio = (logps - logps.detach()).exp()
-        if batch.target_reference is None:
-            return -advantages[part] * ratio
-
-        # An estimate of the KL divergence from the starting policy, which is never negative.
-        gap = batch.target_reference[part] - logps
-        divergence = gap.exp() - gap - 1
-        divergences[part] = divergence.detach()
-        return (options.beta * divergence - advantages[part]) * ratio
-
-    figures = {"loss": weighted_sum(head, hidden, loss_of_each, batch.weights) / totals.weight}
-    if options.beta:
-        figures["kl"] = (divergences * batch.weights).sum() / totals.weight
-    return figures
 
 
 # The table
@@ -210,7 +157,7 @@ def grpo(batch: "Batch", totals: "Totals", options: LossOptions, head: Table, hi
 
 @dataclass(frozen=True)
 class Objective:
-    loss: Callable[["Batch", "Totals", LossOptions, Table, Tensor], Figures]
+    loss: Loss
     takes: str = "sft"  # its examples: "sft", "pairs", "labelled", or "prompts" that the model replies to
     needs_reference: bool = False  # the starting policy scores each reply before the first step
     learning_rate: float = 2e-5  # the defaults
@@ -219,14 +166,15 @@ class Objective:
 
 
 def on_pairs(pair_loss: Callable[..., PairLoss], needs_reference: bool, adds_sft: bool = False) -> Objective:
-    return Objective(
-        loss=partial(_mean_over_pairs, pair_loss, adds_sft),
-        takes="pairs",
-        needs_reference=needs_reference,
-        learning_rate=1e-6,
-        lora_learning_rate=1e-5,
-    )
+    return Objective(partial(_mean_over_pairs, pair_loss, adds_sft), "pairs", needs_reference, **_GENTLE)
 
+
+def loss_in(module: str) -> Loss:
+    """Return the function `loss` of an extra, which is imported at its first call."""
+    return lambda *arguments: extra(module, "This objective").loss(*arguments)
+
+
+_GENTLE: dict[str, Any] = {"learning_rate": 1e-6, "lora_learning_rate": 1e-5}  # the defaults after supervised tuning
 
 OBJECTIVES = {
     "sft": Objective(sft),
@@ -234,8 +182,8 @@ OBJECTIVES = {
     "ipo": on_pairs(ipo, needs_reference=True),
     "orpo": on_pairs(orpo, needs_reference=False, adds_sft=True),
     "simpo": on_pairs(simpo, needs_reference=False),
-    "kto": Objective(kto, "labelled", needs_reference=True, learning_rate=1e-6, lora_learning_rate=1e-5),
-    "grpo": Objective(grpo, "prompts", needs_reward=True, learning_rate=1e-6, lora_learning_rate=1e-5),
+    "kto": Objective(loss_in("extras.methods.kto"), "labelled", needs_reference=True, **_GENTLE),
+    "grpo": Objective(loss_in("extras.methods.grpo"), "prompts", needs_reward=True, **_GENTLE),
 }
 
 
@@ -254,8 +202,8 @@ def compiled_cross_entropy() -> Callable[..., Tensor]:
     return hardware.compiled(cross_entropy)
 
 
-def surprise(batch: "Batch", options: LossOptions, temperature: float = 1.0) -> Score:
-    """The score that is minus a target's log-probability."""
+def surprise(batch: Batch, options: LossOptions, temperature: float = 1.0) -> Score:
+    """Return the score that is a target's negative log-likelihood."""
     function = compiled_cross_entropy() if options.compile else cross_entropy
     return lambda head, projected, part: function(head, projected, batch.targets[part], temperature)
 
@@ -278,7 +226,7 @@ class Chunked(NamedTuple):
 
 
 def in_chunks(head: Table, hidden: Tensor, score: Score, weights: Tensor | None = None) -> Chunked:
-    """Each target's score. With `weights`, also the gradients of the scores' weighted sum."""
+    """Compute each target's score, and with `weights` also the gradients of the scores' weighted sum."""
     most = budget.chunk_size(head, hidden.dtype, hidden.device)
     count = math.ceil(len(hidden) / most)
     size = math.ceil(len(hidden) / count)  # even chunks, so that the last is not tiny

@@ -1,4 +1,4 @@
-"""Who attends to whom: the forest layout, and the three attention back ends that obey it.
+"""Who attends to whom: the forest layout, and the attention back ends that obey it.
 
 A micro-batch is one flat row. Sequences that start alike share those tokens, so the row holds trees. Each token has
 its `position` in its own sequence, and `stop`, the index just past its last descendant:
@@ -20,7 +20,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,11 +28,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from support import UserError, hardware, log, ranks
+from support import UserError, extra, hardware, has_extra, log, ranks
 from support.models.families import Config, Layer
-
-if TYPE_CHECKING:
-    from torch.nn.attention.flex_attention import BlockMask
 
 Attend = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]  # q (T, H, S), k and v (T, K, S) -> (T, H, S)
 MIN_SHARED = 8  # a shorter common start, such as BOS alone, costs more in attention than it saves
@@ -77,7 +74,7 @@ class Layout:
 
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:
-    """How many tokens two sequences share: their common start, if it is long enough to pay."""
+    """Count the tokens that two sequences share: their common prefix, if it is long enough to pay."""
     common = min(len(a), len(b))
     differences = np.flatnonzero(a[:common] != b[:common])
     if len(differences):
@@ -164,7 +161,7 @@ class _Tiling(NamedTuple):
 
 
 def _tiling(forest: Forest, device: torch.device, most_masked: int, window: int) -> _Tiling:
-    """A tile for each branch. One that is more than plainly causal is cut into tiles of `most_masked` queries."""
+    """Make a tile for each branch. One that is more than plainly causal is cut into tiles of `most_masked` queries."""
     tiles = []
     keys = []
     for branch in forest.branches:
@@ -195,7 +192,7 @@ def _tiling(forest: Forest, device: torch.device, most_masked: int, window: int)
 
 
 def portable(forest: Forest, device: torch.device) -> Attend:
-    """One attention call for each tile. It runs anywhere, and its cost follows the sequences, not the row."""
+    """Call attention once for each tile. It runs anywhere, and its cost follows the sequences, not the row."""
     # All layers with the same window use the same tiles and masks.
     tiling_for = cache(partial(_tiling, forest, device, TILE))
     mask_for = cache(_tile_mask)
@@ -210,26 +207,26 @@ def portable(forest: Forest, device: torch.device) -> Attend:
 
         outputs = []
         for tile, *inputs in zip(tiling.tiles, queries, keys, values):
-            q, k, v = map(_heads_first, inputs)
+            q, k, v = map(heads_first, inputs)
             mask = mask_for(tile, q.dtype, device)
             mixed = attention(q, k, v, mask, layer)
-            outputs.append(_tokens_first(mixed))
+            outputs.append(tokens_first(mixed))
         # Joining copies, and the backward pass would keep both.
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     return Layout(attend, forest)
 
 
-def _heads_first(x: Tensor) -> Tensor:
+def heads_first(x: Tensor) -> Tensor:
     return x[None].transpose(1, 2)  # (T, H, S) -> (1, H, T, S)
 
 
-def _tokens_first(x: Tensor) -> Tensor:
+def tokens_first(x: Tensor) -> Tensor:
     return x.transpose(1, 2).squeeze(0)
 
 
 def _tile_mask(tile: _Tile, dtype: torch.dtype, device: torch.device) -> Tensor | None:
-    """What is added to a tile's scores. None where it is plainly causal, for which there is a faster kernel."""
+    """Return what is added to a tile's scores, or None where it is plainly causal, which has a faster kernel."""
     if tile.queries == tile.keys == tile.reach:
         return None
     own_key = tile.keys - tile.queries  # of the first query
@@ -239,11 +236,9 @@ def _tile_mask(tile: _Tile, dtype: torch.dtype, device: torch.device) -> Tensor 
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Layer) -> Tensor:
-    """Over (batch, heads, tokens, S). The mask is added to the scores; None is causal."""
+    """Attend over (batch, heads, tokens, S). The mask is added to the scores; None is causal."""
     if layer.has_sinks:
-        from layers import sinks
-
-        return sinks.attend(attention, q, k, v, mask, layer)
+        return extra("layers.sinks", "Attention with sinks").attend(attention, q, k, v, mask, layer)
 
     group = q.shape[1] // k.shape[1]
     if group > 1 and (layer.softcap or not q.is_cpu):  # CUDA's masked and fp32 kernels take no grouped queries
@@ -272,7 +267,7 @@ def capped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer
 
 
 def varlen(forest: Forest, device: torch.device) -> Attend:
-    """All the tiles in one call of FlashAttention. It needs no compiler, and no mask, so no tile is ever cut.
+    """Give FlashAttention all the tiles in one call. It needs no compiler, and no mask, so no tile is ever cut.
 
     Its causal rule lines up the last query with the last key, which is just what a tile needs. A pad also sees the
     pads before it, which is harmless, as nothing reads a pad's output.
@@ -323,100 +318,12 @@ def _bounds(counts: list[int], device: torch.device) -> _Bounds:
     return _Bounds(to_device(edges, device), max(*counts, 2))
 
 
-# The flex back end
+# Choosing a back end
 
 
 def flex(forest: Forest, device: torch.device) -> Attend:
-    """One compiled kernel for the whole row, which skips the blocks where no query sees a key. It can soft-cap."""
-    mask_for = cache(partial(block_mask, forest, device=device))
+    return extra("extras.flex", "--attention flex").flex(forest, device)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        softcap = layer.softcap
-
-        def capped(score: Tensor, *indices: Tensor) -> Tensor:
-            return softcap * torch.tanh(score / softcap)
-
-        kernel = flex_kernel()
-        if layer.has_sinks:
-            from layers import sinks
-
-            kernel = partial(sinks.by_log_sum, kernel)
-        mixed = kernel(
-            _heads_first(q.contiguous()),
-            _heads_first(k.contiguous()),
-            _heads_first(v.contiguous()),
-            score_mod=capped if softcap else None,
-            block_mask=mask_for(layer.window),
-            scale=layer.scale,
-            enable_gqa=True,
-            # Rows are whole blocks, which the compiler cannot tell from a varying length.
-            kernel_options={"IS_DIVISIBLE": True},
-        )
-        return _tokens_first(mixed)
-
-    return Layout(attend, forest)
-
-
-@cache
-def flex_kernel() -> Callable[..., Tensor]:
-    from torch.nn.attention.flex_attention import flex_attention
-
-    # After a graph break, flex would quietly compute the whole square.
-    return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]
-
-
-class BlockLists(NamedTuple):
-    """Booleans for each (query block, key block)."""
-
-    partly_seen: np.ndarray  # the mask must be applied here
-    wholly_seen: np.ndarray
-
-
-def block_lists(forest: Forest, window: int) -> BlockLists:
-    """Worked out from each block's extremes, as torch's own helper would build the whole square of tokens."""
-    stop = forest.stop.reshape(-1, BLOCK)
-    position = forest.position.reshape(-1, BLOCK)
-    key_block = np.arange(len(stop))
-    query_block = key_block[:, None]
-    first_query = BLOCK * query_block
-
-    some = (key_block <= query_block) & (first_query < stop.max(1))
-    every = (key_block < query_block) & (first_query + BLOCK <= stop.min(1))
-    if window:
-        lowest = position.min(1)
-        highest = position.max(1)
-        some &= lowest[:, None] - highest < window
-        every &= highest[:, None] - lowest < window
-    return BlockLists(some & ~every, every)
-
-
-def block_mask(forest: Forest, window: int, device: torch.device) -> "BlockMask":
-    from torch.nn.attention.flex_attention import BlockMask
-
-    def on_device(array: np.ndarray) -> Tensor:
-        return to_device(array.astype(np.int32), device)
-
-    stop = on_device(forest.stop)
-    position = on_device(forest.position)
-    too_far = position - window
-
-    def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return (k <= q) & (q < stop[k])
-
-    def sees_nearby(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return sees(batch, head, q, k) & (position[k] > too_far[q])
-
-    # For each query block, flex wants a count of key blocks, and a list that has those first.
-    lists: list[Any] = []
-    for chosen in block_lists(forest, window):
-        chosen_first = np.argsort(~chosen, axis=1, kind="stable")
-        lists.append(on_device(chosen.sum(1)[None, None]))
-        lists.append(on_device(chosen_first[None, None]))
-    rule = sees_nearby if window else sees
-    return BlockMask.from_kv_blocks(*lists, mask_mod=rule)  # type: ignore[misc]
-
-
-# Choosing a back end
 
 BACK_ENDS = {"varlen": varlen, "flex": flex, "portable": portable}  # the fastest first
 
@@ -426,7 +333,7 @@ def row_multiple(back_end: str) -> int:
 
 
 def choose_back_end(wanted: str, config: Config, dtype: torch.dtype, device: torch.device) -> str:
-    """The first that suits the model and passes its check, among `wanted` and the portable one. "auto" wants all."""
+    """Return the first that suits the model and passes its check: `wanted`, or any if "auto", or else portable."""
     candidates = [wanted]
     if wanted == "auto":
         # On a T4, flex would not use the tensor cores.
@@ -447,9 +354,11 @@ def choose_back_end(wanted: str, config: Config, dtype: torch.dtype, device: tor
 
 
 def obstacle(back_end: str, config: Config, dtype: torch.dtype, device: torch.device) -> str:
-    """What a back end needs and does not have here, or ""."""
+    """Say what a back end needs and does not have here, or return ""."""
     if back_end == "flex" and device.type != "cuda":
         return "CUDA: elsewhere it has no backward pass"
+    if back_end == "flex" and not has_extra("extras.flex"):
+        return "extras/flex.py, which this copy lacks"
     if back_end != "varlen":
         return ""
     if not hardware.is_ampere_or_newer(device):

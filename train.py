@@ -15,12 +15,13 @@ if __name__ == "__main__":
     stop_at_mistakes(reads_data=True)
 
 import math
+import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,218 +34,75 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 import data
-import evaluation
-import export
-import generate
 import losses
 import masks
 import model_utils
-import report
-from extras import best_model, upload
-from extras.methods import kto, questions, rewards
-from extras.methods.rewards import Reward
-from extras.sampling import sampler
 from extras.weights import carried, four_bit_options
 from model import Decoder
-from support import UserError, budget, hardware, hub, log, process, python_api, ranks, summary
+from run import Evaluator, Interrupted, Run, StepResult, read_results, start_clock
+from support import Stop, UserError, budget, extra, hardware, has_extra, hub, log, process, python_api, ranks
+from support.batch import FILLER, Batch, Totals
 from support.models import model_files, weights
-from support.models.model_files import Blueprint
-from support.options import OptimizerOptions, Options, SaveOptions, longest_reply
+from support.options import Options, longest_reply
 from support.rows import corpus, tokenizer
-from support.runs import checkpoint, manifest, model_writer, output_folder
-
-Steps = Generator[data.Step, None, None]
+from support.runs import checkpoint, manifest, output_folder, saving
 
 _MOST_UNREAD_STEPS = 100  # on a GPU, so that a run that seldom logs still stops soon after it has diverged
-
-
-@dataclass(frozen=True)
-class Run:
-    options: Options
-    device: torch.device
-    blueprint: Blueprint
-    model: Any  # a Decoder, which FSDP gives more methods
-    dataset: data.Dataset
-    held_out: list[data.Dataset]
-    plan: data.Plan
-    prompts: list[list[int]]
-    rewards: list[Reward] = field(default_factory=list)
-    keeps_gathered: bool = False  # under FSDP, the weights stay whole throughout a step
-    workspace: sampler.Workspace = field(default_factory=sampler.Workspace)
-
-    @property
-    def objective(self) -> losses.Objective:
-        return losses.OBJECTIVES[str(self.options.objective)]
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.options.output_dir)
-
-    @property
-    def pad_id(self) -> int:
-        """Nothing reads a pad, so any id will do where the tokenizer's own has no row in the embedding."""
-        return min(self.blueprint.tokenizer.pad_id, self.blueprint.config.vocab - 1)
-
-    def feed(self, dataset: data.Dataset, steps: Iterable[Any]) -> Steps:
-        return data.feed(dataset, steps, self.options, self.pad_id, self.device)
-
-    def save_model(self, folder: Path) -> list[str]:
-        return export.save(self.model, self.blueprint, self.options, folder)
-
-    def forward(self, batch: data.Batch, read: Callable[..., Any], *more: Any) -> Any:
-        """Returns `read(batch, *more, head, hidden)`, where `hidden` has the state that predicts each target."""
-        read = partial(read, batch, *more)
-        return self.model(batch.tokens, batch.position, batch.predictors, batch.attend, read)
-
-
-# The loop asks such a function for each step's micro-batches, from the step numbered by its second argument on.
-StepSource = Callable[[Run, int], Steps]
-
-
-def planned_steps(run: Run, first: int) -> Steps:
-    if run.objective.takes == "prompts":
-        from extras.methods import grpo  # a copy that only tunes on its data can do without this file
-
-        return grpo.steps(run, first)
-    numbers = map(run.plan.numbers, range(first, run.plan.steps))
-    steps = run.feed(run.dataset, numbers)
-    return kto.with_baselines(steps, run, first) if run.objective.takes == "labelled" else steps
 
 
 # The loop
 
 
-def train(
-    run: Run,
-    record: dict[str, Any],
-    resumed: Path | None,
-    source: StepSource = planned_steps,
-    signals: list[int] | None = None,  # the stop signals that come are added to it
-) -> int:
-    """Take the run from its start, or from a checkpoint, to its export. Returns the exit status."""
-    options = run.options
-    optimizer = build_optimizer(trained_parameters(run.model), options)
-    scaler = GradScaler(run.device.type, enabled=options.precision == "fp16")
-    if run.device.type == "cuda" and run.plan.steps:
-        try_longest_example(run, scaler)
+def train(run: Run) -> None:
+    """Take the run from its start, or from a checkpoint, to its export. A signal saves it, and raises `Interrupted`."""
+    parameters = trained_parameters(run.model)
+    optimizer = run.make_optimizer(parameters, run.options)
+    scaler = GradScaler(run.device.type, enabled=run.options.precision == "fp16")
+    if run.resumed:
+        run.progress = checkpoint.restore(run.resumed, optimizer, parameters, scaler)
+        log.say(f"Resuming from {run.resumed}, after step {run.step}")
 
-    progress = log.Progress()
-    with process.noting_signals(signals) as signals:
-        reference_seconds = 0.0
-        if run.objective.needs_reference:
-            reference_seconds = evaluation.attach_reference(run, record, resumed, signals)
-            if any(ranks.gather(signals)):
-                return _stop(run, "the reference pass so far", signals)
-
-        if resumed:
-            progress = checkpoint.restore(resumed, optimizer, trained_parameters(run.model), scaler)
-            best_model.restore(resumed, run.folder, progress, options, checkpoint.has_whole_best(resumed))
-            log.say(f"Resuming from {resumed}, after step {progress.step}")
-
-        with log.Log(record, progress.step, run.plan.steps) as journal:
-            if reference_seconds and not progress.step:
-                journal.write(0, {"reference_seconds": reference_seconds})
-            with closing(source(run, progress.step)) as steps, process.short_collections():
-                try:
-                    is_done = _loop(run, steps, optimizer, scaler, progress, journal, record, signals)
-                except rewards.RewardError:  # every rank has it, and between two steps
-                    _save_finished_steps(run, optimizer, scaler, progress, record)
-                    if progress.step:
-                        log.say(f"Saved after step {progress.step}. Mend the reward, and {_how_to_resume(run)}")
-                    raise
-            if not is_done:
-                return _stop(run, f"after step {progress.step}", signals)
-            _finish(run, progress, journal, record)
-    return 0
+    with log.Log(run.folder, run.step, run.plan.steps) as run.log:
+        for prepare in run.before_training:
+            prepare(run)
+        try:
+            take_steps(run, optimizer, scaler)
+            if not run.ends_early:
+                run.export_last_step()
+                evaluate_if_due(run)
+        except Stop as stop:
+            if run.step and not ranks.on_first(lambda: output_folder.checkpoints(run.folder, after=run.step - 1)):
+                save_checkpoint(run, optimizer, scaler)
+            if run.step and isinstance(stop, UserError):
+                run.log.say(f"Saved after step {run.step}. Mend the error, and {_how_to_resume(run)}")
+            raise
+        finish(run)
 
 
-def _loop(
-    run: Run,
-    steps: Steps,
-    optimizer: Optimizer,
-    scaler: GradScaler,
-    progress: log.Progress,
-    journal: log.Log,
-    record: dict[str, Any],
-    signals: list[int],
-) -> bool:
-    """Returns whether the training is done. If a signal has stopped it, it is saved."""
-    options = run.options
-    plan = run.plan
-    save_by = _next_timed_save(options)
-    began = None
-
-    while True:
-        is_last = progress.step == plan.steps
-        if is_last:
-            _export_latest(run)
-        if _evaluation_is_due(run, progress.step):
-            is_exported = is_last and plan.steps > 0  # then a signal comes too late to stop the run
-            scores = evaluation.score(run, journal, progress.step, [] if is_exported else signals)
-            if scores is None:
-                _save_finished_steps(run, optimizer, scaler, progress, record)
-                return False
-            figures = evaluation.evaluate(run) | scores
-            journal.write(progress.step, figures)
-            best_model.consider(figures, progress, options, run.folder, run.save_model)
-        if not is_last and best_model.is_out_of_patience(progress, options):
-            is_last = True
-            _export_latest(run)
-        if _samples_are_due(run, progress.step) or (run.prompts and is_last):
-            evaluation.sample(run, journal, progress.step)
-        if is_last:
-            return True
-
-        if began is None:  # the first evaluation does not count, and the time before a resume does
-            began = time.monotonic() - progress.elapsed
-
-        # The host queues steps for the device, and waits for their results only when something needs them.
-        unread: list[StepResult] = []
-        count_them = partial(_count_steps, run, unread, progress, time.monotonic(), began)
-        for step in range(progress.step, plan.steps):
-            try:
-                batches, totals = next(steps)
-            except rewards.RewardError:  # the steps before it are then saved
-                count_them()
-                raise
-            unread.append(train_step(run, optimizer, scaler, batches, totals, step))
-            journal.bar.update()
-
-            # All ranks stop or save after the same step.
-            wishes = ranks.gather((bool(signals), time.monotonic() > save_by))
-            must_stop = any(wants_stop for wants_stop, _ in wishes)
-            must_save = any(wants_save for _, wants_save in wishes)
-            must_save |= plan.is_due(options.save_strategy, options.save_steps, step + 1)
-            if must_stop or must_save or _results_are_due(run, step + 1):
+def take_steps(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
+    run.saved_at = time.monotonic()
+    with closing(run.steps(run, run.step)) as steps, run.log.showing_a_bar(run.step), process.short_collections():
+        while run.step < run.plan.steps:
+            evaluate_if_due(run)
+            if run.ends_early:
                 break
 
-        latest = count_them()
-        journal.show(latest["loss"], latest["tokens_per_second"])
-        if _log_is_due(run, progress.step):
-            journal.write(progress.step, _training_line(run, progress, latest["grad_norm"]))
-        if must_save or must_stop:
-            _save_checkpoint(run, optimizer, scaler, progress, record)
-            save_by = _next_timed_save(options)
-        if must_stop:
-            return False
+            start_clock(run)
+            batches, totals = next(steps)
+            run.unread.append(train_step(run, optimizer, scaler, batches, totals))
+
+            # A GPU runs behind its host, which waits for the results only when something needs them.
+            if run.device.type != "cuda" or len(run.unread) == _MOST_UNREAD_STEPS or run.step == run.plan.steps:
+                read_results(run)
+            run.log.bar.update()
+            log_if_due(run)
+            save_if_due(run, optimizer, scaler)
 
 
-@dataclass(frozen=True)
-class StepResult:
-    """Its tensors are on the device, which may not have got to them yet."""
-
-    figures: dict[str, Any]  # this rank's share of the loss, and of the objective's other figures
-    totals: data.Totals
-    grad_norm: Tensor  # before clipping
-    loss_scale: Tensor  # 1 unless in fp16
-
-
-def train_step(
-    run: Run, optimizer: Optimizer, scaler: GradScaler, batches: list[data.Batch], totals: data.Totals, step: int
-) -> StepResult:
-    """One update: forward, backward, clip, step. Every rank must call it. Nothing in here waits for the device."""
+def train_step(run: Run, optimizer: Optimizer, scaler: GradScaler, batches: list[Batch], totals: Totals) -> StepResult:
+    """Make one update: forward, backward, clip, step. Nothing in here waits for the device."""
     options = run.options
-    figures = accumulate(run, batches, totals, scaler, step)
+    figures = accumulate(run, batches, totals, scaler)
 
     scaler.unscale_(optimizer)
     most = options.max_grad_norm or math.inf
@@ -254,49 +112,19 @@ def train_step(
     # A group keeps the rate that it was made with as its peak, so all groups follow the schedule in proportion.
     for group in optimizer.param_groups:
         peak = group.setdefault("peak_lr", group.get("lr", options.learning_rate))
-        group["lr"] = learning_rate(step, run.plan.steps, options, peak)
+        group["lr"] = learning_rate(run.step, run.plan.steps, options, peak)
     scaler.step(optimizer)
     scaler.update()
     run.model.zero_grad()
     return StepResult(figures, totals, weights.whole(norm), loss_scale)
 
 
-def _count_steps(
-    run: Run, results: list[StepResult], progress: log.Progress, queued_from: float, began: float
-) -> dict[str, float]:
-    """Wait for some steps' results, and add them to the progress. Returns the latest loss, norm and speed.
-
-    It comes before anything is saved, so weights that have diverged never reach the disk.
-    """
-    all_sums = [ranks.sum_over_ranks(result.figures, run.device) for result in results]
-    now = time.monotonic()
-    latest = {}
-    for result, sums in zip(results, all_sums):
-        # In fp16 an overflow is routine: the scaler skips the step and halves its scale. Once the scale is down to 1,
-        # or in any other precision, the run has diverged.
-        grad_norm = result.grad_norm.item()
-        overflowed = not math.isfinite(grad_norm)
-        if not math.isfinite(sums["loss"]) or (overflowed and result.loss_scale.item() <= 1):
-            raise divergence_error(run, progress.step, sums["loss"], grad_norm)
-        if overflowed:
-            progress.skipped += 1
-
-        totals = result.totals
-        seconds = (now - queued_from) / len(results)
-        sums |= {name: float(value) for name, value in totals.figures.items()}
-        progress.add(sums, totals.examples, totals.tokens, seconds, now - began)
-        latest = {"loss": sums["loss"], "grad_norm": grad_norm, "tokens_per_second": totals.tokens / seconds}
-    return latest
-
-
-def accumulate(
-    run: Run, batches: list[data.Batch], totals: data.Totals, scaler: GradScaler, step: int
-) -> dict[str, Any]:
-    """Forward and backward over this rank's micro-batches."""
+def accumulate(run: Run, batches: list[Batch], totals: Totals, scaler: GradScaler) -> dict[str, Any]:
+    """Run forward and backward over this rank's micro-batches, and return the sums of their figures."""
     options = run.options
     ranks.meet()  # the first rank may still be logging, or deleting an old checkpoint
     if options.dropout or options.lora_dropout:  # seeded by the step, a resumed run draws the same masks
-        seeds = np.random.SeedSequence([options.seed, step, ranks.rank()])
+        seeds = np.random.SeedSequence([options.seed, run.step, ranks.rank()])
         torch.manual_seed(seeds.generate_state(1)[0])
 
     results = []
@@ -306,7 +134,7 @@ def accumulate(
             run.model.set_requires_all_reduce(is_last)
             run.model.set_reshard_after_backward(is_last or not run.keeps_gathered)
         with hardware.autocast(run.model.dtype, run.device):
-            figures = run.forward(batch, losses.objective, totals, options)
+            figures = run.forward(batch, run.loss, totals, options)
 
         # The loss is this micro-batch's share of the step's, so the ranks' gradients should be summed. FSDP averages.
         loss = figures["loss"] * ranks.size()
@@ -317,7 +145,7 @@ def accumulate(
     return figures | {"flops": flops_of(run.model, batches)}
 
 
-def flops_of(model: Decoder, batches: list[data.Batch]) -> float:
+def flops_of(model: Decoder, batches: list[Batch]) -> float:
     tokens = sum(len(batch.tokens) for batch in batches)
     targets = sum(len(batch.targets) for batch in batches)
     keys_seen = sum(batch.keys_seen for batch in batches)
@@ -331,8 +159,8 @@ def trained_parameters(model: Decoder) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def build_optimizer(parameters: dict[str, Tensor], options: OptimizerOptions) -> Optimizer:
-    """A group may have an "lr" of its own. The schedule then scales it, as it does --learning_rate."""
+def build_optimizer(parameters: dict[str, Tensor], options: Options) -> Optimizer:
+    """Make AdamW. A group may have an "lr" of its own, which the schedule scales as it does --learning_rate."""
     groups: dict[str, dict[str, Any]] = {
         "matrices": {"params": []},
         "vectors": {"params": [], "weight_decay": 0.0},  # biases and norms
@@ -352,8 +180,8 @@ def build_optimizer(parameters: dict[str, Tensor], options: OptimizerOptions) ->
     )
 
 
-def learning_rate(step: int, steps: int, options: OptimizerOptions, peak: float | None = None) -> float:
-    """Trainer's formulas. `step` counts from 0, and `peak` is --learning_rate unless it is given."""
+def learning_rate(step: int, steps: int, options: Options, peak: float | None = None) -> float:
+    """Follow Trainer's formulas. `step` counts from 0, and `peak` is --learning_rate unless it is given."""
     if peak is None:
         peak = options.learning_rate or 0.0
     kind = options.lr_scheduler_type
@@ -376,77 +204,73 @@ def learning_rate(step: int, steps: int, options: OptimizerOptions, peak: float 
     return peak * (floor + (1 - floor) * decay)
 
 
-# Between steps. Here `step` counts the steps that are finished.
+# Between steps
 
 
-def _results_are_due(run: Run, step: int) -> bool:
-    # Only a GPU runs behind its host. And a model that has diverged must not write the next step's replies.
-    if run.device.type != "cuda" or run.objective.takes == "prompts" or step % _MOST_UNREAD_STEPS == 0:
-        return True
-    return _log_is_due(run, step) or _evaluation_is_due(run, step) or _samples_are_due(run, step)
-
-
-def _evaluation_is_due(run: Run, step: int) -> bool:
-    strategy = run.options.eval_strategy
-    if not run.held_out:
-        return False
-    if step == run.plan.steps:
-        return True
-    if step == 0:
-        return strategy != "no"
-    return run.plan.is_due(strategy, run.options.eval_steps, step)
-
-
-def _samples_are_due(run: Run, step: int) -> bool:
-    every = run.options.prompt_every
-    return bool(run.prompts) and (step == 0 or (every > 0 and step % every == 0))
-
-
-def _log_is_due(run: Run, step: int) -> bool:
+def log_if_due(run: Run) -> None:
     strategy = run.options.logging_strategy
-    if step == run.plan.steps:
-        return strategy != "no"
-    return run.plan.is_due(strategy, run.options.logging_steps, step)
+    is_last = run.step == run.plan.steps
+    if strategy == "no" or not (is_last or run.plan.is_due(strategy, run.options.logging_steps, run.step)):
+        return
 
-
-def _next_timed_save(options: SaveOptions) -> float:
-    if not options.save_minutes or options.save_strategy == "no":
-        return math.inf
-    return time.monotonic() + 60 * options.save_minutes
-
-
-def _training_line(run: Run, progress: log.Progress, grad_norm: float) -> dict[str, float]:
+    read_results(run)
     latest = {
-        "learning_rate": learning_rate(progress.step - 1, run.plan.steps, run.options),
-        "epoch": run.plan.epoch(progress.step),
-        "grad_norm": grad_norm,
+        "learning_rate": learning_rate(run.step - 1, run.plan.steps, run.options),
+        "epoch": run.plan.epoch(run.step),
+        "grad_norm": run.grad_norm,
     }
-    line = progress.line(latest, budget.peak_flops(run.device))
-    peaks = ranks.gather(budget.peak_mib(run.device))
-    return line | {"peak_memory_mib": max(peaks)}
+    line = run.progress.line(latest, budget.peak_flops(run.device))
+    line["peak_memory_mib"] = max(ranks.gather(budget.peak_mib(run.device)))
+    run.log.write(run.step, line)
 
 
-def _save_checkpoint(
-    run: Run, optimizer: Optimizer, scaler: GradScaler, progress: log.Progress, record: dict[str, Any]
-) -> None:
-    best = best_model.weights_in(run.folder, progress, run.options)
-    state = {"progress": asdict(progress), "scaler": scaler.state_dict(), "run": record}
+def save_if_due(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
+    options = run.options
+    minutes = (time.monotonic() - run.saved_at) / 60
+    is_time = options.save_strategy != "no" and 0 < options.save_minutes < minutes
+
+    # Each rank has its own signals and its own clock, and all must stop or save after the same step.
+    signals, times = zip(*ranks.gather((run.signals, is_time)))
+    if any(signals):
+        raise Interrupted(f"after step {run.step}")
+    if any(times) or run.plan.is_due(options.save_strategy, options.save_steps, run.step):
+        save_checkpoint(run, optimizer, scaler)
+
+
+def save_checkpoint(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
+    read_results(run)
+
+    def write_model(folder: Path) -> list[str]:
+        for add_files in run.in_checkpoints:
+            add_files(run, folder)
+        return run.save_model(folder)
+
+    # `vars` is no copy, so the checkpoint has what those functions change in the progress.
+    state = {"progress": vars(run.progress), "scaler": scaler.state_dict(), "run": run.record}
     moments = checkpoint.optimizer_tensors(optimizer, trained_parameters(run.model))
-    checkpoint.save(run.folder, state, moments, run.save_model, run.options.save_total_limit, best)
+    checkpoint.save(run.folder, state, moments, write_model, run.options.save_total_limit)
+    run.saved_at = time.monotonic()
 
 
-def _save_finished_steps(
-    run: Run, optimizer: Optimizer, scaler: GradScaler, progress: log.Progress, record: dict[str, Any]
-) -> None:
-    is_saved = ranks.on_first(lambda: output_folder.checkpoints(run.folder, after=progress.step - 1))
-    if progress.step and not is_saved:
-        _save_checkpoint(run, optimizer, scaler, progress, record)
+def evaluate_if_due(run: Run) -> None:
+    figures: log.Metrics = {}
+    for evaluator in run.evaluators:
+        if evaluator.is_due(run, run.step):
+            read_results(run)
+            figures |= evaluator.evaluate(run)
+    if figures:
+        run.log.write(run.step, figures)
+        for react in run.after_evaluation:
+            react(run, figures)
 
 
-def _export_latest(run: Run) -> None:
-    """It comes before the last evaluation and samples, so that a failure in them costs no training."""
-    if run.plan.steps and not run.options.load_best_model_at_end:
-        export.publish(run.model, run.blueprint, run.options, run.folder)
+def finish(run: Run) -> None:
+    if not run.plan.steps:
+        log.say("There are no steps to take, so no model was written.")
+        return
+    run.log.write(run.step, run.progress.summary())
+    ranks.on_first(lambda: output_folder.write_run(run.folder, run.record | {"finished": True}))
+    run.log.say(f"The model is in {saving.model_folder(run.folder, run.options)}")
 
 
 def _how_to_resume(run: Run) -> str:
@@ -454,195 +278,189 @@ def _how_to_resume(run: Run) -> str:
     return f"{again} and no --overwrite_output_dir" if run.options.overwrite_output_dir else again
 
 
-def _stop(run: Run, what: str, signals: list[int]) -> int:
-    with suppress(BrokenPipeError):  # Ctrl-C also ends `| tee`
-        log.say(f"Stopped and saved {what}. To resume, {_how_to_resume(run)}")  # slurm.sbatch looks for these words
-
-    # The signal may have reached only one rank. All exit with the status that a shell gives for it.
-    number = max(ranks.gather(signals))[0]
-    return process.KILLED_BY + number
-
-
-def _finish(run: Run, progress: log.Progress, journal: log.Log, record: dict[str, Any]) -> None:
-    options = run.options
-    if not run.plan.steps:
-        log.say("There are no steps to take, so no model was written.")
-        return
-
-    # Only now is it known which weights are wanted.
-    if options.load_best_model_at_end:
-        best = best_model.weights_in(run.folder, progress, options)
-        if best:
-            model_utils.go_back_to(run.model, best)
-        export.publish(run.model, run.blueprint, options, run.folder)
-
-    journal.write(progress.step, progress.summary() | best_model.report(progress, options, run.plan.steps))
-    ranks.on_first(lambda: output_folder.write_run(run.folder, record | {"finished": True}))
-    if ranks.rank() == 0 and find_spec("matplotlib"):
-        manifest.claim(run.folder, "curves.png")
-        report.draw([run.folder], run.folder / "curves.png")
-    journal.close()
-    journal.say(f"The model is in {export.model_folder(run.folder, options)}")
-
-
-def divergence_error(run: Run, step: int, loss: float, norm: float) -> UserError:
-    shown = 32
-    numbers = run.plan.numbers(step)
-    places = [run.dataset.place(number) for number in numbers[:shown]]
-    if len(numbers) > shown:
-        places.append("...")
-
-    advice = "Lower --learning_rate"
-    if run.options.precision == "fp16":
-        advice += ", or use --precision bf16 or fp32"
-    problem = f"Step {step + 1} is not finite: the loss is {loss:g} and the gradient norm is {norm:g}"
-    return UserError(f"{problem}. Nothing from that step on was saved. {advice}. Its rows: {'; '.join(places)}")
-
-
 # Before the loop
 
 
-@dataclass(frozen=True)
-class Outcome:
-    options: Options  # with those that were worked out at start-up filled in
-    status: int  # to exit with
-    model: Decoder | None  # None if the run had finished already
-    signals: tuple[int, ...] = ()  # that came to any rank, even too late to stop the run
-
-
-def tune(options: Options, source: StepSource = planned_steps) -> Outcome:
-    """One whole run, from its options to its export."""
+def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Run:
+    """Do one whole run, from its options to its export. `customize` may fill its seams, and change its model."""
     device, options = hardware.settle(options)
-    log.check_trackers(options.report_to)
     with process.keeping_freed_memory(device), output_folder.claim(options) as options:
-        upload.check(options, Path(options.output_dir))
-        run = _prepare(options, device)
-        record, resumed = checkpoint.find_resume_point(_record_of(run), run.options)
-        if record["finished"]:
+        # Everything that can be wrong with the data is found before the weights are fetched.
+        run = read_data(options, device)
+        add_extras(run)
+        build_model(run)
+        if customize:
+            customize(run)
+
+        run.record, run.resumed = checkpoint.find_resume_point(_record_of(run), run.options)
+        if run.record["finished"]:
             log.say(f"The run in {run.folder} has finished already. --overwrite_output_dir starts again.")
-            _push(run)
-            return Outcome(run.options, 0, None)
-
-        run = fit_hardware(run, resumed)
-        model_utils.distribute(run.model, run.options, device, run.keeps_gathered)
-        model_utils.load(run.model, run.blueprint, options.seed, resumed)
-        if best_model.is_wanted(options):
-            _check_evaluations(run)
-
-        # Only now, with nothing left to refuse, is anything in the folder changed.
-        record["options"] = asdict(run.options)
-        ranks.on_first(lambda: output_folder.begin(run.folder, record, fresh=options.overwrite_output_dir))
-        signals: list[int] = []
-        status = train(run, record, resumed, source, signals)
-        if status == 0 and run.plan.steps:
-            _push(run)
-    return Outcome(run.options, status, run.model, tuple(max(ranks.gather(signals))))
+        else:
+            load_and_train(run)
+        if run.plan.steps and not run.exit_status:
+            for follow_up in run.after_training:
+                follow_up(run)
+    return run
 
 
-def _push(run: Run) -> None:
-    upload.push(run.options, run.folder, export.model_folder(run.folder, run.options))
+def load_and_train(run: Run) -> None:
+    fit_hardware(run)
+    model_utils.distribute(run.model, run.options, run.device, run.keeps_gathered)
+    model_utils.load(run.model, run.blueprint, run.options.seed, run.resumed)
+    if run.device.type == "cuda" and run.plan.steps:
+        try_longest_example(run)
+    for check in run.checks:
+        check(run)
+
+    # Only now, with nothing left to refuse, is anything in the folder changed.
+    run.record["options"] = asdict(run.options)
+    ranks.on_first(lambda: output_folder.begin(run.folder, run.record, fresh=run.options.overwrite_output_dir))
+    try:
+        with process.noting_signals() as run.signals:
+            train(run)
+    except Interrupted as how_far:
+        run.log.say(f"Stopped and saved {how_far}. To resume, {_how_to_resume(run)}")  # slurm.sbatch looks for this
+        # The signal may have reached only one rank. All exit with the status that a shell gives for it.
+        run.exit_status = process.KILLED_BY + max(ranks.gather(run.signals))[0]
 
 
-def _prepare(options: Options, device: torch.device) -> Run:
-    """The data, and a model that has no weights yet."""
+def read_data(options: Options, device: torch.device) -> Run:
     # A resumed run, and every rank, takes the same commit of a model on the hub.
     earlier = output_folder.run_to_resume(options)
     commits = ranks.on_first(lambda: hub.locate(options, False, earlier.get("hub_commits")).commits)
-
-    # Everything that can be wrong with the data is found before the weights are fetched.
     origin = hub.locate(options, weights=False, commits=commits)
-    options = hub.options_for(options, origin)
-    four_bit_options.require_lora(options)
-    options, tok, dataset, held_out, plan = data.prepare(options, origin)
-    prompts = generate.read_prompts(tok, options, origin)
-    best_model.check(options, options, has_held_out=bool(held_out))
-    scorers, largest_asked = questions.prepare(options, tok, dataset, held_out)
+
+    four_bit_options.require_lora(hub.options_for(options, origin))
+    options, tok, dataset, held_out, plan = data.prepare(hub.options_for(options, origin), origin)
+    run = Run(options, device, origin, tok, dataset, held_out, plan, build_optimizer)
 
     # The embedding grows only for a token that is used, but a resumed run keeps the size that it had.
-    used = [source.prepared.largest_id for one in (dataset, *held_out) for source in one.sources]
-    least_vocab = 1 + max([*used, largest_asked, *map(max, prompts)])
+    run.largest_id = max(source.prepared.largest_id for one in (dataset, *held_out) for source in one.sources)
     if earlier:
-        least_vocab = max(least_vocab, earlier.get("vocab_size", tok.size))
-
-    origin = hub.locate(options, weights=not options.from_scratch, commits=commits)
-    markers = corpus.marker_ids(dataset.sources, tok, options, options.add_special_tokens + options.add_tokens)
-    blueprint = model_files.make_blueprint(origin, tok, options, markers, least_vocab)
-    model = model_utils.build(blueprint, options, device)
-    masks.refuse_unsuited(options.attention, model.config, model.dtype, device)
-    return Run(options, device, blueprint, model, dataset, held_out, plan, prompts, scorers)
+        run.largest_id = max(run.largest_id, earlier.get("vocab_size", tok.size) - 1)
+    return run
 
 
-def _check_evaluations(run: Run) -> None:
-    """For a run that picks its best model or stops early."""
-    best_model.metric_among(evaluation.figure_names(run), run.options)
-    before_the_last = range(1, run.plan.steps)
-    if before_the_last and not any(_evaluation_is_due(run, step) for step in before_the_last):
-        log.warn("Only the last step will be evaluated, so there is none to compare it with. Lower --eval_steps.")
+def add_extras(run: Run) -> None:
+    """Import the extras that the options ask for, let each check its options, and put its functions in the seams."""
+    options = run.options
+    objective = f"--objective {options.objective}"
+
+    if set(options.report_to) - {"none"}:
+        trackers = extra("extras.trackers", "--report_to")
+        trackers.check(options)
+        run.before_training.append(trackers.connect)
+
+    if run.objective.takes == "labelled":
+        kto = extra("extras.methods.kto", objective).KTO(options)
+        run.before_training.append(kto.reference_pass)
+        run.steps = kto.steps
+        run.evaluators = [Evaluator(kto.held_out_loss)]
+    elif run.objective.needs_reference:
+        run.before_training.append(extra("extras.methods.reference", objective).reference_pass)
+
+    reward_figures = []
+    if run.objective.takes == "prompts" or options.reward:
+        scorer = extra("extras.methods.scoring", "--reward" if options.reward else objective).Scorer(run)
+        if options.reward:
+            run.evaluators.append(Evaluator(scorer.held_out_rewards))
+            reward_figures = scorer.figure_names(run)
+        if run.objective.takes == "prompts":
+            grpo = extra("extras.methods.grpo", objective)
+            grpo.check(run)
+            run.steps = partial(grpo.steps, scorer)
+
+    if options.load_best_model_at_end or options.early_stopping_patience:
+        best_model = extra("extras.best_model", "Picking the best evaluation")
+        best_model.check(run)
+        run.checks.append(partial(best_model.check_metric, reward_figures))
+        run.after_evaluation.append(best_model.judge)
+
+    if options.prompt or options.prompt_file:
+        samples = extra("extras.sampling.samples", "Sampling from prompts").Samples(run)
+        run.evaluators.append(Evaluator(samples.write, samples.are_due))
+        run.after_evaluation.append(samples.write_if_ended_early)
+
+    if options.load_best_model_at_end:
+        run.before_training.append(best_model.restore)
+        run.in_checkpoints.append(best_model.add_to_checkpoint)
+        run.after_evaluation.append(best_model.export_if_last)
+
+    if find_spec("matplotlib") and has_extra("extras.curves"):
+        run.after_training.append(_draw_curves)
+    if options.push_to_hub:
+        upload = extra("extras.upload", "--push_to_hub")
+        upload.check(run)
+        run.after_training.append(upload.push)
+
+
+def _draw_curves(run: Run) -> None:
+    if ranks.rank() == 0 and not run.record["finished"]:
+        manifest.claim(run.folder, "curves.png")
+        extra("extras.curves", "The plot").draw([run.folder], run.folder / "curves.png")
+
+
+def build_model(run: Run) -> None:
+    """Fetch the weights' files, and make a model that has no memory yet."""
+    options = run.options
+    run.origin = hub.locate(options, weights=not options.from_scratch, commits=run.origin.commits)
+    markers = corpus.marker_ids(run.dataset.sources, run.tok, options, options.add_special_tokens + options.add_tokens)
+    run.blueprint = model_files.make_blueprint(run.origin, run.tok, options, markers, least_vocab=run.largest_id + 1)
+    run.model = model_utils.build(run.blueprint, options, run.device)
+    masks.refuse_unsuited(options.attention, run.model.config, run.model.dtype, run.device)
 
 
 def _record_of(run: Run) -> dict[str, Any]:
-    """What run.json holds, and a resumed run compares."""
-    blueprint = run.blueprint
+    """Return what run.json holds, and a resumed run compares."""
     return checkpoint.record_of(
         run.options,
         data=run.dataset.fingerprint,
-        model=ranks.on_first(lambda: model_files.fingerprint(blueprint)),
-        config=blueprint.origin.config,
+        model=ranks.on_first(lambda: model_files.fingerprint(run.blueprint)),
+        config=run.origin.config,
         held_out_fingerprints=[dataset.fingerprint for dataset in run.held_out],
-        hub_commits=blueprint.origin.commits,
-        vocab_size=blueprint.config.vocab,
+        hub_commits=run.origin.commits,
+        vocab_size=run.blueprint.config.vocab,
         on_policy=run.objective.takes == "prompts",
     )
 
 
-def fit_hardware(run: Run, resumed: Path | None = None) -> Run:
-    """Settle the kernels and the memory options, and say what is about to run."""
+def fit_hardware(run: Run) -> None:
+    """Choose the kernels and the memory options, and say what is about to run."""
     model = run.model
-    plan = run.plan
-    on_policy = run.objective.takes == "prompts"
-    work = data.first_work(run.dataset, plan, run.options)
+    work = data.first_work(run.dataset, run.plan, run.options)
     attention = masks.choose_back_end(run.options.attention, model.config, model.dtype, run.device)
-    compile = _wants_compiling(run, work, resumed) and all(ranks.gather(hardware.compiler_works(run.device)))
-    options = replace(run.options, attention=attention, compile=compile)
-    log.say("\n".join(summary.lines(model, run.blueprint, options, on_policy)))
+    compile = _wants_compiling(run, work) and all(ranks.gather(hardware.compiler_works(run.device)))
+    run.options = replace(run.options, attention=attention, compile=compile)
+    _describe(run)
 
     # Every back end but flex gives each branch a copy of the keys that it shares.
-    keys_per_token = 1.0
-    if work.tokens and attention != "flex":
-        keys_per_token = work.unshared_tokens / work.tokens
-    longest = max(dataset.longest(options) for dataset in (run.dataset, *run.held_out))
-    demand = budget.Demand(longest, keys_per_token, options.batch_size or 1)
-    if on_policy and plan.steps:
-        demand = budget.of_rollouts(demand, options)
-        replies = math.ceil(demand.examples / ranks.size())
-        demand = demand._replace(for_the_sampler=sampler.bytes_to_keep(model, replies, demand.longest, run.device))
-    in_four_bits = partial(model_utils.build_in_four_bits, run.blueprint, options, run.device)
-    options, keeps_gathered, spare = budget.fit(model, options, run.device, demand, in_four_bits)
+    keys_per_token = work.unshared_tokens / work.tokens if work.tokens and attention != "flex" else 1.0
+    longest = max(dataset.longest(run.options) for dataset in (run.dataset, *run.held_out))
+    demand = budget.Demand(longest, keys_per_token, run.options.batch_size or 1)
+    if not run.dataset.has_replies and run.plan.steps:
+        demand = extra("extras.methods.grpo", "Rollouts").with_rollouts(demand, run)
+    in_four_bits = partial(model_utils.build_in_four_bits, run.blueprint, run.options, run.device)
+    run.options, run.keeps_gathered, run.spare_bytes = budget.fit(model, run.options, run.device, demand, in_four_bits)
 
-    if plan.steps:
-        saves = 0
-        if options.save_strategy == "steps":
-            saves = plan.steps // plan.interval(options.save_steps)
-        elif options.save_strategy == "epoch":
-            saves = len(plan.firsts) - 1
-        dtype = model_writer.export_dtype(run.blueprint, options)
-        budget.check_disk(model, options, saves, dtype.itemsize, carried.size(run.blueprint.carried))
+    if run.plan.steps:
+        saves = run.plan.times_due(run.options.save_strategy, run.options.save_steps)
+        dtype = saving.export_dtype(run.blueprint, run.options)
+        budget.check_disk(model, run.options, saves, dtype.itemsize, carried.size(run.blueprint.carried))
     if compile:
         log.say("The blocks and the loss are compiled at their first use, which may take a minute or two.")
         log.say("Later steps are faster for it. --compile false starts sooner.")
     elif hardware.fuses(run.device):
         log.say("The loss and a few other small functions are compiled at their first use.")
-    return replace(run, options=options, keeps_gathered=keeps_gathered, workspace=sampler.Workspace(room=spare))
 
 
-def _wants_compiling(run: Run, work: data.Work, resumed: Path | None) -> bool:
+def _wants_compiling(run: Run, work: data.Work) -> bool:
     if run.options.compile is not None:
         return run.options.compile
-    if resumed:  # compiled code rounds differently, and a resumed run should end where an unbroken one would
-        return checkpoint.options_in(resumed)["compile"]
+    if run.resumed:  # compiled code rounds differently, and a resumed run should end where an unbroken one would
+        return checkpoint.options_in(run.resumed)["compile"]
     if not run.plan.steps:
         return False
-    if run.blueprint.four_bit and run.device.type == "cuda":  # it would move no fewer bytes, and take more memory
+    if run.options.load_in_4bit and run.device.type == "cuda":  # it would move no fewer bytes, and take more memory
         return False
 
     flops = budget.flops(run.model, work.tokens, work.targets, work.keys_seen)
@@ -652,7 +470,27 @@ def _wants_compiling(run: Run, work: data.Work, resumed: Path | None) -> bool:
     return hardware.repays_compiling(flops / work.examples * examples, run.device)
 
 
-def try_longest_example(run: Run, scaler: GradScaler) -> None:
+def _describe(run: Run) -> None:
+    options = run.options
+    trained, frozen = budget.sizes(run.model.parameters())
+    log.say(f"Model: {options.model}, {trained + frozen:,} parameters, {trained:,} of them trained")
+    for note in model_files.notes(run.blueprint, options):
+        log.say(f"  {note}")
+    added = [name for name in run.model.state_dict() if model_files.is_added(run.blueprint.config, name)]
+    new = {re.sub(r"^blocks\.\d+", "blocks.N", name) for name in added if name not in run.blueprint.stored}
+    if new:
+        log.say(f"  not in the model's files, so they start as model.py makes them: {', '.join(sorted(new))}")
+
+    size = f"{options.batch_size} examples" if options.batch_size else f"up to {options.batch_tokens:,} tokens"
+    if run.objective.takes == "prompts":
+        size = f"{options.batch_size} prompts with {options.num_generations} replies each"
+    rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
+    log.say(f"Recipe: {options.objective}, {size} a step, {rate}")
+    kernels = f"{options.attention} attention, compiled" if options.compile else f"{options.attention} attention"
+    log.say(f"Hardware: {ranks.size()} x {options.device}, {options.precision}, {kernels}")
+
+
+def try_longest_example(run: Run) -> None:
     """Try the longest example on every rank now, rather than run out of memory hours from now."""
     # Adam's two moments do not exist yet, so these hold their place.
     parameters = list(trained_parameters(run.model).values())
@@ -660,11 +498,11 @@ def try_longest_example(run: Run, scaler: GradScaler) -> None:
 
     number = int(run.dataset.tokens.argmax())
     [longest] = run.dataset.take([number])
-    longest = replace(longest, reference=data.FILLER.reference)  # the real one comes later
+    longest = replace(longest, reference=FILLER.reference)  # the real one comes later
     if not run.dataset.has_replies:
         longest = data.with_stand_in_reply(longest, longest_reply(run.options, int(run.dataset.tokens[number])))
     batch = data.collate([longest], run.options, run.pad_id, run.device)
-    accumulate(run, [batch], run.dataset.totals([longest]), scaler, 0)
+    accumulate(run, [batch], run.dataset.totals([longest]), GradScaler(enabled=False))
     run.model.zero_grad()
     del moments
 
@@ -679,38 +517,34 @@ class Result:
     model: Decoder  # in evaluation mode; under torchrun, sharded
 
 
-def fit(**options: Any) -> Result:
+def fit(customize: Callable[[Run], None] | None = None, **options: Any) -> Result:
     """Train from Python, with the command line's options and aliases as keywords. `data` may be a list of rows.
 
     A mistake raises UserError. Running it again with the same `output_dir` resumes, or returns the finished run.
     """
     with ranks.together(), process.left_as_found(), hardware.settings_restored(), torch.enable_grad():
-        outcome = tune(python_api.options_from(options))
-        folder = Path(outcome.options.output_dir)
-        ranks.meet()  # the first rank has written everything
-        metrics = python_api.read_metrics(folder)
-        model = outcome.model or _finished_model(outcome.options)
+        run = tune(python_api.options_from(options), customize)
+        signals = max(ranks.gather(run.signals))  # it also waits until the first rank has written everything
+        model = _finished_model(run) if run.record["finished"] else run.model
+        result = Result(run.folder, log.read_metrics(run.folder), model.eval())
+        del run  # its data's mapped files close as this block ends
 
     # The run is saved or finished. Its caller, a sweep perhaps, must hear of the signal too.
-    if outcome.signals:
-        signal.raise_signal(outcome.signals[0])
-    return Result(folder, metrics, model.eval())
+    if signals:
+        signal.raise_signal(signals[0])
+    return result
 
 
-def _finished_model(options: Options) -> Decoder:
-    folder = export.model_folder(Path(options.output_dir), options)
-    plain = Options(model=str(folder))
+def _finished_model(run: Run) -> Decoder:
+    plain = Options(model=str(saving.model_folder(run.folder, run.options)))
     origin = hub.locate(plain, weights=True)
     tok = tokenizer.load(origin.tokenizer, origin.config, plain)
-    device = hardware.choose_device(options.device, options.tf32)
-    return model_utils.load_frozen(origin, tok, options, device)
+    return model_utils.load_frozen(origin, tok, run.options, run.device)
 
 
-def main(arguments: list[str] | None = None, source: StepSource = planned_steps) -> int:
+def main(arguments: list[str] | None = None, customize: Callable[[Run], None] | None = None) -> int:
     """Run a command line, by default this process's own, and return the exit status."""
-    if arguments is None:
-        arguments = sys.argv[1:]
-    return tune(parse(arguments), source).status
+    return tune(parse(sys.argv[1:] if arguments is None else arguments), customize).exit_status
 
 
 if __name__ == "__main__":

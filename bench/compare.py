@@ -18,6 +18,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +79,8 @@ def ours(job: Job) -> Job:
     clock = turns.Clock(job)
     flops = []
 
-    def timed_steps(run: train.Run, first: int) -> train.Steps:
-        for step in train.planned_steps(run, first):
+    def timed_steps(planned: Any, run: train.Run, first: int) -> Any:
+        for step in planned(run, first):
             flops.append(train.flops_of(run.model, step.batches))
             yield step
 
@@ -91,11 +92,14 @@ def ours(job: Job) -> Job:
         clock.end()
         return result
 
+    def customize(run: train.Run) -> None:
+        run.steps = partial(timed_steps, run.steps)
+
     train_step = train.train_step
     train.train_step = timed  # type: ignore[assignment]
     own = {"output_dir": f"{job['folder']}/out", "logging_steps": 1, "merge": False}
     with ranks.together():
-        train.main(flags(job["options"] | job.get("changes", {}) | own), timed_steps)
+        train.main(flags(job["options"] | job.get("changes", {}) | own), customize)
         timed_flops = sum(ranks.gather(sum(flops[job["warm"] :])))
     lines = [json.loads(line) for line in Path(job["folder"], "out", "metrics.jsonl").read_text().splitlines()]
     steps = [line for line in lines if "loss" in line]

@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -152,8 +153,8 @@ def one_step(job: Job) -> Job:
     budget.check_disk = lambda *_: None  # nothing is saved
     result = {}
 
-    def second_step_counted(run: train.Run, first: int) -> train.Steps:
-        steps = list(train.planned_steps(run, first))
+    def second_step_counted(planned: Any, run: train.Run, first: int) -> Any:
+        steps = list(planned(run, first))
         yield steps[0]
         state.waits.clear()
         torch.cuda.reset_peak_memory_stats()
@@ -169,10 +170,13 @@ def one_step(job: Job) -> Job:
         )
         raise Counted
 
+    def customize(run: train.Run) -> None:
+        run.steps = partial(second_step_counted, run.steps)
+
     places = {"model": folder, "data": folder / "rows.jsonl", "output_dir": folder / "out", "cache_dir": folder}
     usual = {"show": 0, "max_seq_length": LENGTH, "dataset_num_proc": 1, "compile": job["compile"]}
     with suppress(Counted), redirect_stdout(io.StringIO()) as output:
-        train.main([*flags(places | usual | options), *job["more"]], second_step_counted)
+        train.main([*flags(places | usual | options), *job["more"]], customize)
     return result | {"estimate": re.findall(r"Memory: about ([\d,]+)", output.getvalue())[0]}
 
 

@@ -12,6 +12,7 @@ import argparse
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -104,13 +105,13 @@ def our_grpo(job: Job) -> Job:
     import torch
 
     import train
-    from support import python_api, ranks
+    from support import log, python_api, ranks
 
     clock = turns.Clock(job)
 
-    def timed_steps(run: train.Run, first: int) -> train.Steps:
+    def timed_steps(rollouts: Any, run: train.Run, first: int) -> Any:
         """A turn runs from the start of a step's sampling to the end of its update."""
-        steps = train.planned_steps(run, first)
+        steps = rollouts(run, first)
         for _ in range(first, run.plan.steps):
             clock.begin()
             yield next(steps)
@@ -122,6 +123,9 @@ def our_grpo(job: Job) -> Job:
         clock.end()
         return result
 
+    def customize(run: train.Run) -> None:
+        run.steps = partial(timed_steps, run.steps)
+
     train_step = train.train_step
     train.train_step = timed  # type: ignore[assignment]
     options = job["options"] | job.get("changes", {})
@@ -129,8 +133,8 @@ def our_grpo(job: Job) -> Job:
     options |= {"max_steps": job["steps"], "max_completion_length": job["limit"], "logging_steps": 1, "merge": False}
     options |= {"data": job["rows"], "output_dir": f"{job['folder']}/out", "cache_dir": job["folder"]}
     with ranks.together():
-        train.tune(python_api.options_from(options), timed_steps)
-    lines = [line for line in python_api.read_metrics(Path(options["output_dir"])) if "loss" in line]
+        train.tune(python_api.options_from(options), customize)
+    lines = [line for line in log.read_metrics(Path(options["output_dir"])) if "loss" in line]
     tokens = [line["completion_length"] * REPLIES * job["batch"] for line in lines]
     return {"seconds": clock.seconds, "tokens": tokens, "peak": lines[-1]["peak_memory_mib"]}
 

@@ -8,53 +8,49 @@ import math
 import os
 import shutil
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
+import data
+import model_utils
+from run import Run, combine_sources, evaluation_is_due
 from support import UserError, log, ranks, read_json
+from support.batch import FILLER
 from support.log import Metrics, Progress
-from support.options import BestOptions, LogOptions
-from support.runs import atomic, manifest, output_folder
+from support.options import Options
+from support.runs import atomic, checkpoint, manifest, output_folder
 
 _IN_CHECKPOINT = "best"
 
 
-def is_wanted(options: BestOptions) -> bool:
-    return options.load_best_model_at_end or options.early_stopping_patience > 0
+# Checking
 
 
-def check(options: BestOptions, logging: LogOptions, has_held_out: bool) -> None:
-    if not is_wanted(options):
-        return
-    flag = "--load_best_model_at_end" if options.load_best_model_at_end else "--early_stopping_patience"
-    if not has_held_out:
+def check(run: Run) -> None:
+    flag = "--load_best_model_at_end" if run.options.load_best_model_at_end else "--early_stopping_patience"
+    if not run.held_out:
         raise UserError(f"{flag} needs rows to evaluate on. Give --eval_data or --val_size.")
-    if logging.eval_strategy == "no":
+    if run.options.eval_strategy == "no":
         raise UserError(f"{flag} compares evaluations, so --eval_strategy must be steps or epoch.")
+    before_the_last = range(1, run.plan.steps)
+    if before_the_last and not any(evaluation_is_due(run, step) for step in before_the_last):
+        log.warn("Only the last step will be evaluated, so there is none to compare it with. Lower --eval_steps.")
 
 
-def consider(figures: Metrics, progress: Progress, options: BestOptions, folder: Path, save: atomic.Writer) -> None:
-    """Judge an evaluation, and keep the weights if it is the best yet. Every rank must call it."""
-    if not is_wanted(options) or progress.judged_step == progress.step:
-        return
-    progress.judged_step = progress.step
-    score = figures[metric_among(list(figures), options)]
-    if progress.step == 0:  # it is only there to compare with: nobody trains in order to get the starting model
-        progress.start_score = score if math.isfinite(score) else None
-    elif not math.isfinite(score):
-        progress.since_best += 1
-    elif progress.best_score is None or _beats(score, progress.best_score, options):
-        progress.best_score = score
-        progress.best_step = progress.step
-        progress.since_best = 0
-        if options.load_best_model_at_end:
-            _keep(folder, progress.step, save)
-    else:
-        progress.since_best += 1
+def check_metric(reward_figures: list[str], run: Run) -> None:
+    """Refuse a metric that no evaluation will have. A loss may log anything, so it is tried on one example."""
+    means = []
+    for dataset in run.with_targets:
+        [example] = dataset.take([0])
+        example = replace(example, reference=FILLER.reference)  # the real one comes later
+        batch = data.collate([example], run.options, run.pad_id, run.device)
+        with model_utils.evaluating(run.model, run.device):
+            means.append(dict.fromkeys(run.forward(batch, run.loss, dataset.all_totals, run.options), 0.0))
+    _metric_among([*combine_sources(run, means), *reward_figures], run.options)
 
 
-def metric_among(names: list[str], options: BestOptions) -> str:
-    """As in Trainer, the name may leave out its `eval_`."""
+def _metric_among(names: list[str], options: Options) -> str:
+    """Find the chosen figure. As in Trainer, its name may leave out the `eval_`."""
     wanted = options.metric_for_best_model
     for name in (wanted, f"eval_{wanted}", wanted.removeprefix("eval_")):
         if name in names:
@@ -62,35 +58,118 @@ def metric_among(names: list[str], options: BestOptions) -> str:
     raise UserError(f"--metric_for_best_model takes one of {', '.join(names)} in this run, not '{wanted}'.")
 
 
-def _beats(score: float, other: float, options: BestOptions) -> bool:
+# Judging
+
+
+def judge(run: Run, figures: Metrics) -> None:
+    """Keep the weights if this evaluation is the best yet, and end the run if it is out of patience."""
+    progress = run.progress
+    if not evaluation_is_due(run, run.step):  # these figures are from an evaluator with a schedule of its own
+        return
+    if progress.judged_step != progress.step:
+        progress.judged_step = progress.step
+        _count(run, figures[_metric_among(list(figures), run.options)])
+    if 0 < run.options.early_stopping_patience <= progress.since_best and run.step < run.plan.steps:
+        run.end_early()
+    if _is_last(run) and not run.options.load_best_model_at_end:
+        _say_how_it_ended(run)
+
+
+def _count(run: Run, score: float) -> None:
+    progress = run.progress
+    if progress.step == 0:  # it is only there to compare with: nobody trains in order to get the starting model
+        progress.start_score = score if math.isfinite(score) else None
+    elif math.isfinite(score) and (progress.best_score is None or _beats(score, progress.best_score, run.options)):
+        progress.best_score = score
+        progress.best_step = progress.step
+        progress.since_best = 0
+        if run.options.load_best_model_at_end:
+            _keep(run.folder, progress.step, run.save_model)
+    else:
+        progress.since_best += 1
+
+
+def _beats(score: float, other: float, options: Options) -> bool:
     wants_more = options.greater_is_better
     if wants_more is None:
         wants_more = not options.metric_for_best_model.endswith(("loss", "perplexity"))
     return score > other if wants_more else score < other
 
 
-def is_out_of_patience(progress: Progress, options: BestOptions) -> bool:
-    return 0 < options.early_stopping_patience <= progress.since_best
+def _is_last(run: Run) -> bool:
+    return run.ends_early or 0 < run.plan.steps == run.step
 
 
-def weights_in(folder: Path, progress: Progress, options: BestOptions) -> Path | None:
-    """Where the best weights are, if they are kept. Every rank must call it."""
-    if not options.load_best_model_at_end or not progress.best_step:
+def export_if_last(run: Run, figures: Metrics) -> None:
+    """Only after the last evaluation is it known which weights are wanted."""
+    if not _is_last(run):
+        return
+    best = _best_weights(run)
+    if best:
+        model_utils.go_back_to(run.model, best)
+    run.export()
+    _say_how_it_ended(run)
+
+
+def _say_how_it_ended(run: Run) -> None:
+    progress = run.progress
+    name = run.options.metric_for_best_model
+    if run.ends_early:
+        run.log.say(
+            f"Stopped early, after step {run.step}: {progress.since_best} evaluations brought no better {name}."
+        )
+    if progress.best_score is None:
+        log.warn(f"No step is known to have the best {name}, so the export is the last step's.")
+        return
+
+    best = f"The best {name} was {progress.best_score:.4g}, after step {progress.best_step}"
+    if run.options.load_best_model_at_end:
+        run.log.say(f"{best}, and that is the export.")
+    else:
+        run.log.say(f"{best}. The export is the last step's; --load_best_model_at_end would keep the best.")
+    start = progress.start_score
+    if start is not None and not _beats(progress.best_score, start, run.options):
+        log.warn(f"No evaluation beat the starting model, whose {name} was {start:.4g}.")
+
+
+# The best weights
+
+
+def add_to_checkpoint(run: Run, folder: Path) -> None:
+    best = _best_weights(run)
+    if best:
+        ranks.on_first(lambda: _link_files(best, folder / _IN_CHECKPOINT))
+
+
+def restore(run: Run) -> None:
+    """Make the best weights of the checkpoint that is resumed the folder's own, in place of any later ones."""
+    if not run.resumed or not run.progress.best_step:
+        return
+    if checkpoint.altered_files(run.resumed, lambda name: name.startswith(f"{_IN_CHECKPOINT}/")):
+        _forget(run.progress, f"are damaged in {run.resumed}")
+        return
+    best = run.resumed / _IN_CHECKPOINT
+    _keep(run.folder, run.progress.best_step, lambda folder: ranks.on_first(lambda: _link_files(best, folder)))
+
+
+def _best_weights(run: Run) -> Path | None:
+    """Return their folder, if there is one. Every rank must call it."""
+    if not run.progress.best_step:
         return None
-    found = ranks.on_first(partial(_find, folder, progress.best_step))
+    found = ranks.on_first(lambda: _find(run.folder, run.progress.best_step))
     if not found:
-        _forget(progress, "have been removed")
+        _forget(run.progress, "have been removed")
     return found
 
 
 def _find(folder: Path, step: int) -> Path | None:
     """Someone may take `best-STEP/` away to try it, and then a checkpoint may still have its files."""
     places = [folder / f"best-{step}"]
-    for checkpoint in output_folder.checkpoints(folder):
+    for path in output_folder.checkpoints(folder):
         with suppress(UserError):  # an older checkpoint may be damaged
-            saved = read_json(checkpoint / "state.json").get("progress", {})
+            saved = read_json(path / "state.json").get("progress", {})
             if saved.get("best_step") == step:
-                places.append(checkpoint / _IN_CHECKPOINT)
+                places.append(path / _IN_CHECKPOINT)
     return next((place for place in places if list(place.glob("*.safetensors"))), None)
 
 
@@ -112,22 +191,6 @@ def _keep(folder: Path, step: int, save: atomic.Writer) -> None:
     ranks.on_first(replace_the_old)
 
 
-def link_into(checkpoint: Path, best: Path) -> None:
-    """On the first rank, as a checkpoint is written."""
-    _link_files(best, checkpoint / _IN_CHECKPOINT)
-
-
-def restore(checkpoint: Path, folder: Path, progress: Progress, options: BestOptions, is_whole: bool) -> None:
-    """Make the checkpoint's best the folder's own, in place of any that came after it. Every rank must call it."""
-    if not options.load_best_model_at_end or not progress.best_step:
-        return
-    if not is_whole:
-        _forget(progress, f"are damaged in {checkpoint}")
-        return
-    link = partial(_link_files, checkpoint / _IN_CHECKPOINT)
-    _keep(folder, progress.best_step, lambda draft: ranks.on_first(partial(link, draft)))
-
-
 def _link_files(source: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
     for path in source.iterdir():
@@ -142,27 +205,3 @@ def _link_or_copy(path: Path, new: Path) -> None:
             os.link(path, new)
             return
     shutil.copy(path, new)
-
-
-def report(progress: Progress, options: BestOptions, steps: int) -> Metrics:
-    """Say how the run ended. Returns what that adds to its last line of metrics."""
-    if not is_wanted(options):
-        return {}
-    name = options.metric_for_best_model
-    if progress.step < steps:
-        log.say(
-            f"Stopped early, after step {progress.step}: {progress.since_best} evaluations brought no better {name}."
-        )
-    if progress.best_score is None:
-        log.warn(f"No step is known to have the best {name}, so the export is the last step's.")
-        return {}
-
-    best = f"The best {name} was {progress.best_score:.4g}, after step {progress.best_step}"
-    if options.load_best_model_at_end:
-        log.say(f"{best}, and that is the export.")
-    else:
-        log.say(f"{best}. The export is the last step's; --load_best_model_at_end would keep the best.")
-    start = progress.start_score
-    if start is not None and not _beats(progress.best_score, start, options):
-        log.warn(f"No evaluation beat the starting model, whose {name} was {start:.4g}.")
-    return {"best_step": progress.best_step, "best_metric": progress.best_score}

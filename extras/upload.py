@@ -3,21 +3,20 @@
 import re
 from pathlib import Path
 
+from run import Run
 from support import UserError, first_line, log, ranks
 from support.options import UploadOptions
-from support.runs import manifest
+from support.runs import manifest, saving
 
 _OF_THE_MODEL = re.compile(rf"(adapter/)?({manifest.MODEL_FILES}|{manifest.ADAPTER_FILES}|quantization_config\.json)")
 _WEIGHTS = re.compile(rf"{manifest.ADAPTER_FILES}|model\.safetensors(\.index\.json)?|pytorch_model\.bin")
 
 
-def check(options: UploadOptions, output: Path) -> None:
+def check(run: Run) -> None:
     """Say before the training what would make the upload fail after it. Nothing is sent."""
-    if not options.push_to_hub:
-        return
     from huggingface_hub import get_token, utils  # slow to import
 
-    name = _repository(options, output)
+    name = _repository(run.options, run.folder)
     try:
         utils.validate_repo_id(name)
     except ValueError:
@@ -26,11 +25,10 @@ def check(options: UploadOptions, output: Path) -> None:
         log.warn("--push_to_hub needs a login, and there is none. Run `hf auth login` before this run ends.")
 
 
-def push(options: UploadOptions, output: Path, model: Path) -> None:
-    """`model` is the folder of the export, which is `output` or lies in it. Every rank must call it."""
-    if options.push_to_hub:
-        address = ranks.on_first(lambda: _upload(options, output, model))
-        log.say(f"The model is on the hub, at {address}")
+def push(run: Run) -> None:
+    model = saving.model_folder(run.folder, run.options)
+    address = ranks.on_first(lambda: _upload(run.options, run.folder, model))
+    log.say(f"The model is on the hub, at {address}")
 
 
 def _repository(options: UploadOptions, output: Path) -> str:

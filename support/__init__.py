@@ -27,6 +27,10 @@ class BadRow(UserError):
     """A row that cannot be trained on. Whoever knows the file and line adds them, or counts the row as skipped."""
 
 
+class Stop(Exception):
+    """All ranks raise it together, between two steps. So the run can save the finished steps before it ends."""
+
+
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote in ours."""
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
@@ -52,6 +56,11 @@ def extra(module: str, purpose: str) -> Any:
         path = module.replace(".", "/")
         problem = f"{purpose} needs {path}.py, and this copy of plaintune lacks {missing.replace('.', '/')}"
         raise UserError(f"{problem}. Restore it from the full source.") from None
+
+
+def has_extra(module: str) -> bool:
+    """Say whether this copy has a module that a run can do without."""
+    return (Path(__file__).parent.parent / f"{module.replace('.', '/')}.py").exists()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from support import UserError, hardware, log, ranks
 from support.models import weights
 from support.models.families import Config
 from support.models.tensor_names import STACKS
-from support.options import HardwareOptions, Options, longest_reply
+from support.options import HardwareOptions, Options
 from support.runs import manifest
 
 MIB = 2**20
@@ -231,17 +231,6 @@ class Demand(NamedTuple):
     examples: int = 1  # in a step, unless --batch_tokens sizes it
     keeps_starting_weights: bool = False
     for_the_sampler: float = 0  # bytes that it would like to keep between its rounds
-
-
-def of_rollouts(prompts: Demand, options: Options) -> Demand:
-    """The same, once each prompt has its replies."""
-    return prompts._replace(
-        longest=prompts.longest + longest_reply(options, prompts.longest),
-        # Each reply has a copy of its prompt's keys, which comes to the most where the replies are very short.
-        keys_per_token=max(prompts.keys_per_token, options.num_generations),
-        examples=prompts.examples * options.num_generations,
-        keeps_starting_weights=options.beta > 0,
-    )
 
 
 class Fit(NamedTuple):

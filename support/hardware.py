@@ -1,6 +1,6 @@
 """The device: which one, in what precision, and which fast kernels work on it.
 
-Every private name of torch's that plaintune uses is in this file. Each only buys speed, so where a later torch drops
+Every private name of torch's that the core uses is in this file. Each only buys speed, so where a later torch drops
 one, the run goes on without that gain.
 """
 
@@ -26,8 +26,6 @@ _FLOPS_OF_A_CORE = 5e10
 _SECONDS_THAT_REPAY_COMPILING = 600
 # Rows of the head's gradient that are made at a time, where a product cannot be added in place.
 _ROWS_AT_A_TIME = 4096
-# What a packed matrix is laid out for. It works with any count.
-_ROWS_OF_A_DECODING_STEP = 32
 
 
 class Settled(NamedTuple):
@@ -117,11 +115,6 @@ def is_ampere_or_newer(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def groups_without_waiting(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the experts' grouped matmul is one kernel. Elsewhere torch reads the groups' sizes back, and loops."""
-    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
 def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
     # A cache of cast weights would hold a second copy of the model.
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
@@ -191,7 +184,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
             is_the_compilers = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
             if not is_the_compilers:
                 raise
-            _warn_once(f"{function.__name__} cannot be compiled ({first_line(error)}), so it runs as it is.")
+            warn_once(f"{function.__name__} cannot be compiled ({first_line(error)}), so it runs as it is.")
         current = function
         return current(*inputs)
 
@@ -207,35 +200,8 @@ def mark_varying(tensors: Iterable[Tensor], dimension: int) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
-def replayed(step: Callable[[], None], pool: Any) -> Callable[[], None]:
-    """On CUDA, for a function that only changes tensors in place. Its kernels are recorded, and launched as one.
-
-    The first call runs as it is, since whatever is compiled or allocated at first use must not be recorded. Steps
-    with the same `pool` share the memory of their temporaries.
-    """
-    graph = torch.cuda.CUDAGraph()
-    replay: Callable[[], None] | None = None
-
-    def call() -> None:
-        nonlocal replay
-        if replay:
-            return replay()
-        step()
-        stream = torch.cuda.current_stream()
-        try:
-            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's thread goes on
-                step()  # recording runs nothing
-            replay = graph.replay
-        except RuntimeError as error:
-            _warn_once(f"A decoding step cannot be recorded ({first_line(error)}), so sampling is slower.")
-            torch.cuda.set_stream(stream)
-            replay = step
-
-    return call
-
-
 @cache
-def _warn_once(text: str) -> None:
+def warn_once(text: str) -> None:
     log.warn(text)
 
 
@@ -272,16 +238,6 @@ def _try_the_last_graph_first(wanted: bool) -> None:
         torch._C._dynamo.eval_frame._set_lru_cache(wanted)  # type: ignore[attr-defined]
 
 
-@contextmanager
-def uncompiled(applies: bool) -> Iterator[None]:
-    """Run compiled functions as plain Python."""
-    if not applies:  # asking at all would load the compiler, which takes seconds
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, without ever holding the whole product. `total` is fp32, and `a` and `b` may be narrower."""
     # Autocast leaves in-place and `out=` calls alone.
@@ -306,31 +262,3 @@ def _sums_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     except (RuntimeError, TypeError):
         return False
     return bool((total == 1 + 16).all())
-
-
-class PackedMatrix:
-    """A CPU's matmul first copies its matrix into tiles, which for a few rows is half the work. This does it once."""
-
-    def __init__(self, matrix: Tensor) -> None:
-        """Of the shape (outputs, inputs)."""
-        self.tiles = torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), _ROWS_OF_A_DECODING_STEP)
-
-    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if bias is not None:
-            bias = bias.to(x.dtype)
-        return torch.ops.mkldnn._linear_pointwise(x, self.tiles, bias, "none", [], "")
-
-    def add_product(self, total: Tensor, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.binary(x, total, self.tiles, None, "add")
-
-
-@cache
-def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cpu":
-        return False
-    ones = torch.ones(16, 16, dtype=dtype)
-    try:
-        packed = PackedMatrix(ones)
-        return bool((packed.add_product(packed.linear(ones, ones[0]), ones) == 16 + 1 + 16).all())
-    except (AttributeError, RuntimeError, TypeError):
-        return False

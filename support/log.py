@@ -1,18 +1,17 @@
-"""What a run shows and keeps: the progress bar, metrics.jsonl, samples.jsonl, replies.jsonl and the trackers."""
+"""What a run shows and keeps: the progress bar, metrics.jsonl, samples.jsonl and replies.jsonl."""
 
 import json
 import math
-import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from support import first_line, need, printable, ranks
+from support import printable, ranks
 from support.runs import manifest
 
 Metrics = dict[str, float]
@@ -58,7 +57,7 @@ class Progress:
             self.unlogged[name] = self.unlogged.get(name, 0) + value
 
     def line(self, latest: Metrics, peak_flops: float) -> Metrics:
-        """Means since the last line. Speed counts only the time in steps, not evaluation or saving."""
+        """Return the means since the last line. Speed counts only the time in steps, not evaluation or saving."""
         sums = self.unlogged
         self.unlogged = {}
         steps = sums.pop("steps")
@@ -79,13 +78,16 @@ class Progress:
         return line
 
     def summary(self) -> Metrics:
-        """The run's last line, under Trainer's names."""
-        return {
+        """Return the run's last line, under Trainer's names."""
+        line = {
             "train_runtime": self.elapsed,
             "train_samples_per_second": self.examples / self.elapsed,
             "train_steps_per_second": self.step / self.elapsed,
             "train_loss": self.loss_sum / self.step,
         }
+        if self.best_score is not None:
+            line |= {"best_step": self.best_step, "best_metric": self.best_score}
+        return line
 
 
 def say(text: str, is_printable: bool = False) -> None:
@@ -107,86 +109,32 @@ class _Bar(tqdm):
 
 
 def bar(description: str, total: int, **settings: Any) -> tqdm:
-    """Shown on the first rank, where there is a terminal. `settings` are tqdm's."""
+    """Make a progress bar. It shows on the first rank, where there is a terminal. `settings` are tqdm's."""
     disable = None if ranks.rank() == 0 else True  # with None, tqdm looks for the terminal
     settings.setdefault("miniters", 1)
     return _Bar(desc=description, total=total, disable=disable, dynamic_ncols=True, **settings)
 
 
-def check_trackers(names: tuple[str, ...]) -> None:
-    """Find a missing library now, before anything is fetched or written."""
-    for name in names:
-        if name != "none":
-            need(name, f"--report_to {name}")
-
-
 class Log(ExitStack):
-    """Only the first rank writes. A resumed run first drops the lines that it is going to write again."""
+    """The run's files of JSON Lines. Only the first rank writes them."""
 
-    def __init__(self, record: dict[str, Any], step: int, steps: int) -> None:
-        """`record` is what run.json holds, and `step` of the run's `steps` are done already."""
+    def __init__(self, folder: Path, step: int, steps: int) -> None:
+        """`step` of the run's `steps` are done already, so the lines that will be written again are dropped."""
         super().__init__()
-        self.folder = Path(record["options"]["output_dir"])
+        self.folder = folder
         self.steps = steps
         self.trackers: list[Tracker] = []
+        self.bar = _Bar(disable=True)
         self._claimed: set[str] = set()
         if ranks.rank() == 0:
-            self._start(record, step)
-        self.bar = self.enter_context(bar("Training", steps, initial=step, bar_format=_BAR_LAYOUT))
+            for name in manifest.listed(folder) & {"samples.jsonl", "replies.jsonl"}:
+                rewind(folder / name, step)
+            manifest.claim(folder, "metrics.jsonl")
+            rewind(folder / "metrics.jsonl", step)
 
-    def _start(self, record: dict[str, Any], step: int) -> None:
-        for name in manifest.listed(self.folder) & {"samples.jsonl", "replies.jsonl"}:
-            rewind(self.folder / name, step)
-        manifest.claim(self.folder, "metrics.jsonl")
-        last = rewind(self.folder / "metrics.jsonl", step)
-
-        report_to = record["options"]["report_to"]
-        if "tensorboard" in report_to:
-            with _tolerating("TensorBoard did not start"):
-                self.connect_tensorboard(step, last)
-        if "wandb" in report_to:
-            with _tolerating("wandb did not start", "Run `wandb login`, or set WANDB_MODE=offline. "):
-                self.connect_wandb(record)
-
-    def connect_tensorboard(self, step: int, last: Line) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        # The writer names its own file, so ours is known by an ending.
-        ending = f".plaintune-{os.urandom(4).hex()}"
-        writer = SummaryWriter(self.folder / "tensorboard", purge_step=step, filename_suffix=ending)
-        self.callback(_tolerating("TensorBoard did not close")(writer.close))
-        manifest.add(self.folder, [f"tensorboard/{path.name}" for path in self.folder.glob(f"tensorboard/*{ending}")])
-
-        def send(metrics: Metrics, step: int) -> None:
-            for name, value in metrics.items():
-                writer.add_scalar(name, value, step)
-
-        # Purging hides what a killed run logged from this step on, which includes the one line that still holds.
-        if last.pop("step", None) == step:
-            finite = {name: value for name, value in last.items() if value is not None}
-            send(finite, step)
-        self.trackers.append(send)
-
-    def connect_wandb(self, record: dict[str, Any]) -> None:
-        wandb = need("wandb", "--report_to wandb")
-        run = wandb.init(
-            id=record["id"],
-            name=self.folder.name,
-            dir=self.folder,
-            config=record["options"],
-            resume="allow",
-        )
-
-        def finish(failure: type[BaseException] | None, *_: object) -> None:
-            with _tolerating("wandb did not close"):
-                run.finish(exit_code=1 if failure else 0)
-
-        def send(metrics: Metrics, step: int) -> None:
-            run.log(metrics | {"step": step})
-
-        self.push(finish)  # the run's own __exit__ prints a traceback
-        run.define_metric("*", step_metric="step")  # wandb's own counter cannot go back to a checkpoint
-        self.trackers.append(send)
+    def showing_a_bar(self, step: int) -> tqdm:
+        self.bar = bar("Training", self.steps, initial=step, bar_format=_BAR_LAYOUT)
+        return self.bar
 
     def append(self, name: str, line: Line) -> None:
         if ranks.rank() > 0:
@@ -198,17 +146,13 @@ class Log(ExitStack):
             file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
     def write(self, step: int, metrics: Metrics) -> None:
-        """One line of metrics: to the file, to the trackers and to the screen."""
+        """Send one line of metrics to the file, the trackers and the screen."""
         # JSON has no infinity, so a value that is not finite is written as null.
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         line = {name: finite.get(name) for name in metrics}
         self.append("metrics.jsonl", {"step": step} | line)
-        working = []
         for send in self.trackers:
-            with _tolerating("A tracker has failed, and is sent nothing more"):
-                send(finite, step)
-                working.append(send)
-        self.trackers = working
+            send(finite, step)
 
         bar_shows_it = "loss" in metrics and not self.bar.disable and sys.stdout.isatty()
         if not bar_shows_it:
@@ -223,40 +167,32 @@ class Log(ExitStack):
         self.bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s")
 
 
-@contextmanager
-def _tolerating(problem: str, advice: str = "") -> Iterator[None]:
-    """A tracker only gets a copy of the metrics, so nothing that happens to it is worth a run."""
-    try:
-        yield
-    except Exception as error:
-        warn(f"{problem} ({first_line(error)}). {advice}metrics.jsonl has every line.")
+def read_metrics(folder: Path) -> list[Line]:
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.is_file() else []
 
 
 def _rounded(value: float) -> str:
-    """Four digits, but a large number in full, which reads better than an exponent."""
+    """Show four digits, but a large number in full, which reads better than an exponent."""
     return f"{value:,.0f}" if abs(value) > 999 else f"{value:.4g}"
 
 
-def rewind(path: Path, step: int) -> Line:
-    """Cut a file back to the checkpoint after `step`, and return the last line that stays."""
+def rewind(path: Path, step: int) -> None:
+    """Truncate a file to the lines that came before the checkpoint after `step`."""
     if not path.exists():
-        return {}
-
-    last = {}
+        return
     kept_bytes = 0
     with path.open("r+b") as file:
         for text in file:
             line = _whole_line(text)
             if line is None or not _precedes_checkpoint(line, step):
                 break
-            last = line
             kept_bytes += len(text)
         file.truncate(kept_bytes)
-    return last
 
 
 def _whole_line(text: bytes) -> Line | None:
-    """None for a line that a kill has cut short."""
+    """Parse a line. Return None for one that a kill has cut short."""
     try:
         return json.loads(text) if text.endswith(b"\n") else None
     except ValueError:

@@ -24,9 +24,10 @@ def step_of(model, blueprint, options, lengths, device="cpu", sides=1):
         sequences = [Sequence(rng.integers(0, 256, length).astype(np.uint32), weights, side) for side in range(sides)]
         examples.append(data.Example(number, sequences, np.zeros(2, np.float32)))
     batches = [data.collate([example], options, 0, torch.device(device)) for example in examples]
-    run = train.Run(options, torch.device("cpu"), blueprint, model, None, [], None, [])
+    run = train.Run(options, torch.device("cpu"), blueprint.origin, blueprint.tokenizer, None, [], None, None)
+    run.blueprint, run.model = blueprint, model
     scaler = SimpleNamespace(scale=lambda loss: loss)
-    return partial(train.accumulate, run, batches, data.Totals(len(lengths), sum(lengths) / 2, 0), scaler, 0)
+    return partial(train.accumulate, run, batches, data.Totals(len(lengths), sum(lengths) / 2, 0), scaler)
 
 
 def padded(rows):

@@ -44,11 +44,11 @@ def run_each(commands):
     import train as script
     from support import ranks
 
-    def main(source):
+    def main(customize):
         for options, stop in commands:
             tiny.WATCHERS.clear()
             signal_in_step(stop)
-            assert script.main(tiny.flags(options), source) == (143 if stop else 0)
+            assert script.main(tiny.flags(options), customize) == (143 if stop else 0)
             ranks.gather(None)
 
     tiny.MAIN = main

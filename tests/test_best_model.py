@@ -8,10 +8,8 @@ import pytest
 import torch
 
 import tiny
-from extras import best_model
 from resuming import assert_same_run, fail_in, flip_last_byte, in_step, in_turn, names
-from support import log
-from support.options import BestOptions
+from run import Evaluator
 from tiny import logged, train, weights_in
 
 STEPS = 10
@@ -149,17 +147,27 @@ def test_damaged_best_weights_cost_no_training(tmp_path, recipe, plain):
     assert_exports(tmp_path, plain, STEPS - 2 + later.index(min(later)))
 
 
-def test_a_start_that_is_not_finite_uses_no_patience(tmp_path):
-    progress, options = log.Progress(), BestOptions(early_stopping_patience=1)
-    best_model.consider({"eval_loss": math.inf}, progress, options, tmp_path, None)
-    assert not best_model.is_out_of_patience(progress, options)
+def score_as(scores):
+    def evaluate(run):
+        return {"eval_loss": scores[run.step]}
+
+    tiny.CUSTOMIZERS.append(lambda run: setattr(run, "evaluators", [Evaluator(evaluate)]))
+
+
+def test_a_start_that_is_not_finite_uses_no_patience(tmp_path, recipe):
+    scores = [math.inf, 2.0, 1.0, 3.0, 0.0]
+    train(**recipe, early_stopping_patience=1, output_dir=tmp_path, before=partial(score_as, scores))
+    assert logged(tmp_path, "eval_loss") == [None, 2.0, 1.0, 3.0] and logged(tmp_path, "best_step") == [2]
 
 
 def test_an_early_stop_is_exported_before_the_last_samples(tmp_path, recipe, plain):
     (tmp_path / "prompts.txt").write_text("red")
     options = recipe | {"early_stopping_patience": 1, "prompt_file": tmp_path / "prompts.txt", "prompt_tokens": 1}
     result = train(
-        **options, output_dir=tmp_path / "out", before=partial(fail_in, "evaluation", "sample", 1), status=None
+        **options,
+        output_dir=tmp_path / "out",
+        before=partial(fail_in, "extras.sampling.samples", "shared_out", 1),
+        status=None,
     )
     assert "a late failure" in result.output
     assert_exports(tmp_path / "out", plain, len(logged(tmp_path / "out")))

@@ -15,7 +15,7 @@ import losses
 import masks
 import reward_functions
 import tiny
-from extras.sampling import next_token, sampler, sampling_copy
+from extras.sampling import fast_steps, next_token, sampler, sampling_copy
 from extras.weights import four_bit
 from extras.weights.bnb_files import Scheme
 from support import budget, hardware
@@ -330,7 +330,7 @@ def test_the_host_never_waits_in_a_step_that_does_not_log(tmp_path, on_cpu, pair
         labelled = [row | {"label": index % 2 == 0} for index, row in enumerate(tiny.make_rows(12))]
         recipe["data"] = tiny.write_rows(tmp_path / "rows.jsonl", labelled)
     if "family" in more:
-        if cards.IS_REAL and not hardware.groups_without_waiting(CUDA, torch.bfloat16):
+        if cards.IS_REAL and not fast_steps.groups_without_waiting(CUDA, torch.bfloat16):
             pytest.skip("on this card torch's grouped matmul waits")
         recipe["model"] = tiny.make_model(tmp_path / "model", recipe.pop("family"), head_dim=32)
     cards.train(before=forbid_waiting, **recipe)
@@ -338,12 +338,12 @@ def test_the_host_never_waits_in_a_step_that_does_not_log(tmp_path, on_cpu, pair
 
 
 def look_at_the_loss():
-    def objective(*arguments, real=losses.objective):
-        figures = real(*arguments)
+    def loss(*arguments):
+        figures = losses.objective(*arguments)
         assert figures["loss"] > 0
         return figures
 
-    losses.objective = objective
+    tiny.CUSTOMIZERS.append(lambda run: setattr(run, "loss", loss))
 
 
 def test_a_wait_that_is_planted_in_the_loss_is_caught(tmp_path, on_cpu):
@@ -405,7 +405,7 @@ def replies_of(folder, device, compile):
     ]
     model = tiny.loaded(folder, device)[0].requires_grad_(False)
     rule = next_token.Rule(tuple(range(240, 257)), tiny.VOCAB, temperature=1.0)
-    hardware._warn_once = sys.exit
+    hardware.warn_once = sys.exit
     return [reply.ids for reply in sampler.finished(sampler.sample(model, requests, rule, compile))]
 
 
@@ -451,7 +451,7 @@ def name_each_recording(room=None):
     def begin(run, number):
         print(f"sampled for step {number}")
         if room is not None:
-            run.workspace.room = room
+            run.spare_bytes = room
 
     torch.cuda.graph = graph
     tiny.WATCHERS.append(begin)

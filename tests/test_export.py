@@ -172,7 +172,7 @@ def test_where_only_the_source_had_the_exact_weights_the_run_says_so(tmp_path, l
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "kept"), [("evaluation", "evaluate", "."), ("export", "write_whole", "adapter")]
+    ("module", "name", "kept"), [("run", "mean_figures", "."), ("export", "write_whole", "adapter")]
 )
 def test_trained_weights_are_on_the_disk_before_anything_else_can_fail(tmp_path, runs, rows, module, name, kept):
     options = {"config": runs / "lora" / "run.json", "eval_data": rows, "eval_steps": 2, "save_strategy": "no"}

@@ -143,7 +143,7 @@ def test_ctrl_c_in_the_last_evaluation_lets_the_run_finish_and_then_reaches_the_
     assert tiny.logged("out", "train_loss") and tiny.weights_in("out")
 
 
-def sweep(model, rows, folder, source):
+def sweep(model, rows, folder, customize):
     """In each rank. The first mistake is met by all, the second by the first rank alone, the third by the last."""
     common = RECIPE | {"model": model, "data": tiny.read_lines(rows)[:1]}
     last = {"data": "absent.jsonl"} if ranks.rank() == ranks.size() - 1 else {}

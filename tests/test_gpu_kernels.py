@@ -64,7 +64,7 @@ def decode_once(folder):
     model.to(model.dtype)
     slots = sampler._empty_slots(model, 8, 129, torch.device("cuda"))
     rule = next_token.Rule((0,), tiny.VOCAB, temperature=0.7, top_p=0.9)
-    hardware._warn_once = sys.exit
+    hardware.warn_once = sys.exit
     with torch.no_grad(), hardware.autocast(model.dtype, slots.tokens.device):
         hardware.compiled(sampler.decode)(model, slots, rule, slots.position[:1])
     return kernels_built()

@@ -161,15 +161,13 @@ def test_the_layout_and_a_resume_change_nothing(tmp_path, train, more):
 
 
 def note_tokens(path):
-    import train
-
-    def noting(run, first, steps=train.planned_steps):
+    def noting(steps, run, first):
         for step in steps(run, first):
             with open(path, "a") as file:
                 print(sum(len(batch.tokens) for batch in step.batches), file=file)
             yield step
 
-    train.planned_steps = noting
+    tiny.CUSTOMIZERS.append(lambda run: setattr(run, "steps", partial(noting, run.steps)))
 
 
 def test_a_prompt_is_computed_once_and_a_group_with_no_advantage_not_at_all(tmp_path, train):

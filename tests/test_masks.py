@@ -15,6 +15,7 @@ import masks
 import tiny
 import train
 from comparing import dense
+from extras import flex
 from support import budget
 from support.models import families
 from support.models.families import Layer
@@ -72,7 +73,7 @@ def test_the_portable_back_end_equals_a_dense_mask(sequences, window, softcap, p
 def test_flex_block_lists_are_exact(sequences, window):
     forest = masks.lay_out(sequences, multiple=masks.BLOCK)
     mask, wanted, count = (
-        masks.block_mask(forest, window, CPU),
+        flex.block_mask(forest, window, CPU),
         dense(forest, window),
         len(forest.tokens) // masks.BLOCK,
     )
@@ -88,7 +89,7 @@ def test_flex_block_lists_are_exact(sequences, window):
 
 
 def test_a_window_skips_far_blocks():
-    partial, full = masks.block_lists(masks.lay_out([np.arange(128 * 40)]), 256)
+    partial, full = flex.block_lists(masks.lay_out([np.arange(128 * 40)]), 256)
     assert (partial | full).sum(1).max() == 3
 
 

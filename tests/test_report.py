@@ -11,13 +11,15 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 import report
 import tiny
-from support import log
+from resuming import signal_in_step
 from tiny import train
+from train import fit
 
 RECIPE = {"batch_size": 4, "max_steps": 6, "learning_rate": 3e-3, "logging_steps": 1, "val_size": 2, "eval_steps": 2}
 
@@ -100,17 +102,6 @@ def test_a_missing_tracker_is_found_before_anything_is_written(tmp_path, llama, 
     assert not (tmp_path / "out").exists()
 
 
-def stop_during(step):
-    show, steps = log.Log.show, iter(range(1, 99))
-
-    def stopping(*arguments):
-        show(*arguments)
-        if next(steps) == step - 1:
-            signal.raise_signal(signal.SIGTERM)
-
-    log.Log.show = stopping
-
-
 @pytest.fixture(scope="module")
 def offline(tmp_path_factory):
     home = tmp_path_factory.mktemp("wandb")
@@ -126,7 +117,7 @@ def resumed(tmp_path_factory, llama, rows, offline):
     """A run that logged five steps, went back to its checkpoint after the second, and finished."""
     folder = tmp_path_factory.mktemp("resumed")
     options = {"model": llama, "data": rows, "output_dir": folder, "report_to": ["tensorboard", "wandb"], **RECIPE}
-    train(**options, save_steps=2, save_total_limit=0, before=partial(stop_during, 5), status=128 + signal.SIGTERM)
+    train(**options, save_steps=2, save_total_limit=0, before=partial(signal_in_step, 5), status=128 + signal.SIGTERM)
     for step in (4, 5):
         shutil.rmtree(folder / f"checkpoint-{step}")
     assert "after step 2" in train(**options).output
@@ -171,17 +162,11 @@ def test_a_signal_that_ends_wandbs_service_too_still_saves(tmp_path, llama, rows
     assert tiny.weights_in(tmp_path / "checkpoint-3") and len(tiny.logged(tmp_path)) == 3
 
 
-def test_a_log_leaves_no_thread_behind_even_if_a_tracker_fails_to_start(tmp_path, monkeypatch):
-    def record(*trackers):
-        return {"options": {"output_dir": tmp_path, "report_to": trackers}}
-
-    monkeypatch.setitem(sys.modules, "wandb", None)
+def test_a_run_leaves_no_thread_behind_even_if_a_tracker_fails_to_start(tmp_path, llama, rows, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace())  # it has no `init`
     before = set(threading.enumerate())
-    with log.Log(record("tensorboard"), 0, 1) as journal:
-        journal.show(1.0, 1.0)
-    with log.Log(record("tensorboard", "wandb"), 0, 1) as journal:
-        assert len(journal.trackers) == 1
-    assert set(threading.enumerate()) <= before
+    fit(model=llama, data=rows, output_dir=tmp_path, max_steps=1, device="cpu", report_to=["tensorboard", "wandb"])
+    assert list(tmp_path.glob("tensorboard/events*")) and set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize(("key", "steps"), [("loss", [1, 2, 3, 4, 5, 6]), ("eval_loss", [0, 2, 4, 6])])

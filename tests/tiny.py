@@ -195,13 +195,20 @@ class Result:
 
 WATCHERS = []  # in a rank's process: each is called with the run and the step's number, from 1, as that step begins
 MAIN = None  # in a rank's process: what to launch in place of train.main
+CUSTOMIZERS = []  # in a rank's process: each is given the run, and may fill its seams
 
 
-def watched_steps(run, first):
-    for number, step in enumerate(import_module("train").planned_steps(run, first), first + 1):
-        for watcher in WATCHERS:
-            watcher(run, number)
-        yield step
+def customize(run):
+    for change in CUSTOMIZERS:
+        change(run)
+
+    def watched_steps(run, first, steps=run.steps):
+        for number, step in enumerate(steps(run, first), first + 1):
+            for watcher in WATCHERS:
+                watcher(run, number)
+            yield step
+
+    run.steps = watched_steps
 
 
 def one_rank(script, arguments, environment, output, before):
@@ -219,7 +226,7 @@ def one_rank(script, arguments, environment, output, before):
         before()
     main = import_module(script).main
     if script == "train":
-        main = partial(MAIN or main, source=watched_steps)
+        main = partial(MAIN or main, customize=customize)
     import_module("support.ranks").launch(main)
 
 

@@ -1,4 +1,4 @@
-"""A step's examples from the model's own replies: sample a group for each prompt, score them, and compare the scores.
+"""GRPO: sample a group of replies to each prompt, score them, and train on how each compares with its group.
 
 Every rank gets all the replies, and so makes the same step of them, as it would of rows from a file.
 """
@@ -6,10 +6,9 @@ Every rank gets all the replies, and so makes the same step of them, as it would
 import math
 import time
 from collections import Counter
-from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,17 +18,16 @@ import data
 import losses
 import masks
 import model_utils
-from extras.methods import questions, rewards
+from extras.methods import rewards, scoring
 from extras.methods.rewards import Answer
-from extras.sampling import next_token
+from extras.sampling import next_token, sampler
 from model import Table
-from support import log
+from run import Run, Steps, read_results
+from support import UserError, budget, log, ranks
+from support.batch import Batch, Example, Totals
 from support.models import weights
 from support.options import Options, longest_reply
 from support.rows.encoding import Sequence
-
-if TYPE_CHECKING:
-    from train import Run
 
 Group = list[Answer]  # the replies to one prompt
 
@@ -43,22 +41,77 @@ _EPSILON = 1e-4  # added to a spread of rewards, as in TRL
 _IDLE_STEPS_TO_WARN = 10
 
 
-def steps(run: "Run", first: int) -> Generator[data.Step, None, None]:
+def loss(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> losses.Figures:
+    """Each sampled token is made likelier by its reply's advantage."""
+    assert batch.advantages is not None
+    advantages = batch.advantages
+    surprise_at = losses.surprise(batch, options, options.temperature)
+    divergences = torch.zeros_like(batch.weights)
+
+    def loss_of_each(head: Table, projected: Tensor, part: slice) -> Tensor:
+        # The policy that sampled is the one being trained, so the ratio of the two is 1, and only its gradient counts.
+        logps = -surprise_at(head, projected, part)
+        ratio = (logps - logps.detach()).exp()
+        if batch.target_reference is None:
+            return -advantages[part] * ratio
+
+        # An estimate of the KL divergence from the starting policy, which is never negative.
+        gap = batch.target_reference[part] - logps
+        divergence = gap.exp() - gap - 1
+        divergences[part] = divergence.detach()
+        return (options.beta * divergence - advantages[part]) * ratio
+
+    figures = {"loss": losses.weighted_sum(head, hidden, loss_of_each, batch.weights) / totals.weight}
+    if options.beta:
+        figures["kl"] = (divergences * batch.weights).sum() / totals.weight
+    return figures
+
+
+def check(run: Run) -> None:
+    options = run.options
+    objective = f"--objective {options.objective}"
+    if options.max_steps == 0:
+        return
+    if options.batch_tokens:
+        raise UserError(f"{objective} cannot know a step's tokens beforehand. Count its prompts with --batch_size.")
+    if run.objective.needs_reward and options.num_generations < 2:
+        raise UserError(f"{objective} compares the replies to a prompt. Give --num_generations 2 or more.")
+    if run.objective.needs_reward and not options.temperature:
+        raise UserError(f"{objective} needs replies that differ. Give a --temperature above 0.")
+
+
+def with_rollouts(prompts: budget.Demand, run: Run) -> budget.Demand:
+    """Return what the memory depends on once each prompt has its replies."""
+    options = run.options
+    longest = prompts.longest + longest_reply(options, prompts.longest)
+    examples = prompts.examples * options.num_generations
+    return budget.Demand(
+        longest=longest,
+        # Each reply has a copy of its prompt's keys, which comes to the most where the replies are very short.
+        keys_per_token=max(prompts.keys_per_token, options.num_generations),
+        examples=examples,
+        keeps_starting_weights=options.beta > 0,
+        for_the_sampler=sampler.bytes_to_keep(run.model, math.ceil(examples / ranks.size()), longest, run.device),
+    )
+
+
+def steps(scorer: scoring.Scorer, run: Run, first: int) -> Steps:
     """Nothing is read ahead, since each step's replies come from the weights that the step before it left."""
     options = run.options
     starting_weights = _starting_weights(run) if options.beta else {}
     idle_steps = 0
     for step in range(first, run.plan.steps):
+        read_results(run)  # a model that has diverged must not write the next replies
         began = time.monotonic()
         metrics: rewards.Metrics = {}
-        groups = sample_groups(run, step, metrics)
+        groups = sample_groups(scorer, run, step, metrics)
         seconds = time.monotonic() - began
         if step == first:
-            rewards.warn_of_silent([answer for group in groups for answer in group], run.rewards)
+            rewards.warn_of_silent([answer for group in groups for answer in group], scorer.rewards)
 
         scores = np.array([[answer.score for answer in group] for group in groups])
         advantages = advantages_of(scores, options.scale_rewards)
-        figures = _figures(run, groups, advantages, metrics) | {"sampling_seconds": seconds}
+        figures = _figures(scorer, groups, advantages, metrics) | {"sampling_seconds": seconds}
 
         examples = []
         prompts = run.dataset.take(run.plan.numbers(step))
@@ -75,7 +128,7 @@ def steps(run: "Run", first: int) -> Generator[data.Step, None, None]:
         yield data.Step(batches, _totals(groups, options, figures))
 
 
-def sample_groups(run: "Run", step: int, metrics: rewards.Metrics) -> list[Group]:
+def sample_groups(scorer: scoring.Scorer, run: Run, step: int, metrics: rewards.Metrics) -> list[Group]:
     options = run.options
     asked = []
     times_met: Counter[int] = Counter()  # a repeated source may put a row in a step twice
@@ -83,12 +136,12 @@ def sample_groups(run: "Run", step: int, metrics: rewards.Metrics) -> list[Group
         times_met[number] += 1
         key = partial(next_token.noise_key, options.seed, step, number, times_met[number])
         noise = [key(sample) for sample in range(options.num_generations)]
-        asked.append(questions.Asked(number, noise, longest_reply(options, int(run.dataset.tokens[number]))))
-    return questions.answer(run, run.dataset, asked, options, step, metrics)
+        asked.append(scoring.Asked(number, noise, longest_reply(options, int(run.dataset.tokens[number]))))
+    return scorer.answer(run, run.dataset, asked, options, metrics)
 
 
 def advantages_of(scores: np.ndarray, scale: str) -> np.ndarray:
-    """How much better each reply is than its group, (prompts, replies). One with no score, a NaN, takes no part."""
+    """Return how much better each reply is than its group, (prompts, replies). A NaN score takes no part."""
     advantages = np.zeros(scores.shape, np.float32)
     spread_of_all = _spread(scores)
     for of_group, group in zip(advantages, scores):
@@ -110,13 +163,13 @@ def _counts(answer: Answer, options: Options) -> bool:
     return answer.stopped or not options.mask_truncated_completions
 
 
-def _is_trained(run: "Run", answer: Answer, advantage: float) -> bool:
+def _is_trained(run: Run, answer: Answer, advantage: float) -> bool:
     """Without a KL term, a reply with no advantage has no gradient. So it is left out, but not from the totals."""
     has_gradient = advantage != 0 or run.options.beta > 0 or not run.objective.needs_reward
     return has_gradient and _counts(answer, run.options)
 
 
-def _examples_of(prompt: data.Example, replies: list[_Reply], options: Options) -> list[data.Example]:
+def _examples_of(prompt: Example, replies: list[_Reply], options: Options) -> list[Example]:
     """The replies branch from one copy of their prompt. An example is never split, so a large group makes several."""
     [start] = prompt.sequences
     can_share = options.share_prefixes and options.packing and len(start.ids) >= masks.MIN_SHARED
@@ -138,14 +191,14 @@ def _examples_of(prompt: data.Example, replies: list[_Reply], options: Options) 
 
 
 def _sequence_of(prompt: Sequence, reply: list[int], options: Options) -> Sequence:
-    """Of the very ids that were sampled. Their text, encoded again, might come to others."""
+    """Use the very ids that were sampled. Their text, encoded again, might give other ids."""
     weight = 1 / len(reply) if options.loss_type == "grpo" else 1
     ids = np.append(prompt.ids, np.array(reply, np.uint32))
     weights = np.append(prompt.weights, np.full(len(reply), weight, np.float32))
     return Sequence(ids, weights)
 
 
-def _totals(groups: list[Group], options: Options, figures: dict[str, float]) -> data.Totals:
+def _totals(groups: list[Group], options: Options, figures: dict[str, float]) -> Totals:
     answers = [answer for group in groups for answer in group]
     divisors = {
         "dapo": sum(len(answer.ids) for answer in answers if _counts(answer, options)),
@@ -153,7 +206,7 @@ def _totals(groups: list[Group], options: Options, figures: dict[str, float]) ->
         "grpo": len(answers),
     }
     tokens = sum(len(answer.question.ids) + len(answer.ids) for answer in answers)
-    return data.Totals(len(answers), max(divisors[options.loss_type], 1), tokens, figures=figures)
+    return Totals(len(answers), max(divisors[options.loss_type], 1), tokens, figures=figures)
 
 
 def _why_idle(advantages: np.ndarray) -> str:
@@ -162,9 +215,11 @@ def _why_idle(advantages: np.ndarray) -> str:
     return "no reply has beaten another to its prompt"
 
 
-def _figures(run: "Run", groups: list[Group], advantages: np.ndarray, metrics: rewards.Metrics) -> dict[str, float]:
+def _figures(
+    scorer: scoring.Scorer, groups: list[Group], advantages: np.ndarray, metrics: rewards.Metrics
+) -> dict[str, float]:
     answers = [answer for group in groups for answer in group]
-    figures = rewards.figures(answers, run.rewards, metrics)
+    figures = rewards.figures(answers, scorer.rewards, metrics)
     figures["reward_std"] = _spread(np.array([answer.score for answer in answers]))
     figures["frac_reward_zero_std"] = rewards.mean(not of_group.any() for of_group in advantages)
     figures["entropy"] = sum(answer.entropy for answer in answers) / sum(len(answer.ids) for answer in answers)
@@ -174,8 +229,8 @@ def _figures(run: "Run", groups: list[Group], advantages: np.ndarray, metrics: r
 # The KL term's reference is the model as the run began. Only what is trained has changed since, so only that is kept.
 
 
-def _starting_weights(run: "Run") -> dict[str, Tensor]:
-    """From the starting model's files, so a resumed run has the same. They are sharded as the parameters are."""
+def _starting_weights(run: Run) -> dict[str, Tensor]:
+    """Read them from the starting model's files, so a resumed run has the same. They are sharded as usual."""
     start = model_utils.StartingWeights(run.blueprint, run.options.seed)
     kept = {}
     for name, parameter in run.model.named_parameters():
@@ -185,8 +240,8 @@ def _starting_weights(run: "Run") -> dict[str, Tensor]:
     return kept
 
 
-def _with_reference(run: "Run", batches: list[data.Batch], starting_weights: dict[str, Tensor]) -> list[data.Batch]:
-    def log_probs(batch: data.Batch, head: Table, hidden: Tensor) -> Tensor:
+def _with_reference(run: Run, batches: list[Batch], starting_weights: dict[str, Tensor]) -> list[Batch]:
+    def log_probs(batch: Batch, head: Table, hidden: Tensor) -> Tensor:
         surprise = losses.surprise(batch, run.options, run.options.temperature)
         return -losses.in_chunks(head, hidden, surprise).scores
 
@@ -198,7 +253,7 @@ def _with_reference(run: "Run", batches: list[data.Batch], starting_weights: dic
 
 
 @torch.no_grad()
-def _swap(run: "Run", others: dict[str, Tensor]) -> None:
+def _swap(run: Run, others: dict[str, Tensor]) -> None:
     for name, other in others.items():
         parameter = run.model.get_parameter(name)
         held = parameter.clone()

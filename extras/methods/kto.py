@@ -1,15 +1,14 @@
-"""KTO's baseline: how much likelier the model has made replies that do not belong to their prompts.
+"""KTO: learning from replies that are labelled true or false, with no pairs.
 
-Each prompt of a step is given the reply of the row before it. The mean gain of these mismatched pairs, over the
-starting policy, is taken before the step and over all of it. So it depends on neither the micro-batches nor the ranks.
+Its baseline is how much likelier the model has made replies that do not belong to their prompts. Each prompt of a step
+is given the reply of the row before it. The mean gain of these mismatched pairs, over the starting policy, is taken
+before the step and over all of it. So it depends on neither the micro-batches nor the ranks.
 """
 
 import math
 import time
-from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,34 +17,75 @@ from torch import Tensor
 import data
 import losses
 import model_utils
-from support import log, ranks
+from extras.methods import reference
+from model import Table
+from run import Run, Steps, combine_sources, mean_figures, planned_steps
+from support import UserError, log, ranks
+from support.batch import Batch, Example, Totals
+from support.models.weights import Tensors
+from support.options import Options
 from support.rows.encoding import Sequence
-
-if TYPE_CHECKING:
-    from train import Run
-
-Steps = Generator[data.Step, None, None]
 
 _AT_A_TIME = 128  # pairs on each rank; a held-out source is one long step
 
 
-def with_baselines(steps: Steps, run: "Run", first: int) -> Steps:
-    with closing(steps):
-        for step, (batches, totals) in enumerate(steps, first):
-            reference = run.dataset.mismatched_reference[step]
-            yield data.Step(batches, with_baseline(totals, run, run.dataset, run.plan.numbers(step), reference))
+def loss(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> losses.Figures:
+    """An example has one of a pair's two replies. A true one should gain more than the baseline, a false one less."""
+    assert batch.reference is not None
+    logps = losses.reply_log_probs(batch, options, head, hidden)
+    is_there = losses.per_reply(batch, batch.weights.abs()) > 0
+    rewards = options.beta * (logps - batch.reference) * is_there
+    above = rewards - options.beta * totals.baseline
+
+    if_true = options.desirable_weight * torch.sigmoid(-above[:, 0])
+    if_false = options.undesirable_weight * torch.sigmoid(above[:, 1])
+    of_each = torch.stack([if_true, if_false], dim=1) * is_there
+    figures = {"loss": of_each.sum() / totals.examples}
+
+    counts = {"chosen": totals.examples - totals.rejected, "rejected": totals.rejected}
+    for side, (name, count) in enumerate(counts.items()):
+        if count:
+            figures[f"{name}_reward"] = rewards[:, side].sum() / count
+            figures[f"{name}_logp"] = logps[:, side].sum() / count
+    if all(counts.values()):
+        figures["reward_margin"] = figures["chosen_reward"] - figures["rejected_reward"]
+    return figures
 
 
-def with_baseline(
-    totals: data.Totals, run: "Run", dataset: data.Dataset, numbers: np.ndarray, reference: float
-) -> data.Totals:
-    """It stands for a KL divergence, which cannot be negative."""
-    baseline = (_mean_log_prob(run, dataset, numbers) - float(reference)).clamp(min=0).float()
+class KTO:
+    """The functions that give each step, and each held-out source, its baseline."""
+
+    def __init__(self, options: Options) -> None:
+        if options.batch_size == 1 and options.max_steps != 0:
+            problem = f"--objective {options.objective} pairs each prompt with another row's reply"
+            raise UserError(f"{problem}. Give --batch_size 2 or more.")
+        self.scores: Tensors = {}  # the starting policy's
+
+    def reference_pass(self, run: Run) -> None:
+        self.scores = reference.reference_pass(run, _score_mismatched)
+
+    def steps(self, run: Run, first: int) -> Steps:
+        with closing(planned_steps(run, first)) as steps:
+            for step, (batches, totals) in enumerate(steps, first):
+                now = _mean_log_prob(run, run.dataset, run.plan.numbers(step))
+                yield data.Step(batches, _with_baseline(totals, now, self.scores["mismatched 0"][step]))
+
+    def held_out_loss(self, run: Run) -> log.Metrics:
+        means = []
+        for index, dataset in enumerate(run.with_targets, 1):
+            now = _mean_log_prob(run, dataset, np.arange(len(dataset)))
+            totals = _with_baseline(dataset.all_totals, now, self.scores[f"mismatched {index}"][0])
+            means.append(mean_figures(run, dataset, totals))
+        return combine_sources(run, means)
+
+
+def _with_baseline(totals: Totals, now: Tensor, at_the_start: Tensor) -> Totals:
+    baseline = (now - float(at_the_start)).clamp(min=0).float()  # it stands for a KL divergence, so is never negative
     return replace(totals, baseline=baseline, figures={"kl": baseline})
 
 
-def _mean_log_prob(run: "Run", dataset: data.Dataset, numbers: np.ndarray) -> Tensor:
-    """Of the mismatched replies. It stays on the device, so the host does not wait. Every rank must call it."""
+def _mean_log_prob(run: Run, dataset: data.Dataset, numbers: np.ndarray) -> Tensor:
+    """Score the mismatched replies. The mean stays on the device, so the host does not wait."""
     pairs = np.stack([numbers, np.roll(numbers, 1)], axis=1)
     sums = []
     with model_utils.evaluating(run.model, run.device):
@@ -57,8 +97,8 @@ def _mean_log_prob(run: "Run", dataset: data.Dataset, numbers: np.ndarray) -> Te
     return ranks.add_up(torch.cat(sums).sum(dtype=widest)) / len(numbers)
 
 
-def _mismatched(dataset: data.Dataset, numbers: np.ndarray) -> data.Example:
-    """One example's prompt and another's reply. As in TRL, a pair that comes out too long is cut."""
+def _mismatched(dataset: data.Dataset, numbers: np.ndarray) -> Example:
+    """Join one example's prompt and another's reply. As in TRL, a pair that comes out too long is cut."""
     asking, replying = dataset.take(numbers)
     limit = dataset.size
     prompt = asking.sequences[0]
@@ -70,12 +110,11 @@ def _mismatched(dataset: data.Dataset, numbers: np.ndarray) -> data.Example:
     return replace(asking, sequences=[Sequence(ids[:limit], weights[:limit])])
 
 
-def fill_in_reference(
-    scores: dict[str, Tensor], run: "Run", datasets: list[data.Dataset], signals: list[int] | None
-) -> None:
-    """Part of the reference pass: the starting policy's mean for each planned step, and for each held-out source."""
-    counts = [run.plan.steps if dataset is run.dataset else 1 for dataset in datasets]
-    for index, count in enumerate(counts):
+def _score_mismatched(scores: Tensors, run: Run) -> None:
+    """Add the starting policy's mean for each planned step, and for each held-out source."""
+    datasets = [run.dataset, *run.with_targets]
+    for index, dataset in enumerate(datasets):
+        count = run.plan.steps if dataset is run.dataset else 1
         scores.setdefault(f"mismatched {index}", torch.full((count,), torch.nan, dtype=torch.float64))
 
     for index, dataset in enumerate(datasets):
@@ -83,7 +122,7 @@ def fill_in_reference(
         left = np.flatnonzero(means.isnan())
         with log.bar("Reference, mismatched", len(left), leave=False) as bar:
             for step in map(int, left):
-                if any(ranks.gather(signals)):
+                if run.is_signalled():
                     return
                 began = time.monotonic()
                 numbers = run.plan.numbers(step) if dataset is run.dataset else np.arange(len(dataset))

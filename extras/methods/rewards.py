@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from extras.methods import graders
-from support import UserError, first_line, log
+from support import Stop, UserError, first_line, log
 from support.options import RewardOptions, weights_of_rewards
 
 Metrics = dict[str, list[float]]  # what functions have given to `log_metric`
@@ -34,7 +34,7 @@ _OUR_FIGURES = """
 """
 
 
-class RewardError(UserError):
+class RewardError(UserError, Stop):
     """A reward function has failed. The steps before it are worth keeping."""
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,16 +21,14 @@ from torch import Tensor
 
 import masks
 import model_utils
-from extras.sampling import next_token, sampling_copy
+from extras.sampling import fast_steps, next_token, sampling_copy
 from extras.sampling.next_token import Rule
 from model import Decoder, Table
+from run import Run
 from support import UserError, budget, hardware, ranks
 from support.models import model_files
 from support.models.families import Layer
 from support.options import SamplingOptions
-
-if TYPE_CHECKING:
-    from train import Run
 
 _PROMPT_TOKENS = 4096  # in one pass, unless a single prompt is longer
 _SHARE_OF_FREE_MEMORY = 0.7  # for the slots. The rest is for the passes
@@ -42,7 +40,7 @@ class Request(NamedTuple):
     """For one reply. Those with the same prompt should be neighbours."""
 
     prompt: list[int]
-    noise: int  # from `choosing.noise_key`. Nothing else is random, so a reply does not depend on its batch
+    noise: int  # from `next_token.noise_key`. Nothing else is random, so a reply does not depend on its batch
     limit: int  # the most tokens
 
 
@@ -102,7 +100,6 @@ class Workspace:
     """What one round of sampling leaves for the next. A CUDA graph holds the addresses of the weights and the slots
     that it was recorded on, so it can be replayed for only as long as those are kept."""
 
-    room: float = 0  # bytes that it may hold while the model trains
     copy: Decoder | None = None
     slots: Slots | None = None
     steps: dict[Any, Callable[[], None]] = field(default_factory=dict)  # by their shapes and settings
@@ -118,7 +115,7 @@ class Workspace:
 
 
 def decode(model: Decoder, slots: Slots, rule: Rule, stops: Tensor) -> None:
-    """One more token for each slot that is not idle. `stops` are the rule's, on the device."""
+    """Add one token to each slot that is not idle. `stops` are the rule's, on the device."""
     device = slots.tokens.device
     count, length = slots.tokens.shape
     rows = torch.arange(count, device=device)
@@ -216,7 +213,7 @@ def sample(
     pace: Pace | None = None,
     workspace: Workspace | None = None,  # of an earlier round with this model
 ) -> Iterator[list[Reply]]:
-    """All the replies so far, after each look. If the model is sharded, every rank must call it, with any requests."""
+    """Yield the replies so far, after each look. If the model is sharded, every rank must call it."""
     device = next(model.parameters()).device
     is_sharded = hasattr(model, "reshard")
     pace = pace or pace_on(device)
@@ -360,13 +357,13 @@ class _Scheduler:
         step: Callable[[], None] = partial(self.step, self.model, slots, self.rule, self.stops)
         if self._can_record():
             workspace.pool = workspace.pool or torch.cuda.graph_pool_handle()
-            step = workspace.steps[key] = hardware.replayed(step, workspace.pool)
+            step = workspace.steps[key] = fast_steps.replayed(step, workspace.pool)
         return step
 
     def _can_record(self) -> bool:
         if self.device.type != "cuda" or not self.pace.has_few_shapes:
             return False
-        return not self.model.config.sparse or hardware.groups_without_waiting(self.device, self.model.dtype)
+        return not self.model.config.sparse or fast_steps.groups_without_waiting(self.device, self.model.dtype)
 
     def look(self) -> None:
         """The only place where the host waits for the device."""
@@ -436,11 +433,11 @@ def _empty_slots(model: Decoder, count: int, length: int, device: torch.device) 
     )
 
 
-def replies_from(run: "Run", requests: list[Request], options: SamplingOptions, compile: bool = False) -> list[Reply]:
-    """From a model that is being trained, to this rank's own requests. Every rank must call it."""
+def replies_from(run: Run, requests: list[Request], options: SamplingOptions, compile: bool = False) -> list[Reply]:
+    """Sample this rank's own requests from a model that is being trained. Every rank must call it."""
     tok = run.blueprint.tokenizer
     rule = next_token.rule_for(options, model_files.stop_ids(run.blueprint.origin, tok), tok.size)
-    workspace = run.workspace
+    workspace = run.workspace = run.workspace or Workspace()
     if workspace.copy:
         ranks.meet()
         sampling_copy.refresh(workspace.copy, run.model)
@@ -450,7 +447,7 @@ def replies_from(run: "Run", requests: list[Request], options: SamplingOptions, 
 
     # Blocks that were compiled for training would be compiled again. On a CPU, packing gains more than compiling.
     compile = compile and model is not run.model and run.device.type == "cuda"
-    with hardware.uncompiled(bool(run.options.compile) and model is run.model):
+    with fast_steps.uncompiled(bool(run.options.compile) and model is run.model):
         replies = finished(sample(model, requests, rule, compile, workspace=workspace))
 
     if not all(ranks.gather(_is_worth_keeping(workspace, run))):
@@ -459,12 +456,12 @@ def replies_from(run: "Run", requests: list[Request], options: SamplingOptions, 
     return replies
 
 
-def _is_worth_keeping(workspace: Workspace, run: "Run") -> bool:
+def _is_worth_keeping(workspace: Workspace, run: Run) -> bool:
     if run.device.type != "cuda" or not workspace.copy or not workspace.slots:
         return False
     count, length = workspace.slots.tokens.shape
     copy = sampling_copy.bytes_of(run.model, run.options.shard_size or 1, run.device)
-    return copy + count * _bytes_of_a_slot(run.model, length) <= workspace.room
+    return copy + count * _bytes_of_a_slot(run.model, length) <= run.spare_bytes
 
 
 def finished(looks: Iterator[list[Reply]]) -> list[Reply]:

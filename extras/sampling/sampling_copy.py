@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 import model_utils
+from extras.sampling import fast_steps
 from model import Decoder, Linear, Table
-from support import budget, hardware, ranks
+from support import budget, ranks
 from support.models import weights
 from support.models.model_files import Blueprint
 from support.options import Options
@@ -73,16 +74,16 @@ def _pack(module: Any, model: Decoder, device: torch.device) -> None:
         module.padded = module.matrix(model.dtype)
         module.weight.data = module.padded[: len(module.weight)]
 
-    if not hardware.can_pack(device, model.dtype):
+    if not fast_steps.can_pack(device, model.dtype):
         return
     if kind is Table and is_head:
-        module.project = partial(hardware.PackedMatrix(module.weight).linear, bias=module.bias)
+        module.project = partial(fast_steps.PackedMatrix(module.weight).linear, bias=module.bias)
 
     if kind not in (Linear, model_utils.LoraLinear):
         return
     if module.state_dict().keys() - {"weight", "bias", "lora_A", "lora_B"} or not module.weight.is_floating_point():
         return
-    packed = hardware.PackedMatrix(module.weight.T if module.transposed else module.weight)
+    packed = fast_steps.PackedMatrix(module.weight.T if module.transposed else module.weight)
     del module.weight
     if kind is Linear:
         module.forward = partial(packed.linear, bias=module.bias)
