@@ -72,9 +72,8 @@ class Outcome(NamedTuple):
 
 def trace(journal: Path) -> None:
     """In each rank: write several files for each checkpoint. The first rank also notes what it is doing."""
-    from extras import best_model
     from support.models import weights
-    from support.runs import checkpoint, saving
+    from support.runs import checkpoint, output_folder, saving
 
     weights.FILE_BYTES = 40_000
 
@@ -88,11 +87,17 @@ def trace(journal: Path) -> None:
         note(after)
         return result
 
+    def noted_if_best(function: Callable[..., None], folder: Path, write: Any, name: str = "") -> None:
+        if name.startswith("best-"):
+            noted(function, "best", "step", folder, write, name)
+        else:
+            function(folder, write, name)
+
     if os.environ.get("RANK", "0") == "0":
         note("start-up")
         tiny.WATCHERS.append(lambda run, step: note("step"))
         checkpoint.save = partial(noted, checkpoint.save, "save", "step")
-        best_model._keep = partial(noted, best_model._keep, "best", "step")
+        output_folder.write_together = partial(noted_if_best, output_folder.write_together)
         saving.publish = partial(noted, saving.publish, "export", "exit")
 
 

@@ -77,6 +77,14 @@ def test_the_name_of_a_file_that_was_taken_away_is_free_again(tmp_path, base):
     assert (tmp_path / "adapter" / "adapter_model.safetensors").read_text().startswith("my ")
 
 
+def test_a_folder_in_the_way_of_the_adapter_is_set_aside(tmp_path, base):
+    mine = ["adapter/notes.md", "adapter/adapter_model.safetensors"]
+    scatter(tmp_path, mine)
+    assert "was in the way" in train(**base, output_dir=tmp_path, lora_rank=2, overwrite_output_dir=True).output
+    assert all((tmp_path / "replaced" / name).read_text() == f"my {name}" for name in mine)
+    assert weights_in(tmp_path / "adapter")
+
+
 def test_a_file_in_the_way_is_set_aside_and_hides_no_model(tmp_path, base, llama):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
