@@ -22,9 +22,9 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 @contextmanager
-def noting_signals(into: list[int] | None = None) -> Iterator[list[int]]:
+def noting_signals() -> Iterator[list[int]]:
     """Yield a list, to which each signal to stop is only added. A second Ctrl-C stops at once."""
-    caught = [] if into is None else into
+    caught: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
         is_second_ctrl_c = number == signal.SIGINT and number in caught

@@ -142,14 +142,12 @@ class Assorted(torch.optim.Optimizer):
 
 
 def use_optimizer(kind, commands):
-    import train as script
-
     def build(parameters, options):
         if kind == "stateless":
             return torch.optim.SGD(parameters.values(), lr=RECIPE["learning_rate"])
         return Assorted(parameters.values(), has_plain_tensor=kind == "plain")
 
-    script.build_optimizer = build
+    tiny.CUSTOMIZERS.append(lambda run: setattr(run, "make_optimizer", build))
     run_each(commands)
 
 

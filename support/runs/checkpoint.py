@@ -6,7 +6,7 @@ import subprocess
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from support import VERSION, UserError, extra, files, log, ranks, read_json, write_json
-from support.files import checksum as checksum  # SHIM
+from support import VERSION, UserError, files, log, ranks, read_json, write_json
 from support.models import weights
 from support.models.weights import Tensors
-from support.options import RECIPE, DataOptions, ModelOptions, Options, RewardOptions, TokenOptions
+from support.options import Options
 from support.runs import manifest, output_folder
 from support.runs.output_folder import FORMAT_VERSION, Record, Writer
 
@@ -36,22 +35,13 @@ _NUMBER = ":number"
 _UNSHARDED = ":unsharded"
 
 
-def save(
-    folder: Path,
-    state: State,
-    optimizer_tensors: Tensors,
-    write_model: Writer,
-    limit: int,
-    best: Path | None = None,  # OLD STYLE
-) -> None:
+def save(folder: Path, state: State, optimizer_tensors: Tensors, write_model: Writer, limit: int) -> None:
     """Write a checkpoint, and only then remove the oldest beyond `limit`; 0 keeps all. Every rank must call it."""
 
     def write(path: Path) -> list[str]:
         planned = write_model(path) or []
         if optimizer_tensors:
             planned += weights.write(path, "optimizer", optimizer_tensors, torch.float32, stored_as=optimizer_tensors)
-        if best:  # OLD STYLE
-            ranks.on_first(lambda: extra("extras.best_model", "The best model").link_into(path, best))
 
         # A node's listing of a shared folder may be out of date, so the planned files are named too.
         seen = ranks.on_first(lambda: [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()])
@@ -228,17 +218,17 @@ def require_same(old: Record, new: Record, options: Options, where: Path) -> Non
 
     # Where evaluations pick the export or end the run, it matters at which steps they come.
     compares_evaluations = was["load_best_model_at_end"] or was["early_stopping_patience"]
-    fixed = set(RECIPE)
+    fixed = options.tagged("recipe")
     if compares_evaluations:
         fixed |= {"eval_strategy", "eval_steps"}
     if old.get("on_policy") or (compares_evaluations and "loss" not in was["metric_for_best_model"]):
-        fixed |= {option.name for option in fields(RewardOptions)}
+        fixed |= options.listed_under("Rewards")
     if old.get("on_policy"):
         fixed |= {"temperature", "top_k", "top_p", "repetition_penalty", "max_seq_length"}
     found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in fixed]
 
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        shaping = {option.name for option in fields(ModelOptions) + fields(TokenOptions) + fields(DataOptions)}
+        shaping = options.listed_under("Model") | options.listed_under("Data") | {"seed"}
         shaping -= {"cache_dir", "dataset_num_proc", "max_eval_samples"}
         causes = [f"--{name} changed" for name in changed if name in shaping]
         found.append(f"the training data's tokens differ ({', '.join(causes) or 'its files changed'})")
@@ -326,10 +316,6 @@ def _note_changed_code(old: Record, new: Record, path: Path) -> None:
 
 
 # OLD STYLE: all from here on goes once its users have their own copies.
-
-
-def has_whole_best(path: Path) -> bool:
-    return not altered_files(path, lambda name: name.startswith("best/"))
 
 
 def refuse_if_damaged(path: Path) -> None:
