@@ -12,6 +12,7 @@ if __name__ == "__main__":
     stop_at_mistakes(reads_data=False)
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -25,7 +26,7 @@ from extras.sampling.sampler import Reply, Request
 from extras.sampling.samples import Line, encode, line_of, read_prompts, request_for, shared_out, text_of
 from extras.weights import four_bit_options
 from model import Decoder
-from support import hardware, hub, printable, process, ranks
+from support import UserError, files, hardware, hub, printable, process, ranks
 from support.models import model_files
 from support.options import Options, SamplingOptions
 from support.rows import tokenizer
@@ -99,6 +100,18 @@ def _converse(
         print(sign, end="", flush=True)
 
 
+def _check_output_file(path: Path, options: Options) -> None:
+    """--output_file may take the place only of an earlier one."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"--output_file {path} should be a file in a folder that exists.")
+    if not path.is_file() or not path.stat().st_size:
+        return
+    files.refuse_to_overwrite("--output_file", [path], output_folder.inputs_of(options))
+    with path.open("rb") as file:
+        if not re.fullmatch(rb'\{"prompt": ".*", "stopped": (true|false)\}', file.readline().strip()):
+            raise UserError(f"--output_file would overwrite {path}, which generate.py did not write. Name another.")
+
+
 def main() -> None:
     options = parse(sys.argv[1:], demo=False)
     device, options = hardware.settle(options)
@@ -109,7 +122,7 @@ def main() -> None:
     if options.chat or options.prompt_style == "chat":
         encode("Hello", tok, options, origin)  # a missing template is found before the weights are loaded
     if options.output_file:
-        ranks.on_first(lambda: output_folder.refuse_as_samples(Path(options.output_file).expanduser(), options))
+        ranks.on_first(lambda: _check_output_file(Path(options.output_file).expanduser(), options))
 
     if not options.max_seq_length:  # the length chooses LongRoPE's frequencies
         longest = max(map(len, prompts), default=0) + options.prompt_tokens

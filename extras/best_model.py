@@ -18,7 +18,7 @@ from support import UserError, log, ranks, read_json
 from support.batch import FILLER
 from support.log import Metrics, Progress
 from support.options import Options
-from support.runs import atomic, checkpoint, manifest, output_folder
+from support.runs import checkpoint, manifest, output_folder
 
 _IN_CHECKPOINT = "best"
 
@@ -180,15 +180,9 @@ def _forget(progress: Progress, fate: str) -> None:
     progress.since_best = 0
 
 
-def _keep(folder: Path, step: int, save: atomic.Writer) -> None:
-    with atomic.draft_in(folder) as draft:
-        atomic.require_files(draft, save(draft))
-
-    def replace_the_old() -> None:
-        manifest.put(folder, draft, f"best-{step}")
-        manifest.discard_all(folder, rf"best-(?!{step}$)\d+")
-
-    ranks.on_first(replace_the_old)
+def _keep(folder: Path, step: int, save: output_folder.Writer) -> None:
+    output_folder.write_together(folder, save, f"best-{step}")
+    ranks.on_first(lambda: manifest.discard_all(folder, rf"best-(?!{step}$)\d+"))
 
 
 def _link_files(source: Path, target: Path) -> None:

@@ -48,7 +48,7 @@ def sizes(parameters: Iterable[Tensor]) -> Sizes:
 
 
 def _is_packed(parameter: Tensor) -> bool:
-    """Whether it is a matrix in 4 bits."""
+    """Say whether it is a matrix in 4 bits."""
     return parameter.dtype == torch.uint8
 
 
@@ -57,12 +57,12 @@ def _weights_in(parameter: Tensor) -> int:
 
 
 def computing_bytes(parameters: Iterable[Tensor], dtype: torch.dtype) -> int:
-    """What they take, whole, as a forward pass uses them."""
+    """Count the parameters' bytes, unsharded and in the type that a forward pass uses."""
     return sum(one.numel() if _is_packed(one) else one.numel() * dtype.itemsize for one in parameters)
 
 
 def gathered_bytes(parameters: Iterable[Tensor], dtype: torch.dtype, shards: int) -> int:
-    """What it takes to have them whole and in the compute type as well. A frozen one that is not sharded is so."""
+    """Count the bytes of FSDP's gathered copies. A frozen parameter that is not sharded needs none."""
     return computing_bytes((one for one in parameters if one.requires_grad or shards > 1), dtype)
 
 
@@ -70,7 +70,7 @@ def gathered_bytes(parameters: Iterable[Tensor], dtype: torch.dtype, shards: int
 
 
 def chunk_size(head: Any, dtype: torch.dtype, device: torch.device) -> int:
-    """Targets whose logits are held at once. Each chunk passes over the whole head, so very few would be slow."""
+    """Return how many targets' logits are held at once. Each chunk reads the whole head, so few would be slow."""
     each = 2 * dtype.itemsize if hardware.fuses(device) else _UNFUSED_LOGIT
     return max(_room_for_logits(head, device) // (each * head.config.vocab), _FEWEST_TARGETS)
 
@@ -98,7 +98,7 @@ def bytes_needed(
     sharded: bool,
     keys_per_token: float = 1.0,  # above 1 where branches copy the keys of a shared prefix
 ) -> Needed:
-    """On one rank, for a micro-batch of `tokens`."""
+    """Estimate one rank's memory for a micro-batch of `tokens`."""
     config = model.config
     byte = model.dtype.itemsize
     shards = options.shard_size or 1
@@ -166,7 +166,7 @@ def bytes_needed(
 
 
 def _kept_by_a_layer(config: Config, keys_per_token: float) -> float:
-    """Numbers that the backward pass needs of each token: the inputs and outputs of the matmuls and the norms."""
+    """Count the activations saved for each token: the inputs and outputs of the matmuls and the norms."""
     queries = config.head_size * config.heads
     keys = config.head_size * config.kv_heads
     kept = 2 * config.width + (config.delta.kept() if config.delta else 3 * (queries + keys))
@@ -186,7 +186,7 @@ def _kept_by_a_layer(config: Config, keys_per_token: float) -> float:
 
 
 def _more_in_hand(config: Config, keys_per_token: float) -> float:
-    """Numbers of each token that a delta net or experts hold only while they run. The two never run at once."""
+    """Count each token's temporaries in a delta net or in experts. The two never run at once."""
     # A branch repeats part of a chunk of the delta net, but never more than its prefix.
     of_delta = config.delta.in_hand() * min(keys_per_token, 2) if config.delta else 0
     of_experts = config.experts.in_hand(config.width) if config.experts else 0
@@ -291,7 +291,7 @@ def fit(
 
 
 def _slowness(fitted: Fit, demand: Demand, device: torch.device, linked: int) -> tuple[int, ...]:
-    """What a choice costs, the dearest first. Recomputing costs a third more, and sharding over fast links little."""
+    """List a choice's costs, the dearest first. Recomputing costs a third more, and sharding over NVLink little."""
     options = fitted.options
     shards = options.shard_size or 1
     limit = options.micro_batch_tokens or 1
@@ -325,7 +325,7 @@ def _needed_for(demand: Demand, model: Any, choice: Options, device: torch.devic
 
 
 def _choices(options: Options, device: torch.device) -> list[Options]:
-    """Every way to fill in the memory options that the user has left open."""
+    """List every way to fill in the memory options that the user has left open."""
     node = ranks.per_node()
     shard_sizes = [node]  # a CPU's ranks share one memory, so more copies would only fill it
     if device.type == "cuda":
@@ -346,12 +346,12 @@ def _choices(options: Options, device: torch.device) -> list[Options]:
 
 
 def _longest_row(device: torch.device) -> int:
-    """Past it, a longer micro-batch is no faster."""
+    """Return the length beyond which a micro-batch is no faster."""
     return 16384 if device.type == "cuda" else 2048
 
 
 def _linked_ranks(device: torch.device) -> int:
-    """Those that gather weights from each other faster than they compute. The cards of known speed have NVLink."""
+    """Count the ranks that gather weights faster than they compute. The cards of known speed have NVLink."""
     return ranks.per_node() if peak_flops(device) else 1
 
 
@@ -395,7 +395,7 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int, carr
 
 
 def flops(model: Any, tokens: int, targets: int, keys_seen: int) -> float:
-    """Of the matmuls in one forward and backward pass. Recomputation does not count."""
+    """Count the matmuls' FLOPs in one forward and backward pass. Recomputation does not count."""
     head = (model.head or model.embed).parameters()
     total = targets * sum(_flops_of_a_token(parameter) for parameter in head if parameter.ndim == 2)
     for block in model.blocks:
@@ -427,7 +427,7 @@ def _flops_of_a_token(matrix: Tensor) -> int:
 
 
 def peak_flops(device: torch.device) -> float:
-    """Of all ranks together; 0 where it is not known."""
+    """Return the peak rate of all ranks together, or 0 where it is not known."""
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device).replace("-", " ")
         for model, teraflops in PEAK_TFLOPS.items():

@@ -34,7 +34,7 @@ class Settled(NamedTuple):
 
 
 def settle(options: Options) -> Settled:
-    """This rank's device, and the options with --device and --precision filled in."""
+    """Return this rank's device, and the options with --device and --precision filled in."""
     device = choose_device(options.device, options.tf32)
     precision = options.precision
     if precision == "auto":
@@ -46,7 +46,7 @@ def settle(options: Options) -> Settled:
 
 
 def choose_device(wanted: str, tf32: bool) -> torch.device:
-    """This rank's device. `wanted` is the value of --device."""
+    """Select this rank's device. `wanted` is the value of --device."""
     usable = {
         "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
         "mps": 1 if torch.backends.mps.is_available() and ranks.size() == 1 else 0,
@@ -100,7 +100,7 @@ def settings_restored() -> Iterator[None]:
 
 
 def best_precision(device: torch.device) -> str:
-    """The fastest that every rank has natively. Emulated bf16 is tens of times slower than fp32."""
+    """Return the fastest type that every rank has natively. Emulated bf16 is tens of times slower than fp32."""
     mine = "fp32"
     if device.type == "cuda":
         mine = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
@@ -121,7 +121,7 @@ def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
 
 
 def fault_in(trial: Callable[[], object]) -> str:
-    """Why a trial of a kernel failed on any rank, or "" if it passed on all. Every rank must call it."""
+    """Say why a trial of a kernel failed on any rank, or return "" if it passed on all. Every rank must call it."""
     fault = ""
     try:
         trial()
@@ -132,7 +132,7 @@ def fault_in(trial: Callable[[], object]) -> str:
 
 
 def repays_compiling(flops: float, device: torch.device) -> bool:
-    """Whether a run of this many FLOPs, over all ranks, gains more from compiling than it waits for it.
+    """Say whether a run of this many FLOPs, over all ranks, gains more from compiling than it waits for it.
 
     Nothing is timed, so the same command on the same machine always decides alike.
     """
@@ -144,7 +144,7 @@ def repays_compiling(flops: float, device: torch.device) -> bool:
 
 @cache
 def compiler_works(device: torch.device) -> bool:
-    """It needs a C compiler, and on a GPU Triton. TORCH_COMPILE_DISABLE=1 switches it off."""
+    """Try the compiler, which needs a C compiler, and on a GPU Triton. TORCH_COMPILE_DISABLE=1 switches it off."""
     trial = torch.compile(lambda x: x + torch.compiler.is_compiling())
     try:
         return bool(trial(torch.zeros(8, device=device)).all())
@@ -158,7 +158,7 @@ def fuses(device: torch.device) -> bool:
 
 
 def fused(function: Function) -> Function:
-    """For a chain of cheap steps. Each would pass over a GPU's memory, so there it is compiled in any run."""
+    """Compile a chain of cheap operations in any GPU run, since each would be a pass over the GPU's memory."""
 
     @wraps(function)
     def call(*inputs: Any) -> Any:
@@ -170,7 +170,7 @@ def fused(function: Function) -> Function:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One whole graph for all lengths. If the compiler cannot make one, the function runs as it is, with a warning."""
+    """Compile one graph for all lengths. If the compiler cannot, the function runs as it is, with a warning."""
     tune_the_compiler()
     current = torch.compile(function, fullgraph=True)
 
@@ -221,7 +221,7 @@ def tune_the_compiler() -> None:
 
 
 def _compiler_settings() -> list[tuple[Any, str, Any]]:
-    """Each one's config, its name, and the value that a run wants."""
+    """List each setting's config, its name, and the value that a run wants."""
     from torch._inductor import config as inductor
 
     settings = [
@@ -239,7 +239,7 @@ def _try_the_last_graph_first(wanted: bool) -> None:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, without ever holding the whole product. `total` is fp32, and `a` and `b` may be narrower."""
+    """Add a @ b to `total` without holding the whole product. `total` is fp32, and `a` and `b` may be narrower."""
     # Autocast leaves in-place and `out=` calls alone.
     if a.dtype == total.dtype:
         total.addmm_(a, b)
@@ -252,7 +252,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 @cache
 def _sums_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether addmm can add half-precision products to an fp32 tensor. That takes CUDA, and not every torch."""
+    """Say whether addmm can add half-precision products to an fp32 tensor. That takes CUDA, and not every torch."""
     if device.type != "cuda":
         return False
     ones = torch.ones(16, 16, dtype=dtype, device=device)

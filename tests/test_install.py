@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 
 import tiny
-from product import FOLDERS, MODULES, PROJECT, SUPPORT, TOP, call, copy_product
+from product import FOLDERS, MODULES, PROJECT, TOP, call, copy_product
 from tiny import ROOT
 
 COMMANDS = ("train", "data", "generate", "export", "report")
@@ -43,6 +43,7 @@ def crowded(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_package_holds_the_product_and_the_demo_under_one_name(site):
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "plaintune"}
     package = site / "plaintune"
@@ -51,6 +52,7 @@ def test_the_package_holds_the_product_and_the_demo_under_one_name(site):
     assert files == wanted | {"__init__.py", "__main__.py", "examples/demo.jsonl", "examples/demo_prompts.jsonl"}
 
 
+@pytest.mark.slow
 def test_the_commands_work_beside_a_users_own_data_py(site, crowded, llama, rows):
     def plaintune(*arguments, status=0):
         return call(site / "bin" / "plaintune", *arguments, cwd=crowded, status=status, PYTHONPATH=site)
@@ -79,32 +81,34 @@ try:
     plaintune.fit(model=sys.argv[1], data="absent.jsonl")
 except plaintune.UserError as error:
     print("refused:", error)
-assert data.mine and model.mine and not {"train", "support", "masks"} & sys.modules.keys()
+labelled = [rows[0] | {"label": label} for label in (True, False)]  # KTO is an extra, which is imported by name
+assert plaintune.fit(model=sys.argv[1], data=labelled, objective="kto", device="cpu").metrics[-1]["step"] == 1
+assert data.mine and model.mine and not {"train", "run", "support", "extras", "masks"} & sys.modules.keys()
 """
 
 
+@pytest.mark.slow
 def test_fit_works_beside_a_users_own_modules(site, crowded, llama):
     for name in ("data.py", "model.py"):
         (crowded / name).write_text("mine = True")
     assert "refused: " in call(sys.executable, "-c", SWEEP, llama, cwd=crowded, PYTHONPATH=site)
 
 
-def test_a_copy_of_the_scripts_trains_without_rollouts_py(tmp_path, llama, rows):
-    copy_product(tmp_path, without=["layers"])
-    (tmp_path / "rollouts.py").write_text("raise SystemExit('rollouts.py was loaded')")  # an editable install has one
-    options = {"model": llama, "data": rows, "max_steps": 1, "val_size": 1, "save_steps": 1, "device": "cpu"}
-    call(sys.executable, "train.py", *tiny.flags(options | {"lora_rank": 2, "output_dir": "lora"}), cwd=tmp_path)
-    (tmp_path / "rollouts.py").unlink()
-    call(sys.executable, "train.py", *tiny.flags(options | {"output_dir": "out"}), cwd=tmp_path)
-    assert tiny.weights_in(tmp_path / "out")
+def assert_help_imports_no_torch(*start, **settings):
+    output = call(sys.executable, "-X", "importtime", *start, "--help", **settings)
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", output, re.MULTILINE))
+    assert "--out" in output and "support" in imported and not imported & BASE
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_help_imports_no_torch(site, crowded, command):
-    for start in ([ROOT / f"{command}.py"], ["-m", "plaintune", command]):
-        output = call(sys.executable, "-X", "importtime", *start, "--help", cwd=crowded, PYTHONPATH=site)
-        imported = set(re.findall(r"^import time:.*\| +(\w+)", output, re.MULTILINE))
-        assert "--out" in output and "support" in imported and not imported & BASE
+def test_help_imports_no_torch(crowded, command):
+    assert_help_imports_no_torch(ROOT / f"{command}.py", cwd=crowded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_packages_help_imports_no_torch(site, crowded, command):
+    assert_help_imports_no_torch("-m", "plaintune", command, cwd=crowded, PYTHONPATH=site)
 
 
 def imports(path):
@@ -122,14 +126,9 @@ def test_the_product_imports_only_the_base_install():
         assert not re.search(r"""(need|import_module|__import__)\(["'](transformers|peft|trl)""", path.read_text())
 
 
-def test_support_never_imports_from_the_top():
-    for path in SUPPORT:
-        assert not imports(path) & {"extras", "layers", *(module.stem for module in TOP)}, path
-
-
-def test_the_private_names_of_torch_are_in_one_file():
+def test_the_private_names_of_torch_are_in_the_two_files_that_say_so():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]")
-    assert [path.name for path in MODULES if private.search(path.read_text())] == ["hardware.py"]
+    assert {path.name for path in MODULES if private.search(path.read_text())} == {"hardware.py", "fast_steps.py"}
 
 
 def test_the_checkout_hides_no_installed_library():

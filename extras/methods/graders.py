@@ -52,7 +52,7 @@ CHECKS: dict[str, Check] = {"exact": exact, "number": number, "contains": contai
 
 
 def last_number(text: str) -> Decimal | None:
-    """None where there is none, or where the text ends in a formula, such as a root."""
+    """Return None where there is no number, or where the text ends in a formula, such as a root."""
     for latex, plain in _LATEX_SPELLINGS.items():
         text = text.replace(latex, plain)
     text = _LATEX_FRACTION.sub(r"\1/\2", _NUMBERED_HEADING.sub("", text))
@@ -70,7 +70,7 @@ def last_number(text: str) -> Decimal | None:
 
 
 def score(check: Check, reply: str, answers: list[str]) -> float | None:
-    """1 if the reply agrees with any of the answers. On both sides, only what follows a model's thinking counts."""
+    """Return 1 if the reply agrees with any of the answers. On both sides, only what follows the thinking counts."""
     results = [check(_said(reply), _said(answer)) for answer in answers if _said(answer).strip()]
     known = [result for result in results if result is not None]
     return float(any(known)) if known else None
@@ -81,7 +81,7 @@ def _said(text: str) -> str:
 
 
 def answers_in(columns: dict[str, Any], mapped: list[str], own_reply: Callable[[], str], is_false: bool) -> list[str]:
-    """A row's right answers. `columns` has lower-case keys, and those in `mapped` were named by --columns."""
+    """Return a row's right answers. `columns` has lower-case keys, and those in `mapped` were named by --columns."""
     if is_false:  # by its label, so its own reply is no right answer
         own_key = next((key for key in _OWN_REPLY_KEYS if key in columns), None)
         others = [key for key in (*_ANSWER_KEYS, *_LAST_RESORTS) if key != own_key]
@@ -101,6 +101,6 @@ def _texts_under(keys: list[str], columns: dict[str, Any]) -> list[str]:
 
 
 def _texts(value: object) -> list[str]:
-    """Of one answer, or of a list of right ones. Messages and other objects are none."""
+    """Return the texts of one answer, or of a list of right ones. Messages and other objects give none."""
     items = value if isinstance(value, list) else [value]
     return [as_text(item) for item in items if not isinstance(item, dict | list) and not is_blank(item)]

@@ -87,7 +87,7 @@ class Answer:
     extra: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
 
     def line(self) -> dict[str, Any]:
-        """Of replies.jsonl."""
+        """Return its line of replies.jsonl."""
         right = self.question.right_answers
         line: dict[str, Any] = {
             "place": self.question.place,
@@ -142,7 +142,7 @@ def _function(given: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
 
 
 def _module(source: str) -> ModuleType:
-    """Of a file, or else of an installed module, such as trl.rewards."""
+    """Import a file, or else an installed module, such as trl.rewards."""
     path = Path(source).expanduser()
     is_file = source.endswith(".py") or "/" in source
     if is_file and not (path.is_file() and path.suffix == ".py"):
@@ -164,7 +164,7 @@ def _module(source: str) -> ModuleType:
 
 
 def _described(error: BaseException) -> str:
-    """With the line of the user's code that it came from, since no traceback is printed."""
+    """Describe an error, with the line of the user's code that it came from, since no traceback is printed."""
     text = type(error).__name__
     if str(error):
         text += f": {first_line(error)}"
@@ -247,7 +247,7 @@ class _Call:
             answer.extra[str(column)] = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN
 
     def scores(self) -> list[float] | str:
-        """Or else what went wrong."""
+        """Return the scores, or else say what went wrong."""
         if self.future:
             self.future.result()
         if self.failure:
@@ -288,7 +288,7 @@ def _for_json(value: Any) -> Any:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a function's client or lock belongs to the loop that it was first used in."""
+    """Return the one loop of all calls, since a function's client or lock belongs to the loop that first used it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
@@ -339,7 +339,7 @@ def warn_of_silent(answers: list[Answer], rewards: list[Reward]) -> None:
 
 
 def mean(values: Iterable[float]) -> float:
-    """Of those that are not NaN."""
+    """Average the values that are not NaN."""
     known = [value for value in values if not math.isnan(value)]
     return fmean(known) if known else math.nan
 

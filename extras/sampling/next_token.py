@@ -30,7 +30,7 @@ def rule_for(options: SamplingOptions, stops: list[int], vocab: int) -> Rule:
 
 
 def noise_key(*numbers: int) -> int:
-    """32 bits, from all that tells one reply from another: the seed, the step, the prompt and the sample."""
+    """Hash all that tells one reply from another to 32 bits: the seed, the step, the prompt and the sample."""
     text = " ".join(map(str, numbers))
     return int.from_bytes(blake2b(text.encode(), digest_size=4).digest(), "little")
 
@@ -75,7 +75,7 @@ def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
 
 
 def likeliest(logits: Tensor, top_k: int, top_p: float) -> Tensor:
-    """The logits of all other tokens become minus infinity. A tie with the last one that is kept is kept too."""
+    """Set the logits outside top-k and top-p to minus infinity. A tie with the last one that is kept is kept too."""
     if not top_k and top_p == 1:
         return logits
     vocab = logits.shape[1]
@@ -109,7 +109,7 @@ def _race(chances: Tensor, keys: Tensor) -> Tensor:
 
 
 def _scrambled(x: Tensor) -> Tensor:
-    """A hash of 32 bits to 32 bits. torch's generators cannot give each row a stream of its own."""
+    """Hash 32 bits to 32 bits. torch's generators cannot give each row a stream of its own."""
     for _ in range(2):
         x = ((x ^ (x >> 16)) * 0x45D9F3B) & _32_BITS  # the product fits in an int64
     return x ^ (x >> 16)

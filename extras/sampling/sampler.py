@@ -1,6 +1,6 @@
 """Prompts to replies, many at once: for samples, scores, rollouts and generate.py.
 
-Each reply that is under way has a *slot*, which holds its tokens and their keys and values. A prompt is run once, and
+Each reply that is under way has a *slot*, which holds its tokens and their KV cache. A prompt is prefilled once, and
 copied to the slots of all its replies. A decoding step then adds a token to every slot. It changes the slots in place
 and asks nothing of the host, so a GPU can replay it. Now and then the host looks at the slots, moves the unfinished
 replies to the front, and gives the free slots to waiting ones.
@@ -37,7 +37,7 @@ _COPIES_OF_LOGITS = 8  # that choosing a token may hold, in fp32
 
 
 class Request(NamedTuple):
-    """For one reply. Those with the same prompt should be neighbours."""
+    """A request is for one reply. Those with the same prompt should be neighbours."""
 
     prompt: list[int]
     noise: int  # from `next_token.noise_key`. Nothing else is random, so a reply does not depend on its batch
@@ -86,7 +86,7 @@ class Slots(NamedTuple):
         return Slots._make([*map(change, plain), of_all(keys), of_all(values), list(map(of_all, states))])
 
     def part(self, start: int, stop: int, length: int) -> "Slots":
-        """In the same memory. Detached, a slice is a tensor like any other to the compiler."""
+        """Return a view of some slots. Detached, a slice is a tensor like any other to the compiler."""
         shorter = self._replace(
             tokens=self.tokens[:, :length],
             keys=[tensor[:, :, :length] for tensor in self.keys],
@@ -138,7 +138,7 @@ def decode(model: Decoder, slots: Slots, rule: Rule, stops: Tensor) -> None:
 
 
 def mask_up_to(position: Tensor, length: int, window: int, dtype: torch.dtype) -> Tensor:
-    """What is added to the scores of each slot's newest token: (B, 1, 1, L)."""
+    """Return the attention mask of each slot's newest token: (B, 1, 1, L)."""
     distance = position[:, None, None, None] - torch.arange(length, device=position.device)
     visible = distance >= 0
     if window:
@@ -165,7 +165,7 @@ def _append(slots: Slots, logits: Tensor, rule: Rule, stops: Tensor) -> None:
     slots.is_idle.logical_or_(has_stopped | (slots.position >= slots.last))
 
 
-def _start(model: Decoder, slots: Slots, requests: list[Request], rule: Rule, stops: Tensor) -> None:
+def _prefill(model: Decoder, slots: Slots, requests: list[Request], rule: Rule, stops: Tensor) -> None:
     """Run the requests' prompts as one forest, fill a slot for each request, and choose its first token."""
     device = slots.tokens.device
     to_device = partial(masks.to_device, device=device)
@@ -285,7 +285,7 @@ class _Scheduler:
             self.waiting += [group[start : start + self.size] for start in range(0, len(group), self.size)]
 
     def _slots_for(self, count: int, length: int) -> Slots:
-        """The workspace's, if they are enough. Else new ones, which will do for the earlier rounds too if they fit."""
+        """Reuse the workspace's slots if they are enough. Else make new ones, enough for the earlier rounds too."""
         workspace = self.workspace
         old_count, old_length = workspace.slots.tokens.shape if workspace.slots else (0, 0)
         if workspace.slots and count <= old_count and length <= old_length:
@@ -323,10 +323,10 @@ class _Scheduler:
         self.running += admitted
         requests = [self.requests[index] for index in admitted]
         slots = self.slots.part(first, len(self.running), self.slots.tokens.shape[1])
-        _start(self.model, slots, requests, self.rule, self.stops)
+        _prefill(self.model, slots, requests, self.rule, self.stops)
 
     def decode(self) -> None:
-        """Until the next look. Attention reads only as much of the slots' length as they can have filled by then."""
+        """Decode until the next look. Attention reads only as much of the KV cache as can be filled by then."""
         tokens = 1
         length = 2
         for index in self.running:
@@ -366,7 +366,7 @@ class _Scheduler:
         return not self.model.config.sparse or fast_steps.groups_without_waiting(self.device, self.model.dtype)
 
     def look(self) -> None:
-        """The only place where the host waits for the device."""
+        """Read the new tokens, and compact the slots. It is the only place where the host waits for the device."""
         count = len(self.running)
         tokens = self.slots.tokens[:count].cpu().numpy()
         positions = self.slots.position[:count].tolist()
@@ -408,7 +408,7 @@ def _bytes_of_a_slot(model: Decoder, length: int) -> int:
 
 
 def bytes_to_keep(model: Decoder, replies: int, longest: int, device: torch.device) -> int:
-    """About what a workspace holds after a round of so many replies. Only a GPU gains from keeping one."""
+    """Estimate what a workspace holds after a round of so many replies. Only a GPU gains from keeping one."""
     if device.type != "cuda":
         return 0
     slots = min(replies, ON_A_GPU.most_slots) * _bytes_of_a_slot(model, _slot_length(longest, ON_A_GPU))

@@ -20,7 +20,7 @@ from support.options import Options
 
 
 def bytes_of(model: Decoder, shards: int, device: torch.device) -> int:
-    """A CPU lays out even the frozen matrices anew. A GPU shares them with the model, if they are whole."""
+    """Count a copy's bytes. A CPU copies even the frozen matrices, and a GPU shares them if they are whole."""
     if device.type != "cuda":
         return budget.computing_bytes(model.parameters(), model.dtype)
     head = (model.head or model.embed).weight
@@ -29,7 +29,7 @@ def bytes_of(model: Decoder, shards: int, device: torch.device) -> int:
 
 
 def of(model: Decoder, blueprint: Blueprint, options: Options, device: torch.device) -> Decoder | None:
-    """None unless it takes under half of each rank's free memory. Every rank must call it."""
+    """Make a copy, if it takes under half of each rank's free memory. Every rank must call it."""
     if not all(ranks.gather(2 * bytes_of(model, options.shard_size or 1, device) < budget.free_bytes(device))):
         return None
 
@@ -50,7 +50,7 @@ def refresh(copy: Decoder, model: Decoder) -> None:
 
 
 def _take_values(module: nn.Module, original: nn.Module, dtype: torch.dtype) -> None:
-    """What is whole and has the right type already, as a frozen matrix may, is not copied."""
+    """Give a module the original's tensors. One that is whole and has the right type is shared, not copied."""
     for name in dict(module.named_buffers(recurse=False)):
         setattr(module, name, getattr(original, name))
     for name in dict(module.named_parameters(recurse=False)):

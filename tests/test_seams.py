@@ -1,0 +1,125 @@
+"""A script changes a run by putting plain functions in its fields."""
+
+import json
+import signal
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import losses
+import tiny
+import train
+from run import Evaluator
+from support import Stop, UserError
+from support.command_line import parse
+from support.options import Options, recipe
+from tiny import weights_in
+
+
+@pytest.fixture
+def usual(tmp_path, llama, rows):
+    options = {"model": llama, "data": rows, "output_dir": tmp_path / "out", "device": "cpu", "precision": "fp32"}
+    return options | {"max_steps": 4, "batch_size": 3, "val_size": 2, "eval_steps": 2, "logging_steps": 1}
+
+
+def values(result, key):
+    return {line["step"]: line[key] for line in result.metrics if key in line}
+
+
+def test_each_seam_is_called_in_its_turn(usual):
+    calls = []
+
+    def note(name):
+        return lambda run, *_: calls.append((name, run.step, (run.folder / "config.json").exists())) or {}
+
+    def customize(run):
+        run.checks.append(lambda run: calls.append(("check", (run.folder / "run.json").exists())))
+        run.before_training.append(note("before"))
+        run.evaluators.append(Evaluator(note("evaluate"), is_due=lambda run, step: step == 3))
+        run.after_evaluation.append(note("evaluated"))
+        run.in_checkpoints.append(note("checkpoint"))
+        run.after_training.append(note("after"))
+
+    train.fit(customize, **usual, save_steps=3)
+    assert calls == [
+        ("check", False),
+        ("before", 0, False),
+        ("evaluated", 0, False),
+        ("evaluated", 2, False),
+        ("checkpoint", 3, False),
+        ("evaluate", 3, False),
+        ("evaluated", 4, True),
+        ("after", 4, True),
+    ]
+
+
+def test_a_loss_and_an_optimizer_of_ones_own_take_the_step_that_autograd_gives(tmp_path, usual, llama):
+    [row] = tiny.make_rows(1)
+
+    def doubled(*arguments):
+        plain = losses.objective(*arguments)["loss"]
+        return {"loss": 2 * plain, "plain": plain}
+
+    def customize(run):
+        run.loss = doubled
+        run.make_optimizer = lambda parameters, options: torch.optim.SGD(parameters.values(), options.learning_rate)
+
+    one_step = {"data": [row], "val_size": 0, "eval_steps": None, "max_steps": 1, "lr": 0.1, "max_grad_norm": 0}
+    result = train.fit(customize, **usual | one_step)
+
+    from transformers import AutoTokenizer
+
+    oracle = tiny.oracle(llama)
+    ids = torch.tensor([[*AutoTokenizer.from_pretrained(llama).encode(row["prompt"] + row["completion"]), tiny.EOS]])
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(row["prompt"]), -100)
+    loss = oracle(ids, labels=labels).loss
+    loss.backward()
+    assert values(result, "plain") == pytest.approx({1: loss.item()}, abs=1e-5)
+    wanted = {name: parameter.detach() - 0.2 * parameter.grad for name, parameter in oracle.named_parameters()}
+    torch.testing.assert_close(weights_in(result.folder), wanted, atol=1e-5, rtol=0)
+
+
+def test_a_run_that_is_ended_early_exports_that_step(usual):
+    def customize(run):
+        run.after_evaluation.append(lambda run, figures: run.step == 2 and run.end_early())
+
+    result = train.fit(customize, **usual, save_steps=1)
+    assert list(values(result, "loss")) == [1, 2] and list(values(result, "eval_loss")) == [0, 2]
+    torch.testing.assert_close(weights_in(result.folder), weights_in(result.folder / "checkpoint-2"), atol=0, rtol=0)
+
+
+class SourceFailed(UserError, Stop):
+    pass
+
+
+def test_a_source_that_fails_loses_no_finished_step(tmp_path, usual):
+    def customize(run):
+        def steps(run, first, planned=run.steps):
+            for number, step in enumerate(planned(run, first)):
+                if number == 3:
+                    raise SourceFailed("no more")
+                yield step
+
+        run.steps = steps
+
+    with pytest.raises(SourceFailed):
+        train.fit(customize, **usual)
+    assert json.loads((tmp_path / "out" / "checkpoint-3" / "state.json").read_text())["progress"]["step"] == 3
+    resumed, whole = train.fit(**usual), train.fit(**usual | {"output_dir": tmp_path / "whole"})
+    torch.testing.assert_close(weights_in(resumed.folder), weights_in(whole.folder), atol=0, rtol=0)
+
+
+@dataclass(frozen=True)
+class MyOptions(Options):
+    strength: float = recipe(1.0, "How hard to push.")
+
+
+def test_a_scripts_own_option_is_stored_and_must_be_kept_by_a_resume(usual):
+    def stop_at_once(run):
+        run.before_training.append(lambda run: signal.raise_signal(signal.SIGTERM))
+
+    run = train.tune(parse(tiny.flags(usual | {"strength": 3}), kind=MyOptions), stop_at_once)
+    assert (run.exit_status, run.step, run.options.strength) == (143, 1, 3)
+    with pytest.raises(UserError, match="--strength was 3.0 and is now 4.0"):
+        train.tune(parse(tiny.flags(usual | {"strength": 4}), kind=MyOptions))
