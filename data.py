@@ -3,12 +3,10 @@
 python data.py --model M --data F [--show N] [--dump F] [--download]
 """
 
-from support.command_line import before_torch, parse, stop_at_mistakes
-from support.help_text import FOR_DATA
+from support import command_line
 
 if __name__ == "__main__":
-    before_torch(__doc__, first=FOR_DATA)
-    stop_at_mistakes(reads_data=True)
+    command_line.start(__doc__, "data")  # it answers --help and mistakes before the wait for torch
 
 import hashlib
 import heapq
@@ -18,7 +16,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +28,7 @@ import masks
 from losses import OBJECTIVES
 from support import UserError, hub, log, ranks
 from support.batch import FILLER, Batch, Example, Totals
-from support.options import EncodingOptions, LayoutOptions, Options, PlanOptions, RolloutOptions
+from support.options import Options
 from support.rows import corpus, data_report, tokenizer
 from support.rows.corpus import Source
 from support.rows.encoding import Sequence
@@ -90,7 +88,7 @@ class _Found(NamedTuple):
 class Dataset:
     """The examples of some sources, numbered from 0: rows, or blocks of plain text."""
 
-    def __init__(self, sources: list[Source], options: EncodingOptions) -> None:
+    def __init__(self, sources: list[Source], options: Options) -> None:
         self.sources = sources
         self.size = options.max_seq_length or 0
         self.apart = not options.cross_document_attention
@@ -192,7 +190,7 @@ class Dataset:
     def all_totals(self) -> Totals:
         return self.totals(example for numbers in self.groups() for example in self.take(numbers))
 
-    def longest(self, options: LayoutOptions) -> int:
+    def longest(self, options: Options) -> int:
         """Estimate the most tokens that one example puts in a row."""
         if not len(self):
             return 0
@@ -219,7 +217,7 @@ class _Epoch(NamedTuple):
 class Plan:
     """Which examples each step takes: a function of the data, the seed and the batch size, and of nothing else."""
 
-    def __init__(self, dataset: Dataset, options: PlanOptions) -> None:
+    def __init__(self, dataset: Dataset, options: Options) -> None:
         self.tokens = dataset.tokens
         self.options = options
         self.order = lru_cache(maxsize=2)(self.shuffled)  # reading ahead may be in the next epoch
@@ -324,14 +322,14 @@ def input_ids(sequence: Sequence) -> np.ndarray:
     return sequence.ids[: len(sequence.ids) - 1 - after_the_last]
 
 
-def forest_of(examples: list[Example], options: LayoutOptions, pad_id: int = 0) -> masks.Forest:
+def forest_of(examples: list[Example], options: Options, pad_id: int = 0) -> masks.Forest:
     sequences = [input_ids(sequence) for example in examples for sequence in example.sequences]
     padded_to = 0 if options.packing else max(map(len, sequences))
     multiple = masks.row_multiple(options.attention)
     return masks.lay_out(sequences, options.share_prefixes, pad_id, padded_to, multiple)
 
 
-def row_length(examples: list[Example], options: LayoutOptions) -> int:
+def row_length(examples: list[Example], options: Options) -> int:
     """Count the row's tokens, without the pads that a back end adds at the end."""
     forest = forest_of(examples, replace(options, attention="portable"))
     return len(forest.tokens)
@@ -342,7 +340,7 @@ class Bin(NamedTuple):
     examples: list[Example]
 
 
-def deal(examples: list[Example], rank_count: int, options: LayoutOptions) -> list[list[Example]]:
+def deal(examples: list[Example], rank_count: int, options: Options) -> list[list[Example]]:
     """Make micro-batches of about equal cost, as many for each rank. Examples that start alike stay together."""
     limit = options.micro_batch_tokens or sys.maxsize
     examples = sorted(examples, key=lambda example: example.sequences[0].ids.tobytes())
@@ -365,7 +363,7 @@ def deal(examples: list[Example], rank_count: int, options: LayoutOptions) -> li
     return groups
 
 
-def _sizes(examples: list[Example], options: LayoutOptions) -> np.ndarray:
+def _sizes(examples: list[Example], options: Options) -> np.ndarray:
     """Count the tokens that each example takes by itself."""
     if options.packing:
         return np.array([row_length([example], options) for example in examples])
@@ -373,7 +371,7 @@ def _sizes(examples: list[Example], options: LayoutOptions) -> np.ndarray:
     return np.array([widest * len(example.sequences) for example in examples])
 
 
-def _savings(examples: list[Example], options: LayoutOptions) -> np.ndarray:
+def _savings(examples: list[Example], options: Options) -> np.ndarray:
     """Return how much less each example costs in a micro-batch that has the one before it."""
     savings = np.zeros(len(examples), np.int64)
     if options.share_prefixes and options.packing:
@@ -411,7 +409,7 @@ def spread(clumps: list[Bin], count: int) -> list[Bin]:
     return [Bin(load, held) for load, _, held in sorted(heap, reverse=True)]
 
 
-def collate(examples: list[Example], options: LayoutOptions, pad_id: int, device: torch.device) -> Batch:
+def collate(examples: list[Example], options: Options, pad_id: int, device: torch.device) -> Batch:
     """Lay the examples out as one row, and list their targets beside it. A pad is never listed, whatever its id."""
     forest = forest_of(examples, options, pad_id)
     sequences = [(index, sequence) for index, example in enumerate(examples) for sequence in example.sequences]
@@ -456,7 +454,7 @@ def collate(examples: list[Example], options: LayoutOptions, pad_id: int, device
     )
 
 
-def my_batches(examples: list[Example], options: LayoutOptions, pad_id: int, device: torch.device) -> list[Batch]:
+def my_batches(examples: list[Example], options: Options, pad_id: int, device: torch.device) -> list[Batch]:
     """Return this rank's micro-batches. Every rank deals the whole step alike, so none has to tell another."""
     groups = deal(examples or [FILLER], ranks.size(), options)
     return [collate(group, options, pad_id, device) for group in groups[ranks.rank() :: ranks.size()]]
@@ -465,7 +463,7 @@ def my_batches(examples: list[Example], options: LayoutOptions, pad_id: int, dev
 def feed(
     dataset: Dataset,
     steps: Iterable[Iterable[int]],
-    options: LayoutOptions,
+    options: Options,
     pad_id: int,
     device: torch.device,
 ) -> Generator[Step, None, None]:
@@ -508,7 +506,7 @@ def with_stand_in_reply(prompt: Example, length: int) -> Example:
     return replace(prompt, sequences=[whole], advantages=FILLER.advantages)
 
 
-def first_work(dataset: Dataset, plan: Plan, options: LayoutOptions) -> Work:
+def first_work(dataset: Dataset, plan: Plan, options: Options) -> Work:
     """Measure the start of the first few steps, which stands for the whole run in estimates."""
     shared = replace(options, attention="portable")
     unshared = replace(shared, share_prefixes=False)
@@ -594,13 +592,13 @@ def _warn_of_idle_options(options: Options, takes: str) -> None:
     """Name those that are set, but belong to another objective. It may have been known only from the data."""
     needed: dict[str, str] = {}
     if takes != "prompts":
-        needed |= dict.fromkeys([option.name for option in fields(RolloutOptions)], "--objective grpo")
+        needed |= dict.fromkeys(sorted(options.listed_under("GRPO")), "--objective grpo")
     if takes != "labelled":
         needed |= dict.fromkeys(["desirable_weight", "undesirable_weight"], "--objective kto")
     if takes != "prompts" and not options.reward:
         needed["max_completion_length"] = "--reward"
     for name in needed:
-        if getattr(options, name) != getattr(Options, name):
+        if options.is_set(name):
             log.warn(f"--{name} does nothing without {needed[name]}.")
     if options.output_file:
         log.warn("--output_file is generate.py's. A run writes samples.jsonl and replies.jsonl in its --output_dir.")
@@ -612,7 +610,7 @@ def _objective_for(kinds: set[str]) -> str:
     return "kto" if "labelled" in kinds else "sft"
 
 
-def _examples_per_step(options: PlanOptions, replies_to_a_prompt: int) -> int | None:
+def _examples_per_step(options: Options, replies_to_a_prompt: int) -> int | None:
     """Return the batch size over all ranks, or None where --batch_tokens sizes the steps instead."""
     if options.batch_tokens:
         return None
@@ -630,7 +628,7 @@ def _examples_per_step(options: PlanOptions, replies_to_a_prompt: int) -> int | 
 
 
 def main() -> None:
-    options = parse(sys.argv[1:])
+    options = command_line.parse(sys.argv[1:])
     origin = hub.locate(options, weights=options.download and not options.from_scratch)
     if options.data or options.dataset_name or not options.download:
         prepare(hub.options_for(options, origin), origin)

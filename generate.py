@@ -4,12 +4,10 @@ python generate.py --model DIR --prompt TEXT [--chat] [--max_new_tokens N] [--te
 python generate.py --model DIR --prompt_file ROWS [--output_file F.jsonl]
 """
 
-from support.command_line import before_torch, parse, stop_at_mistakes
-from support.help_text import FOR_SAMPLING
+from support import command_line
 
 if __name__ == "__main__":
-    before_torch(__doc__, first=FOR_SAMPLING)
-    stop_at_mistakes(reads_data=False)
+    command_line.start(__doc__, "generate")  # it answers --help and mistakes before the wait for torch
 
 import json
 import re
@@ -28,14 +26,14 @@ from extras.weights import four_bit_options
 from model import Decoder
 from support import UserError, files, hardware, hub, printable, process, ranks
 from support.models import model_files
-from support.options import Options, SamplingOptions
+from support.options import Options
 from support.rows import tokenizer
 from support.rows.tokenizer import Tokenizer
 from support.runs import output_folder
 
 
 def sample(
-    model: Decoder, prompts: list[list[int]], stops: list[int], tok: Tokenizer, options: SamplingOptions
+    model: Decoder, prompts: list[list[int]], stops: list[int], tok: Tokenizer, options: Options
 ) -> Iterator[Line]:
     """Yield the replies of a model that is not being trained. Every rank must call it."""
     rule = next_token.rule_for(options, stops, tok.size)
@@ -58,7 +56,7 @@ def stream(
     prompt: list[int],
     stops: list[int],
     tok: Tokenizer,
-    options: SamplingOptions,
+    options: Options,
     file: TextIO | None = None,
 ) -> str:
     """Print one reply as it comes, and return it."""
@@ -113,7 +111,7 @@ def _check_output_file(path: Path, options: Options) -> None:
 
 
 def main() -> None:
-    options = parse(sys.argv[1:], demo=False)
+    options = command_line.parse(sys.argv[1:], demo=False)
     device, options = hardware.settle(options)
     origin = hub.locate(options, weights=True)
     tok = tokenizer.load(origin.tokenizer, origin.config, options)

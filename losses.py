@@ -20,16 +20,16 @@ from torch import Tensor
 from model import Table, scaled
 from support import budget, extra, hardware
 from support.batch import Batch, Totals
-from support.options import LossOptions
+from support.options import Options
 
 Figures = dict[str, Tensor]
-Loss = Callable[[Batch, Totals, LossOptions, Table, Tensor], Figures]
+Loss = Callable[[Batch, Totals, Options, Table, Tensor], Figures]
 # From the head, what it has projected of a chunk, and which targets those are, to a number for each. The score calls
 # `head.logits` itself, so that it can be fused with what follows.
 Score = Callable[[Table, Tensor, slice], Tensor]
 
 
-def objective(batch: Batch, totals: Totals, options: LossOptions, head: Table, hidden: Tensor) -> Figures:
+def objective(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> Figures:
     """Compute the objective's loss on one micro-batch. `hidden` (N, D) has the state that predicts each target."""
     chosen = OBJECTIVES[str(options.objective)]
     return chosen.loss(batch, totals, options, head, hidden)
@@ -39,7 +39,7 @@ def sum_over_batches(results: list[Figures]) -> dict[str, Any]:
     return {name: sum(figures[name] for figures in results) for name in results[0]}
 
 
-def target_log_probs(batch: Batch, options: LossOptions, head: Table, hidden: Tensor) -> Tensor:
+def target_log_probs(batch: Batch, options: Options, head: Table, hidden: Tensor) -> Tensor:
     """Return each target's log-probability, (N,), in fp32. Any loss can be built on it."""
     parameters = trainable(head).values()
     return -Scores.apply(head, surprise(batch, options), hidden, *parameters)
@@ -48,7 +48,7 @@ def target_log_probs(batch: Batch, options: LossOptions, head: Table, hidden: Te
 # Supervised tuning
 
 
-def sft(batch: Batch, totals: Totals, options: LossOptions, head: Table, hidden: Tensor) -> Figures:
+def sft(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> Figures:
     """The loss is -(target_log_probs * batch.weights).sum() / totals.weight, by a faster road."""
     score = surprise(batch, options)
     if torch.is_grad_enabled():
@@ -82,26 +82,26 @@ def margin(pairs: Tensor) -> Tensor:
     return pairs[:, 0] - pairs[:, 1]
 
 
-def dpo(logps: Tensor, reference: Tensor, lengths: Tensor, options: LossOptions) -> PairLoss:
+def dpo(logps: Tensor, reference: Tensor, lengths: Tensor, options: Options) -> PairLoss:
     rewards = options.beta * (logps - reference)
     losses = -F.logsigmoid(margin(rewards))
     return PairLoss(losses, rewards)
 
 
-def ipo(logps: Tensor, reference: Tensor, lengths: Tensor, options: LossOptions) -> PairLoss:
+def ipo(logps: Tensor, reference: Tensor, lengths: Tensor, options: Options) -> PairLoss:
     gap = margin((logps - reference) / lengths)
     losses = (gap - 0.5 / options.beta) ** 2
     rewards = options.beta * (logps - reference)
     return PairLoss(losses, rewards)
 
 
-def simpo(logps: Tensor, reference: None, lengths: Tensor, options: LossOptions) -> PairLoss:
+def simpo(logps: Tensor, reference: None, lengths: Tensor, options: Options) -> PairLoss:
     rewards = options.beta * logps / lengths
     losses = -F.logsigmoid(margin(rewards) - options.simpo_gamma)
     return PairLoss(losses, rewards)
 
 
-def orpo(logps: Tensor, reference: None, lengths: Tensor, options: LossOptions) -> PairLoss:
+def orpo(logps: Tensor, reference: None, lengths: Tensor, options: Options) -> PairLoss:
     mean = (logps / lengths).clamp(max=-1e-7)  # a certain reply has infinite odds
     log_odds = mean - torch.log(-torch.expm1(mean))
     losses = -options.beta * F.logsigmoid(margin(log_odds))
@@ -113,7 +113,7 @@ def _mean_over_pairs(
     adds_sft: bool,
     batch: Batch,
     totals: Totals,
-    options: LossOptions,
+    options: Options,
     head: Table,
     hidden: Tensor,
 ) -> Figures:
@@ -141,7 +141,7 @@ def _mean_over_pairs(
     return figures
 
 
-def reply_log_probs(batch: Batch, options: LossOptions, head: Table, hidden: Tensor) -> Tensor:
+def reply_log_probs(batch: Batch, options: Options, head: Table, hidden: Tensor) -> Tensor:
     logps = target_log_probs(batch, options, head, hidden)
     return per_reply(batch, logps * batch.weights)
 
@@ -202,7 +202,7 @@ def compiled_cross_entropy() -> Callable[..., Tensor]:
     return hardware.compiled(cross_entropy)
 
 
-def surprise(batch: Batch, options: LossOptions, temperature: float = 1.0) -> Score:
+def surprise(batch: Batch, options: Options, temperature: float = 1.0) -> Score:
     """Return the score that is a target's negative log-likelihood."""
     function = compiled_cross_entropy() if options.compile else cross_entropy
     return lambda head, projected, part: function(head, projected, batch.targets[part], temperature)

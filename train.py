@@ -8,11 +8,10 @@ Shard the model over eight GPUs:
   torchrun --nproc_per_node 8 train.py --model Qwen/Qwen3-8B --data rows.jsonl --output_dir out
 """
 
-from support.command_line import before_torch, parse, stop_at_mistakes
+from support import command_line
 
 if __name__ == "__main__":
-    before_torch(__doc__)
-    stop_at_mistakes(reads_data=True)
+    command_line.start(__doc__, "train")  # it answers --help and mistakes before the wait for torch
 
 import math
 import re
@@ -40,7 +39,7 @@ import model_utils
 from extras.weights import carried, four_bit_options
 from model import Decoder
 from run import Evaluator, Interrupted, Run, StepResult, read_results, start_clock
-from support import Stop, UserError, budget, extra, hardware, has_extra, hub, log, process, python_api, ranks
+from support import Stop, UserError, budget, extra, hardware, has_extra, hub, log, process, ranks
 from support.batch import FILLER, Batch, Totals
 from support.models import model_files, weights
 from support.options import Options, longest_reply
@@ -523,7 +522,7 @@ def fit(customize: Callable[[Run], None] | None = None, **options: Any) -> Resul
     A mistake raises UserError. Running it again with the same `output_dir` resumes, or returns the finished run.
     """
     with ranks.together(), process.left_as_found(), hardware.settings_restored(), torch.enable_grad():
-        run = tune(python_api.options_from(options), customize)
+        run = tune(command_line.options_from(options), customize)
         signals = max(ranks.gather(run.signals))  # it also waits until the first rank has written everything
         model = _finished_model(run) if run.record["finished"] else run.model
         result = Result(run.folder, log.read_metrics(run.folder), model.eval())
@@ -542,9 +541,14 @@ def _finished_model(run: Run) -> Decoder:
     return model_utils.load_frozen(origin, tok, run.options, run.device)
 
 
-def main(arguments: list[str] | None = None, customize: Callable[[Run], None] | None = None) -> int:
+def main(
+    arguments: list[str] | None = None,
+    customize: Callable[[Run], None] | None = None,
+    kind: type[Options] = Options,  # a script's subclass may have more options
+) -> int:
     """Run a command line, by default this process's own, and return the exit status."""
-    return tune(parse(sys.argv[1:] if arguments is None else arguments), customize).exit_status
+    options = command_line.parse(sys.argv[1:] if arguments is None else arguments, kind=kind)
+    return tune(options, customize).exit_status
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ is another recipe). TRL always gets plaintune's malloc settings.
 """
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -28,7 +29,7 @@ from turns import Job
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from support.command_line import before_torch, parse  # noqa: E402
+from support.command_line import parse  # noqa: E402
 
 WORKLOADS: dict[str, dict[str, Any]] = {  # with the likeliest settings of TRL's
     "full": {"data": "bench/gsm8k_train.jsonl", "settings": "2 grouped compiled,4 grouped"},
@@ -70,7 +71,7 @@ def survey(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def ours(job: Job) -> Job:
-    before_torch("")
+    gc.set_threshold(100_000)  # as the scripts do
     import torch
 
     import train

@@ -9,6 +9,7 @@ contenders take turns.
 """
 
 import argparse
+import gc
 import json
 import sys
 from collections.abc import Callable
@@ -21,7 +22,7 @@ import turns
 from compare import flags
 from turns import Job
 
-from support.command_line import before_torch, parse
+from support.command_line import parse
 
 REPLIES = 8  # to each prompt
 
@@ -32,7 +33,7 @@ def arbitrary(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def our_sampling(job: Job) -> Job:
-    before_torch("")
+    gc.set_threshold(100_000)  # as the scripts do
     import model_utils
     from extras.sampling import next_token, sampler, sampling_copy
     from support import budget, hardware, hub, process
@@ -101,11 +102,11 @@ def their_sampling(job: Job) -> Job:
 
 
 def our_grpo(job: Job) -> Job:
-    before_torch("")
+    gc.set_threshold(100_000)  # as the scripts do
     import torch
 
     import train
-    from support import log, python_api, ranks
+    from support import command_line, log, ranks
 
     clock = turns.Clock(job)
 
@@ -133,7 +134,7 @@ def our_grpo(job: Job) -> Job:
     options |= {"max_steps": job["steps"], "max_completion_length": job["limit"], "logging_steps": 1, "merge": False}
     options |= {"data": job["rows"], "output_dir": f"{job['folder']}/out", "cache_dir": job["folder"]}
     with ranks.together():
-        train.tune(python_api.options_from(options), customize)
+        train.tune(command_line.options_from(options), customize)
     lines = [line for line in log.read_metrics(Path(options["output_dir"])) if "loss" in line]
     tokens = [line["completion_length"] * REPLIES * job["batch"] for line in lines]
     return {"seconds": clock.seconds, "tokens": tokens, "peak": lines[-1]["peak_memory_mib"]}

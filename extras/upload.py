@@ -5,7 +5,7 @@ from pathlib import Path
 
 from run import Run
 from support import UserError, first_line, log, ranks
-from support.options import UploadOptions
+from support.options import Options
 from support.runs import manifest, saving
 
 _OF_THE_MODEL = re.compile(rf"(adapter/)?({manifest.MODEL_FILES}|{manifest.ADAPTER_FILES}|quantization_config\.json)")
@@ -31,11 +31,11 @@ def push(run: Run) -> None:
     log.say(f"The model is on the hub, at {address}")
 
 
-def _repository(options: UploadOptions, output: Path) -> str:
+def _repository(options: Options, output: Path) -> str:
     return options.hub_model_id or output.resolve().name
 
 
-def _upload(options: UploadOptions, output: Path, model: Path) -> str:
+def _upload(options: Options, output: Path, model: Path) -> str:
     from huggingface_hub import HfApi
 
     # Only files that an export wrote are sent, whatever else a user keeps in the folder.

@@ -18,7 +18,7 @@ from support import UserError, hardware, log, ranks
 from support.models import weights
 from support.models.families import Config
 from support.models.tensor_names import STACKS
-from support.options import HardwareOptions, Options
+from support.options import Options
 from support.runs import manifest
 
 MIB = 2**20
@@ -92,7 +92,7 @@ class Needed(NamedTuple):
 
 def bytes_needed(
     model: Any,
-    options: HardwareOptions,
+    options: Options,
     device: torch.device,
     tokens: int,
     sharded: bool,

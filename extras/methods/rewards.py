@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from extras.methods import graders
 from support import Stop, UserError, first_line, log
-from support.options import RewardOptions, weights_of_rewards
+from support.options import Options
 
 Metrics = dict[str, list[float]]  # what functions have given to `log_metric`
 
@@ -111,10 +111,10 @@ def _or_null(value: float) -> float | None:
 # Loading
 
 
-def load(options: RewardOptions) -> list[Reward]:
+def load(options: Options) -> list[Reward]:
     rewards: list[Reward] = []
     modules: dict[str, ModuleType] = {}
-    for given, weight in zip(options.reward, weights_of_rewards(options)):
+    for given, weight in zip(options.reward, _weights(options)):
         is_check = given in graders.CHECKS and not isinstance(given, Given)
         function = graders.CHECKS[given] if is_check else _function(given, modules)
         name = given.rpartition(":")[2]
@@ -122,6 +122,18 @@ def load(options: RewardOptions) -> list[Reward]:
             name = f"{name}_{len(rewards) + 1}"
         rewards.append(Reward(name, weight, function, is_check))
     return rewards
+
+
+def _weights(options: Options) -> list[float]:
+    count = len(options.reward)
+    try:
+        weights = [float(text) for text in options.reward_weights] or [1.0] * count
+    except ValueError:
+        weights = []
+    if len(weights) != count or not all(map(math.isfinite, weights)):
+        given = " ".join(options.reward_weights)
+        raise UserError(f"--reward_weights takes a number for each of the {count} rewards, not '{given}'.")
+    return weights
 
 
 def _function(given: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:

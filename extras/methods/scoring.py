@@ -178,7 +178,7 @@ def _check_sample_options(options: Options) -> None:
         "prompt_tokens": ("--prompt_tokens or --max_new_tokens", "--max_completion_length"),
     }
     for name, (flag, advice) in instead.items():
-        if getattr(options, name) == getattr(Options, name):
+        if not options.is_set(name):
             continue
         text = f"{flag} is only for the samples of --prompt_file. For the rows of the data, use {advice}."
         if not options.prompt_file and not options.prompt:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.options import SamplingOptions
+from support.options import Options
 
 _SHELF = 256  # tokens; see `_draw`
 _32_BITS = 2**32 - 1
@@ -25,7 +25,7 @@ class Rule(NamedTuple):
     repetition_penalty: float = 1.0
 
 
-def rule_for(options: SamplingOptions, stops: list[int], vocab: int) -> Rule:
+def rule_for(options: Options, stops: list[int], vocab: int) -> Rule:
     return Rule(tuple(stops), vocab, options.temperature, options.top_k, options.top_p, options.repetition_penalty)
 
 

@@ -28,7 +28,7 @@ from run import Run
 from support import UserError, budget, hardware, ranks
 from support.models import model_files
 from support.models.families import Layer
-from support.options import SamplingOptions
+from support.options import Options
 
 _PROMPT_TOKENS = 4096  # in one pass, unless a single prompt is longer
 _SHARE_OF_FREE_MEMORY = 0.7  # for the slots. The rest is for the passes
@@ -433,7 +433,7 @@ def _empty_slots(model: Decoder, count: int, length: int, device: torch.device) 
     )
 
 
-def replies_from(run: Run, requests: list[Request], options: SamplingOptions, compile: bool = False) -> list[Reply]:
+def replies_from(run: Run, requests: list[Request], options: Options, compile: bool = False) -> list[Reply]:
     """Sample this rank's own requests from a model that is being trained. Every rank must call it."""
     tok = run.blueprint.tokenizer
     rule = next_token.rule_for(options, model_files.stop_ids(run.blueprint.origin, tok), tok.size)

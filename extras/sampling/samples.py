@@ -10,7 +10,7 @@ from extras.sampling.sampler import Reply, Request
 from run import Run
 from support import BadRow, UserError, hub, log, ranks
 from support.models import model_files
-from support.options import Options, SamplingOptions, cache_folder
+from support.options import Options, cache_folder
 from support.rows import readers, sources
 from support.rows.tokenizer import Tokenizer
 
@@ -70,7 +70,7 @@ def line_of(prompt: list[int], reply: Reply, stops: list[int], tok: Tokenizer) -
     return {"prompt": tok.decode(prompt), "sample": text_of(reply.ids, prompt, stops, tok), "stopped": reply.stopped}
 
 
-def request_for(prompt: list[int], number: int, step: int, options: SamplingOptions) -> Request:
+def request_for(prompt: list[int], number: int, step: int, options: Options) -> Request:
     return Request(prompt, next_token.noise_key(options.seed, step, number, *prompt), options.prompt_tokens)
 
 
@@ -79,7 +79,7 @@ def shared_out(
     prompts: list[list[int]],
     stops: list[int],
     tok: Tokenizer,
-    options: SamplingOptions,
+    options: Options,
     step: int = 0,
 ) -> Iterator[Line]:
     """Yield --prompt_samples replies to each prompt, in order. The ranks share the work, and all get every line."""
