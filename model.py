@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from masks import Attend
-from support import hardware
+from support import extra, hardware
 from support.models.families import Config, Layer, Rope
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -29,7 +29,7 @@ Angles = tuple[Tensor, Tensor] | None  # RoPE's cosines and sines, (T, 1, turned
 
 
 def _matrix(shape: tuple[int, int], device: str | None) -> nn.Parameter:
-    """On the "meta" device it has a shape and no memory, and model_utils.py gives it its values later."""
+    """Return a new matrix. On the "meta" device it has no memory, and model_utils.py gives it its values later."""
     values = torch.empty(shape, device=device)
     if not values.is_meta:
         values.normal_(std=0.02)
@@ -79,7 +79,7 @@ class Norm(nn.Module):
 
     @hardware.fused
     def normalise(self, x: Tensor) -> Tensor:
-        """In fp32, whatever the compute type."""
+        """Normalise in fp32, whatever the compute type."""
         weight = self.weight.float()
         if self.kind == "gemma":
             weight = weight + 1
@@ -104,15 +104,15 @@ class Table(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if bias else None
 
     def lookup(self, ids: Tensor) -> Tensor:
-        """As an embedding: (T,) -> (T, D)."""
+        """Use it as an embedding: (T,) -> (T, D)."""
         return F.embedding(ids, self.weight)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """As a head: (N, D) -> (N, V). The loss calls the two halves itself, so make any change in one of them."""
+        """Use it as a head: (N, D) -> (N, V). The loss calls the two halves itself, so make any change in those."""
         return self.logits(self.project(hidden))
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
-        """The table in the compute type. A GPU's fast matmuls need a multiple of 8 rows, so there it may have more."""
+        """Return the table in the compute type. On a GPU it is padded to a multiple of 8 rows, for fast matmuls."""
         matrix = self.weight.detach().to(dtype)
         missing = -len(matrix) % 8 if matrix.is_cuda else 0
         return F.pad(matrix, (0, 0, 0, missing)) if missing else matrix
@@ -197,7 +197,7 @@ class Block(nn.Module):
         return attend(q, k, v, self.layer).flatten(1)
 
     def before_attention(self, x: Tensor, angles: Angles) -> tuple[Tensor, Tensor, Tensor]:
-        """q (T, H, S), k and v (T, K, S)."""
+        """Return q (T, H, S), and k and v (T, K, S)."""
         config = self.config
         by_head = (-1, config.head_size)
         x = self.attn_norm(x)
@@ -261,9 +261,7 @@ class Block(nn.Module):
 def _class_of(layer: Layer) -> type[Block]:
     if layer.mixer == "attention" and layer.feed_forward == "mlp":
         return Block
-    from layers import blocks  # experts, delta nets and the like
-
-    return blocks.class_of(layer.mixer, layer.feed_forward)
+    return extra("layers.blocks", "This model's kind of layer").class_of(layer.mixer, layer.feed_forward)
 
 
 class Decoder(nn.Module):
@@ -338,7 +336,7 @@ def frequencies(rope: Rope, device: torch.device) -> Tensor:
 
 
 def rope_angles(rope: Rope | None, position: Tensor) -> Angles:
-    """In fp32: bf16 cannot even tell position 256 from 257."""
+    """Return the cosines and sines in fp32: bf16 cannot even tell position 256 from 257."""
     if rope is None:
         return None
     speeds = frequencies(rope, position.device)

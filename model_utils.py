@@ -18,12 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from extras.weights.bnb_files import Scheme
 from model import Decoder, Linear, Table
-from support import UserError, budget, hardware, hub, ranks
-from support.models import model_files, weights
+from support import UserError, budget, extra, hardware, hub, ranks
+from support.models import model_files, tensor_names, weights
 from support.models.model_files import Blueprint
-from support.options import BuildOptions, HardwareOptions, Options
+from support.options import Options
 from support.rows.tokenizer import Tokenizer
 
 # Building
@@ -92,50 +91,39 @@ def _take_over(wrapper: nn.Module, base: nn.Module) -> None:
         wrapper.register_buffer(name, buffer, persistent=name in base.state_dict())
 
 
-def build(blueprint: Blueprint, options: BuildOptions, device: torch.device) -> Decoder:
-    """The model on the meta device. Trainable weights are fp32, and frozen ones are in the compute type."""
+def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder:
+    """Return the model on the meta device. Trainable weights are fp32, and frozen ones are in the compute type."""
     with no_init():
         model = Decoder(blueprint.config, weights.DTYPES[options.precision], options.dropout)
+        plain = model.state_dict()  # the files have these shapes, however a layer then holds its weight
         if blueprint.four_bit:
-            four_bit().convert(model, blueprint)
+            hub.four_bit().convert(model, blueprint, options)
         if options.lora_rank:
             _add_lora(model, blueprint, options, device)
 
     _cast(model)
     if blueprint.stored:
-        model_files.check_weights(blueprint, saved_tensors(model) | four_bit_shapes(model, blueprint))
+        model_files.check_weights(blueprint, model.state_dict() | plain)
     return model
 
 
-def four_bit() -> Any:
-    """That module is imported only for a model that needs it, so a copy of your own can do without it."""
-    from extras.weights import four_bit
-
-    return four_bit
-
-
-def four_bit_shapes(model: Decoder, blueprint: Blueprint) -> dict[str, Tensor]:
-    """For each weight that is held in 4 bits, a tensor with no memory, of the shape that a plain model has there."""
-    return four_bit().plain_shapes(model) if blueprint.four_bit else {}
-
-
 def build_in_four_bits(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder | None:
-    """The model that a run would have with --load_in_4bit, and with LoRA if it has none. None if it cannot have it."""
+    """Return the model that the run would have with --load_in_4bit and LoRA, or None if it cannot have one."""
     if blueprint.four_bit or options.from_scratch:
         return None
     try:
         if not options.lora_rank:
             options = replace(options, lora_rank=8)
             blueprint = model_files.with_lora(blueprint, options, [])
-        return build(replace(blueprint, four_bit=Scheme()), options, device)
-    except (ImportError, UserError):
+        return build(replace(blueprint, four_bit=hub.four_bit().scheme_of(options)), options, device)
+    except UserError:
         return None
 
 
-def _add_lora(model: Any, blueprint: Blueprint, options: BuildOptions, device: torch.device) -> None:
+def _add_lora(model: Any, blueprint: Blueprint, options: Options, device: torch.device) -> None:
     # A parameter that someone has added to model.py is there to be trained.
     for name, parameter in model.named_parameters():
-        if not model_files.is_added(model.config, name):
+        if not tensor_names.is_added(model.config, name):
             parameter.requires_grad = False
 
     for name in blueprint.adapted:
@@ -157,15 +145,10 @@ def _cast(model: Decoder) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters themselves, and the buffers that are persistent."""
-    return dict(model.state_dict(keep_vars=True))
-
-
 # Sharding
 
 
-def distribute(model: Any, options: HardwareOptions, device: torch.device, keeps_gathered: bool = False) -> None:
+def distribute(model: Any, options: Options, device: torch.device, keeps_gathered: bool = False) -> None:
     """Compile, checkpoint and shard from outside, and give each rank the memory for its own slices."""
     for block in model.blocks:
         if options.compile:  # all blocks of a kind share these graphs
@@ -219,7 +202,7 @@ def _shard(model: Any, shard_size: int, device: torch.device, keeps_gathered: bo
 
 @contextmanager
 def evaluating(model: Any, device: torch.device, many_passes: bool = False) -> Iterator[None]:
-    """For passes that train nothing. With `many_passes`, a sharded model is gathered only once, if there is room."""
+    """Wrap passes that train nothing. With `many_passes`, a sharded model is gathered once, if there is room."""
     is_sharded = hasattr(model, "reshard")
     kept_whole = []
     if is_sharded:
@@ -248,12 +231,8 @@ def evaluating(model: Any, device: torch.device, many_passes: bool = False) -> I
 
 
 def layer_figures(model: Any) -> dict[str, Tensor]:
-    """What the layers have to say of the passes since the last call, as this rank's share. Every rank must call it."""
-    if not model.config.sparse:
-        return {}
-    from layers import experts
-
-    return experts.load_figures(model)
+    """Return this rank's share of the layers' figures since the last call. Every rank must call it."""
+    return extra("layers.experts", "A model with experts").load_figures(model) if model.config.sparse else {}
 
 
 # Loading
@@ -261,9 +240,9 @@ def layer_figures(model: Any) -> dict[str, Tensor]:
 
 def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None = None) -> None:
     """Each rank reads only its own rows of each tensor: from the checkpoint, if there is one that has it."""
-    saved = model_files.stored_in(resumed, blueprint.config) if resumed else {}
+    saved = model_files.read_folder(resumed, blueprint.config)[0] if resumed else {}
     start = StartingWeights(blueprint, seed)
-    filled = four_bit().load(model, blueprint) if blueprint.four_bit else set()
+    filled = hub.four_bit().load(model, blueprint) if blueprint.four_bit else set()
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if name in filled:
             continue
@@ -275,8 +254,9 @@ def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None =
 
 def go_back_to(model: Decoder, saved: Path) -> None:
     """Take the trained weights of an earlier step. The frozen ones are as they were, so no other file is read."""
-    tensors = saved_tensors(model)
-    for name, stored in model_files.stored_in(saved, model.config).items():
+    tensors = model.state_dict()
+    in_files, _ = model_files.read_folder(saved, model.config)
+    for name, stored in in_files.items():
         if name in tensors:
             weights.fill(tensors[name], stored.read)
 
@@ -284,12 +264,12 @@ def go_back_to(model: Decoder, saved: Path) -> None:
 def load_frozen(
     origin: hub.Origin, tok: Tokenizer, options: Options, device: torch.device, least_vocab: int = 0, **base_as: Any
 ) -> Decoder:
-    """A whole model or adapter in the compute type, to sample from or to learn from.
+    """Load a whole model or adapter in the compute type, to sample from or to learn from.
 
     Its base is in 4 bits if its folder says so. `base_as` may overrule that, with `load_in_4bit` and its kin.
     """
     # Of the caller's options, only these suit any model. An adapter brings its own rank.
-    plain = hub.options_for(Options(precision=options.precision, **base_as), origin)
+    plain = hub.options_for(Options(precision=options.precision, max_steps=0, **base_as), origin)
     plain = replace(plain, max_seq_length=options.max_seq_length)
     blueprint = model_files.make_blueprint(origin, tok, plain, [], least_vocab)
 
@@ -324,10 +304,10 @@ class StartingWeights:
         return whole[start:stop] if shape else whole
 
     def _table_rows(self, name: str, start: int, stop: int) -> Tensor:
-        """Of an embedding or a head, which may have new tokens, and may have grown for them."""
+        """Return rows of an embedding or a head, which may have new tokens, and may have grown for them."""
         stored = self.blueprint.stored[name]
         old = stored.read(start, stop)
-        new = [token for token in model_files.new_ids(self.blueprint, name) if start <= token < stop]
+        new = [token for token in self.blueprint.new_ids(name) if start <= token < stop]
         if not new:
             return old
 
@@ -337,17 +317,17 @@ class StartingWeights:
         return rows
 
     def _trained_rows(self, table: str) -> Tensor:
-        """Those of a TokenRows. They start as the table's own, unless the starting adapter has trained them already."""
+        """Return a TokenRows' rows. They start as the table's own, unless the starting adapter has trained them."""
         ids = self.blueprint.rows[table]
         rows = token_rows(self.blueprint, f"{table}.weight", ids, self.seed)
         stored = self.blueprint.stored.get(f"{table}.rows")
         if stored:
-            slots = [ids.index(token) for token in model_files.adapter_rows(self.blueprint, table)]
+            slots = [ids.index(token) for token in self.blueprint.adapter_rows(table)]
             rows[slots] = stored.read().float()
         return rows
 
     def _new(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A tensor that no file holds."""
+        """Return a tensor that no file holds."""
         generator = seeded(f"{self.seed} {name}")
         if name not in self._constructed:  # it is LoRA's, and starts as in peft, with an update of zero
             values = torch.zeros(shape)
@@ -368,7 +348,7 @@ class StartingWeights:
 
     @cached_property
     def _constructed(self) -> dict[str, Tensor]:
-        """The values that model.py's constructors give, which `no_init` threw away. They are alike on all ranks."""
+        """Return the values that model.py's constructors give, which `no_init` threw away. All ranks get the same."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
             twin = Decoder(self.blueprint.config, matrices_on="meta")
@@ -380,16 +360,16 @@ def seeded(key: str) -> torch.Generator:
 
 
 def token_rows(blueprint: Blueprint, name: str, ids: list[int], seed: int) -> Tensor:
-    """Rows of an embedding or head. A new one starts near the mean row, so that it is no likelier than other tokens."""
+    """Return rows of an embedding or head. A new one starts near the mean row, so it is no likelier than others."""
     stored = blueprint.stored[name]
-    new = set(model_files.new_ids(blueprint, name)).intersection(ids)
+    new = set(blueprint.new_ids(name)).intersection(ids)
 
     # A piece at a time, since the table may be large.
     total = torch.zeros(stored.shape[1:])
     squares = torch.zeros(stored.shape[1:])
     if new:
-        for start in range(0, stored.shape[0], model_files.ROWS):
-            piece = stored.read(start, start + model_files.ROWS).float()
+        for start in range(0, stored.shape[0], weights.ROWS):
+            piece = stored.read(start, start + weights.ROWS).float()
             total += piece.sum(0)
             squares += piece.square().sum(0)
     mean = total / stored.shape[0]

@@ -27,7 +27,7 @@ FEED_FORWARDS: dict[str, type[Block]] = {
 
 @cache  # blocks of one class share their compiled code
 def class_of(mixer: str, feed_forward: str) -> type[Block]:
-    """The class that inherits from both."""
+    """Return the class that inherits from both."""
     parents = [parent for parent in (MIXERS[mixer], FEED_FORWARDS[feed_forward]) if parent is not Block]
     name = "And".join(parent.__name__ for parent in parents)
     return type(name, tuple(parents), {})

@@ -17,7 +17,7 @@ Shapes: T tokens in the flat row, N chunks, P of them that pass a state on, C to
 heads for each key head, S a key's size, V a value's size, W all heads' queries, keys and values side by side.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -29,13 +29,72 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import masks
-from layers.layer_kinds import CHUNK
 from model import ACTIVATIONS, Angles, Block, Linear, Norm, recomputed
 from support.models.families import Config, Layer
+from support.models.rotary import Settings
 
+# What checkpoints call a delta net's matrices, its plain tensors, and all that it has in place of attention's.
+MATRICES = {
+    "delta_qkv": "linear_attn.in_proj_qkv",
+    "delta_gate": "linear_attn.in_proj_z",
+    "delta_strength": "linear_attn.in_proj_b",
+    "delta_forget": "linear_attn.in_proj_a",
+}
+TENSORS = {
+    "delta_taps": "linear_attn.conv1d.weight",
+    "delta_log_rate": "linear_attn.A_log",
+    "delta_forget_bias": "linear_attn.dt_bias",
+}
+NAMES = dict.fromkeys(["q", "k", "v", "q_norm", "k_norm"], "") | MATRICES | TENSORS
+NAMES |= {"delta_norm": "linear_attn.norm", "out": "linear_attn.out_proj"}
+
+CHUNK = 64  # tokens that are taken at once
 _SHORTEST_CHUNK = 16
 _FORGOTTEN = -30.0  # a log of decay. Less would change nothing, and a CPU is very slow with the tiniest numbers
 _KEY_EPS = 1e-6  # under the root, as queries and keys are given a length of 1
+
+
+@dataclass(frozen=True)
+class Sizes:
+    key_heads: int
+    key_size: int
+    value_heads: int  # a multiple of the key heads
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def widths(self) -> list[int]:
+        """Return the widths of all heads' queries, keys and values."""
+        keys = self.key_heads * self.key_size
+        return [keys, keys, self.value_heads * self.value_size]
+
+    @property
+    def state_shapes(self) -> list[tuple[int, ...]]:
+        """Return the shapes of a sequence's state: the convolution's last inputs, and each head's matrix."""
+        return [(self.taps - 1, sum(self.widths)), (self.value_heads, self.key_size, self.value_size)]
+
+    def kept(self) -> int:
+        """Count the numbers that backward needs of each token: the inputs of the rule and of the gated norm."""
+        return sum(self.widths) + 2 * self.widths[-1]
+
+    def in_hand(self) -> int:
+        """Count the 16-bit numbers that each token takes only while this layer runs. An fp32 one counts twice."""
+        state = self.key_size * self.value_size // CHUNK
+        return 4 * sum(self.widths) + self.value_heads * (10 * CHUNK + 3 * state + 6 * self.value_size)
+
+    def flops(self) -> int:
+        """Count a token's FLOPs, forward and backward: two reads of each head's state, a write, and its carry."""
+        return 3 * 2 * self.value_heads * self.key_size * (3 * self.value_size + self.key_size)
+
+
+def sizes_in(given: Settings) -> Sizes:
+    return Sizes(
+        key_heads=given["linear_num_key_heads"],
+        key_size=given["linear_key_head_dim"],
+        value_heads=given["linear_num_value_heads"],
+        value_size=given["linear_value_head_dim"],
+        taps=given["linear_conv_kernel_dim"],
+    )
 
 
 # The chunks
@@ -174,7 +233,7 @@ def _faded(log_decay: Tensor) -> Tensor:
 
 
 def last_states(prepared: Prepared, chunks: Chunks) -> Tensor:
-    """(P + 1, K, G, S, V) in fp32: the state at the end of each chunk that passes one on, and then one of zeros.
+    """Return the last state of each chunk that passes one on, and then one of zeros: (P + 1, K, G, S, V) in fp32.
 
     A chunk's last state is linear in its first: it is `carry @ first + fresh`.
     """
@@ -187,7 +246,7 @@ def last_states(prepared: Prepared, chunks: Chunks) -> Tensor:
 
 
 class _Scan(torch.autograd.Function):
-    """In fp32, since a slow decay would round to 1. Autograd would launch several times as many kernels."""
+    """It runs in fp32, since a slow decay would round to 1. Autograd would launch several times as many kernels."""
 
     @staticmethod
     def forward(ctx: Any, carry: Tensor, fresh: Tensor, chunks: Chunks) -> Tensor:
@@ -216,7 +275,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def outputs(prepared: Prepared, first_states: Tensor) -> Tensor:
-    """(N, K, G, C, V)"""
+    """Return each token's output: (N, K, G, C, V)."""
     writes = prepared.to_writes @ (prepared.values - prepared.keys @ first_states)
     return prepared.queries @ first_states + prepared.to_outputs @ writes
 
@@ -264,8 +323,7 @@ class DeltaNet(Block):
 
     def __init__(self, config: Config, layer: Layer, dropout: float, matrices_on: str | None = None) -> None:
         super().__init__(config, layer, dropout, matrices_on)
-        assert config.delta
-        self.delta = config.delta
+        self.delta: Sizes = config.delta
         heads = self.delta.value_heads
         channels = sum(self.delta.widths)
 
@@ -281,7 +339,7 @@ class DeltaNet(Block):
         self.delta_forget_bias = nn.Parameter(torch.ones(heads))
 
     def before_attention(self, x: Tensor, angles: Angles) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # type: ignore[override]
-        """Queries, keys and values (T, W); the log of the decay and the strength (T, K * G); and the output's gate."""
+        """Return the queries, keys and values (T, W), the decay's log and the strength (T, K * G), and the gate."""
         x = self.attn_norm(x)
         forget = F.softplus(self.delta_forget(x).float() + self.delta_forget_bias.float())
         log_decay = -self.delta_log_rate.float().exp() * forget
@@ -309,7 +367,7 @@ class DeltaNet(Block):
     def _whole_sequences(
         self, chunks: Chunks, kept: list[Tensor], qkv: Tensor, log_decay: Tensor, strength: Tensor
     ) -> Tensor:
-        """(T, K * G, V). In the sampler, `kept` is given what each sequence's next token will need."""
+        """Return (T, K * G, V). In the sampler, `kept` is given what each sequence's next token will need."""
         own_tokens = chunks.tokens[:, self.delta.taps - 1 :]
         windows = _gathered(qkv, chunks.tokens)
         prepared = self.prepare(windows, _gathered(log_decay, own_tokens), _gathered(strength, own_tokens))
@@ -330,7 +388,7 @@ class DeltaNet(Block):
         return within_chunks(*self._heads(windows), log_decay, strength)
 
     def _heads(self, windows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From (N, lead + C, W) to the rule's q, k and v."""
+        """Turn (N, lead + C, W) into the rule's q, k and v."""
         delta = self.delta
         activation = ACTIVATIONS[self.config.activation]
         qkv = activation(_Convolution.apply(windows, self.delta_taps.to(windows.dtype)))
@@ -343,7 +401,7 @@ class DeltaNet(Block):
     def _one_token_each(
         self, qkv: Tensor, log_decay: Tensor, strength: Tensor, last_inputs: Tensor, state: Tensor
     ) -> Tensor:
-        """For the sampler: the rule just as it stands at the top of this file, in fp32. It changes the last two."""
+        """Apply the rule at the top of this file in fp32, for the sampler. It updates `last_inputs` and `state`."""
         window = torch.cat([last_inputs.to(qkv.dtype), qkv[:, None]], dim=1)
         last_inputs.copy_(window[:, 1:])
         q, k, v = (x.float() for x in self._heads(window))  # each is one row

@@ -7,6 +7,7 @@ not wait. An expert with no visits has an empty stretch and a gradient of zeros,
 Shapes: T tokens, D width, E experts, C chosen for each token, I an expert's width, R LoRA's rank.
 """
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,17 +17,57 @@ from torch import Tensor, nn
 
 from layers import stacked
 from model import ACTIVATIONS, Block, Decoder, Linear, Norm, recomputed
-from support import hardware, ranks
+from support import UserError, hardware, ranks
 from support.models.families import Config, Layer
+from support.models.rotary import Settings
 
 _ALIGNMENT = 16  # bytes; grouped_mm takes only rows that are a multiple of it
+
+
+@dataclass(frozen=True)
+class Sizes:
+    count: int
+    per_token: int
+    width: int  # of one expert's MLP
+    renormalised: bool  # the chosen experts' weights sum to 1
+    limit: float  # gpt-oss clamps what goes into the activation
+    sharpness: float  # and has a steeper sigmoid in it
+
+    def kept(self) -> int:
+        """Count the numbers that backward needs of each token: the chosen experts' gates and ups, and the chances."""
+        return self.per_token * 2 * self.width + 2 * self.count
+
+    def in_hand(self, model_width: int) -> int:
+        """Count the numbers that a token takes only while this layer runs: its copies, and their gradients."""
+        return self.per_token * (2 * model_width + 3 * self.width)
+
+
+def sizes_in(given: Settings, index: int) -> Sizes | None:
+    """Return the sizes of this layer's experts, or None if it is dense."""
+    count = given.get("num_local_experts") or given.get("num_experts")
+    if not count or not given.get("enable_moe_block", True):
+        return None
+    if index in (given.get("mlp_only_layers") or []) or (index + 1) % given.get("decoder_sparse_step", 1):
+        return None
+
+    per_token = given.get("top_k_experts") or given["num_experts_per_tok"]
+    if not 0 < per_token <= count:
+        raise UserError(f"config.json sends each token to {per_token} experts, but there are {count}.")
+    return Sizes(
+        count=count,
+        per_token=per_token,
+        width=given.get("moe_intermediate_size") or given["intermediate_size"],
+        renormalised=given.get("norm_topk_prob", True),
+        limit=given.get("swiglu_limit", 0.0),
+        sharpness=given.get("swiglu_alpha", 1.0),
+    )
 
 
 # The stacked matrices
 
 
 def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """Each stretch of `x` (visits, inputs) times its own of `matrices` (E, inputs, outputs)."""
+    """Multiply each stretch of `x` (visits, inputs) by its own of `matrices` (E, inputs, outputs)."""
     if _has_grouped_kernel(x, matrices):
         return F.grouped_mm(x, matrices, offs=ends)
     stretches = x.tensor_split(ends[:-1].tolist())  # here the host does wait
@@ -57,7 +98,7 @@ class Stack(nn.Module):
         self.bias = nn.Parameter(torch.zeros(count, outputs)) if bias else None
 
     def matrices(self, dtype: torch.dtype) -> Tensor:
-        """(E, inputs, outputs) in the compute type. Autocast does not know the grouped matmul."""
+        """Return (E, inputs, outputs) in the compute type. Autocast does not know the grouped matmul."""
         weight = self.weight.to(dtype)
         return weight if self.transposed else weight.mT
 
@@ -93,7 +134,7 @@ class LoraStack(Stack):
 
 
 def _in_order(matrices: Tensor) -> Tensor:
-    """Contiguous, as the grouped matmul needs. The compiler takes `contiguous` as a mere hint, but obeys strides."""
+    """Make them contiguous for the grouped matmul. The compiler takes `contiguous` as a hint, but obeys strides."""
     _, rows, columns = matrices.shape
     return matrices.contiguous().as_strided(matrices.shape, (rows * columns, columns, 1))
 
@@ -186,8 +227,7 @@ class Experts(Block):
 
     def __init__(self, config: Config, layer: Layer, dropout: float, matrices_on: str | None = None) -> None:
         super().__init__(config, layer, dropout, matrices_on)
-        assert config.experts and config.sparse
-        self.sizes = config.experts
+        self.sizes: Sizes = config.experts
         count = self.sizes.count
         has_bias = "experts_up" in config.biased
         transposed = config.sparse.transposed
@@ -202,7 +242,7 @@ class Experts(Block):
         return self.run_experts(x, *self.choose(self.router(x)))
 
     def choose(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's likeliest experts, and their weights: (T, C)."""
+        """Return each token's likeliest experts, and their weights: (T, C)."""
         weights, chosen = scores.float().softmax(1).topk(self.sizes.per_token)
         if self.sizes.renormalised:
             weights = weights / weights.sum(1, keepdim=True)
@@ -288,7 +328,7 @@ class BesideMlp(Experts):
 
 
 def load_figures(model: Decoder) -> dict[str, Tensor]:
-    """How evenly the experts were visited, over all ranks, as means over the layers. Every rank must call it.
+    """Return how evenly all ranks visited the experts, as means over the layers. Every rank must call it.
 
     The ranks' figures are summed later, so each gives its share.
     """

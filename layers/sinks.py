@@ -26,7 +26,7 @@ class AttentionWithSinks(Block):
         self.sinks = nn.Parameter(torch.zeros(config.heads))
 
     def before_attention(self, x: Tensor, angles: Angles) -> tuple[Tensor, Tensor, Tensor]:
-        """q is (T, H, S + 1)."""
+        """The queries are (T, H, S + 1)."""
         q, k, v = super().before_attention(x, angles)
         sinks = self.sinks.to(q.dtype)[:, None].expand(len(q), -1, -1)
         return torch.cat([q, sinks], dim=2), k, v
@@ -35,7 +35,7 @@ class AttentionWithSinks(Block):
 def attend(
     attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Layer
 ) -> Tensor:
-    """With an `attention` that knows no sinks, over (B, heads, tokens, S)."""
+    """Attend by way of an `attention` that knows no sinks, over (B, heads, tokens, S)."""
     size = k.shape[-1]
 
     # In decoding, the scores are few, and the keys far too many to copy.
@@ -61,7 +61,7 @@ def attend(
 
 
 def by_log_sum(flex: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, **settings: Any) -> Tensor:
-    """For flex attention, which also gives the log of its softmax's divisor. The sink adds one term to that divisor."""
+    """Attend with flex attention, which also gives the log of its softmax's divisor. The sink adds a term to that."""
     from torch.nn.attention.flex_attention import AuxRequest
 
     mixed, more = flex(q[..., :-1].contiguous(), k, v, return_aux=AuxRequest(lse=True), **settings)

@@ -1,25 +1,23 @@
 """Experts in files. In memory a layer's experts are two stacked tensors: all their gates and ups, and all their downs.
 
-Some checkpoints store each expert's matrices apart. peft has a layout of its own for the stacks' adapters.
-
-Shapes: E experts, R LoRA's rank.
+Some checkpoints store each expert's matrices apart. The stacks' adapters are held as peft stores them: with E experts
+and the rank R, A is (E * R, inputs) and B is (outputs, R * E).
 """
 
 import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from support import UserError
+from support.models import lora_choices
 from support.models.families import Config
-from support.models.tensor_names import STACKS, peft_name
-from support.models.weights import Stored, Tensors
-
-
-def is_stack(name: str) -> bool:
-    """Whether it is a stack's matrices, by the decoder's name."""
-    return name.endswith(tuple(f".{stack}.weight" for stack in STACKS))
+from support.models.model_files import Blueprint
+from support.models.tensor_names import is_carried, is_stack, our_name, peft_name
+from support.models.weights import Index, Stored, Tensors
+from support.options import Options
 
 
 @dataclass(frozen=True)
@@ -37,31 +35,93 @@ class Apart(Stored):
         return stack
 
 
-def _parts(config: Config) -> dict[str, list[str]]:
-    """For the last part of a stack's key, what each expert's own matrices in it are called."""
-    if not config.sparse or not config.sparse.apart:
-        return {}
-    gate, up, down = config.sparse.apart.split()
-    return {"gate_up_proj": [gate, up], "down_proj": [down]}
+@dataclass(frozen=True)
+class Sparse:
+    """A family's layers that have experts. The core calls these methods through `config.sparse`."""
+
+    feed_forward: str  # its class in blocks.py
+    names: dict[str, str]  # over the family's own
+    apart: str = ""  # what checkpoints that store each expert by itself call its gate, its up and its down
+    transposed: bool = False  # an expert's matrices are stored (inputs, outputs)
+
+    @property
+    def parts(self) -> dict[str, list[str]]:
+        """Map the last part of a stack's key to the names of each expert's own matrices."""
+        names = self.apart.split()
+        return {"gate_up_proj": names[:2], "down_proj": names[2:]} if names else {}
+
+    def joined(self, found: Index, config: Config) -> Index:
+        """Return a folder's tensors, with one key for each stack and for each factor of a stack's adapter."""
+        counts: dict[str, int] = {}
+        for key in found:
+            match = re.fullmatch(r"(.*\.experts)\.(\d+)\.\w+\.weight", key)
+            if match:
+                counts[match[1]] = max(counts.get(match[1], 0), int(match[2]) + 1)
+
+        whole = _with_adapters_named(found, config)
+        for path, count in counts.items():
+            for stack, parts in self.parts.items():
+                keys = [[f"{path}.{expert}.{part}.weight" for part in parts] for expert in range(count)]
+                whole[f"{path}.{stack}"] = _taken_from(whole, keys, f"{path}.{stack}")
+        return whole
+
+    def split(self, blueprint: Blueprint, key: str, tensor: Tensor) -> Tensors:
+        """Lay a stack out as the source had it, or from scratch as transformers would. Leave other tensors alone."""
+        path, _, leaf = key.rpartition(".")
+        name = our_name(blueprint.config, key)
+        was_whole = name in blueprint.stored and not isinstance(blueprint.stored[name], Apart)
+        if not self.apart or not is_stack(name) or was_whole or is_carried(blueprint.config, key):
+            return {key: tensor}
+
+        parts = self.parts[leaf]
+        apart = {}
+        for expert, matrix in enumerate(tensor):
+            for part, rows in zip(parts, matrix.chunk(len(parts))):
+                apart[f"{path}.{expert}.{part}.weight"] = rows
+        return apart
+
+    def adapted(self, config: Config, options: Options, in_adapter: Collection[str] | None) -> list[str]:
+        """Return the stacks that get LoRA: those of the starting adapter, or else of --target_parameters."""
+        chosen = stacks = lora_choices.all_stacks(config)
+        if stacks and options.target_parameters != ("experts",):
+            chosen = lora_choices.matching(config, stacks, options.target_parameters, "--target_parameters")
+        if in_adapter is not None:
+            own = [name for name in stacks if f"{name}.lora_A" in in_adapter]
+            if options.target_parameters and chosen != own:
+                raise UserError("The adapter has targets of its own, which cannot change. Drop --target_parameters.")
+            chosen = own
+        if chosen and options.lora_dropout:
+            raise UserError("peft loads no adapter that has both dropout and adapted experts. Give --lora_dropout 0.")
+        return chosen
+
+    def merged(self, stack: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+        a, b = factors(lora_a, lora_b, len(stack))
+        left, right = (a.mT, b.mT) if self.transposed else (b, a)
+        return stack.to(torch.float32, copy=True).baddbmm_(left, right, alpha=scale)
+
+    def adapter_path(self, blueprint: Blueprint, module: str) -> str:
+        """peft wraps the module that holds both stacks, once for each. So with two, the first is a level deeper."""
+        path = peft_name(blueprint.config, module).rpartition(".")[0]
+        is_inner = module.endswith("experts_up") and module.replace("experts_up", "experts_down") in blueprint.adapted
+        return f"{path}.base_layer" if is_inner else path
+
+    def notes(self, blueprint: Blueprint, options: Options) -> Iterator[str]:
+        stacks = lora_choices.all_stacks(blueprint.config)
+        text = blueprint.origin.text_config
+        asking = [f"{key} {text[key]}" for key in ("output_router_logits", "router_aux_loss_coef") if text.get(key)]
+        if stacks and asking:
+            reason = "There is no balancing loss, as it would depend on the micro-batch; expert_imbalance is logged"
+            yield f"not applied: the config's {', '.join(asking)}. {reason}"
+        if stacks and options.lora_rank and set(stacks).isdisjoint(blueprint.adapted):
+            yield "the experts are frozen; --target_parameters experts adapts them too"
 
 
-def joined(found: dict[str, Stored], config: Config) -> dict[str, Stored]:
-    """A model's tensors, with each stack that is stored apart under the key that it would have whole."""
-    counts: dict[str, int] = {}
-    for key in found:
-        match = re.fullmatch(r"(.*\.experts)\.(\d+)\.\w+\.weight", key)
-        if match:
-            counts[match[1]] = max(counts.get(match[1], 0), int(match[2]) + 1)
-
-    whole = dict(found)
-    for path, count in counts.items():
-        for stack, parts in _parts(config).items():
-            keys = [[f"{path}.{expert}.{part}.weight" for part in parts] for expert in range(count)]
-            whole[f"{path}.{stack}"] = _taken_from(whole, keys, f"{path}.{stack}")
-    return whole
+def factors(lora_a: Tensor, lora_b: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return each expert's own factors: (E, R, inputs) and (E, outputs, R)."""
+    return lora_a.unflatten(0, (count, -1)), lora_b.unflatten(1, (-1, count)).permute(2, 0, 1)
 
 
-def _taken_from(found: dict[str, Stored], keys: list[list[str]], whole_key: str) -> Apart:
+def _taken_from(found: Index, keys: list[list[str]], whole_key: str) -> Apart:
     for key in (key for own in keys for key in own):
         if key not in found:
             raise UserError(f"The weights lack {key}, though they have that layer's other experts.")
@@ -74,43 +134,8 @@ def _taken_from(found: dict[str, Stored], keys: list[list[str]], whole_key: str)
     return Apart(first.path, whole_key, (len(keys), len(keys[0]) * outputs, inputs), experts)
 
 
-def split(config: Config, key: str, stack: Tensor) -> Tensors:
-    """Each expert's matrices, by their keys. Of a family that never stores them apart, the stack as it is."""
-    path, _, leaf = key.rpartition(".")
-    parts = _parts(config).get(leaf)
-    if not parts:
-        return {key: stack}
-
-    apart = {}
-    for expert, matrix in enumerate(stack):
-        for part, rows in zip(parts, matrix.chunk(len(parts))):
-            apart[f"{path}.{expert}.{part}.weight"] = rows
-    return apart
-
-
-# Adapters. They are held as peft stores them: A is (E * R, inputs), and B is (outputs, R * E).
-
-
-def factors(lora_a: Tensor, lora_b: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each expert's own: (E, R, inputs) and (E, outputs, R)."""
-    return lora_a.unflatten(0, (count, -1)), lora_b.unflatten(1, (-1, count)).permute(2, 0, 1)
-
-
-def merged(stack: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float, transposed: bool) -> Tensor:
-    a, b = factors(lora_a, lora_b, len(stack))
-    left, right = (a.mT, b.mT) if transposed else (b, a)
-    return stack.to(torch.float32, copy=True).baddbmm_(left, right, alpha=scale)
-
-
-def adapter_path(config: Config, module: str, adapted: list[str]) -> str:
-    """peft wraps the module that holds both stacks, and once for each. So with two, the first is a level deeper."""
-    path = peft_name(config, module).rpartition(".")[0]
-    is_inner = module.endswith("experts_up") and module.replace("experts_up", "experts_down") in adapted
-    return f"{path}.base_layer" if is_inner else path
-
-
-def with_adapters_named(found: dict[str, Stored], config: Config) -> dict[str, Stored]:
-    """An adapter's tensors, with the stack's name in each key. peft leaves it out, and only the shapes tell."""
+def _with_adapters_named(found: Index, config: Config) -> Index:
+    """Put the stack's name in each key of an adapter. peft leaves it out, and only the shapes tell."""
     widths = [experts.width for layer in config.layers if (experts := config.at(layer).experts)]
     named = dict(found)
     for key in found:

@@ -2,11 +2,12 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from support.models.families import FAMILIES
+from support.models.families import FAMILIES, IN_LAYERS
 
 START = list(range(20, 34))
 SEQUENCES = [START + [1, 2, 3, 4, 5, 6, 7, 8, 9], list(range(60, 80)), START + [1, 2, 9, 9, 9, 9], START[:10] + [7] * 9]
@@ -22,7 +23,7 @@ LOCAL_AND_GLOBAL = {
     "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
 }
 OLD = {"original_max_position_embeddings": 64}
-CASES = {name: (name, {}) for name in [*FAMILIES, *tiny.WRAPPED]} | {
+CASES = {name: (name, {}) for name in [*FAMILIES, *IN_LAYERS, *tiny.WRAPPED]} | {
     "gpt2 scales": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False, "n_inner": 40}),
     "neox serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
     "tied, biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 12}),
@@ -50,6 +51,11 @@ CASES = {name: (name, {}) for name in [*FAMILIES, *tiny.WRAPPED]} | {
     "gemma4 experts": ("gemma4", tiny.GEMMA_EXPERTS),
     "gemma4 own values": ("gemma4_text", {"attention_k_eq_v": False, "attention_bias": True}),
 }  # fmt: skip
+
+
+def slow(*cases):
+    """Return these cases of a parametrized test, marked for `make test-all`."""
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow) for case in cases]
 
 
 def edit_config(folder, drop=(), **changes):
@@ -89,6 +95,12 @@ LOOKALIKES = """
     blocks.0.mlp.up_proj.weight blocks.0.q_norm.gain
 """.split()  # noqa: SIM905
 ADDED |= {name: torch.full((2,), float(number)) for number, name in enumerate(LOOKALIKES)}
+
+
+def add_tensors(model):
+    """Put the ADDED tensors in a model's state dict, as an edited model.py would."""
+    model.register_state_dict_post_hook(lambda module, state, *_: state.update(ADDED))
+    return model
 
 
 def assert_holds(stored, tensors):

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import tiny
-from model_cases import edit_weights, their_logits
+from model_cases import edit_weights, slow, their_logits
 from resuming import fail_in, flip_last_byte, in_step, signal_in_step
 from support.models import weights
-from support.runs import rounding
+from support.runs.saving import round_stochastically
 from tiny import train, weights_in
 
 NAME = "model.layers.1.mlp.up_proj.weight"
@@ -43,7 +43,7 @@ def test_a_number_goes_to_each_neighbour_as_often_as_it_is_near_it(dtype, start,
     start = torch.tensor(start, dtype=dtype)
     neighbour = torch.nextafter(start, torch.tensor(share * torch.inf, dtype=dtype))
     value = start.float() + abs(share) * (neighbour.float() - start.float())
-    rounded = rounding.stochastically(value.repeat(40_000), dtype, "a name")
+    rounded = round_stochastically(value.repeat(40_000), dtype, "a name")
     assert ((rounded == start) | (rounded == neighbour)).all()
     assert (rounded == neighbour).float().mean().item() == pytest.approx(abs(share), abs=0.01)
 
@@ -51,9 +51,9 @@ def test_a_number_goes_to_each_neighbour_as_often_as_it_is_near_it(dtype, start,
 def test_every_exact_number_keeps_its_bits_and_each_name_has_its_own_draws():
     bits = torch.arange(-(2**15), 2**15).to(torch.int16)
     numbers = bits[~bits.view(torch.bfloat16).isnan()]
-    rounded = rounding.stochastically(numbers.view(torch.bfloat16).float(), torch.bfloat16, "a")
+    rounded = round_stochastically(numbers.view(torch.bfloat16).float(), torch.bfloat16, "a")
     assert torch.equal(rounded.view(torch.int16), numbers)
-    a, again, b = (rounding.stochastically(torch.full((99,), 1.004), torch.bfloat16, name) for name in "aab")
+    a, again, b = (round_stochastically(torch.full((99,), 1.004), torch.bfloat16, name) for name in "aab")
     assert torch.equal(a, again) and not torch.equal(a, b)
 
 
@@ -107,14 +107,14 @@ def in_small_files():
     weights.FILE_BYTES = 20_000
 
 
-@pytest.mark.parametrize("kind", ["full", "lora"])
+@pytest.mark.parametrize("kind", ["lora", *slow("full")])
 def test_the_rank_count_does_not_enter_the_draw(tmp_path, runs, kind):
     resume = {"config": runs / kind / "run.json", "resume_from_checkpoint": runs / kind / "checkpoint-2"}
     train(**resume, output_dir=tmp_path, ranks=3, before=in_small_files)
     same_bits(weights_in(tmp_path), weights_in(runs / kind))
 
 
-@pytest.mark.parametrize("scratch", [False, True])
+@pytest.mark.parametrize("scratch", [False, *slow(True)])
 def test_weights_that_never_were_exact_go_to_the_nearest(tmp_path, llama, half, rows, scratch):
     options = {"model": half if scratch else llama, "from_scratch": scratch, "save_dtype": "bf16"}
     output = train(data=rows, output_dir=tmp_path, ranks=3, before=in_small_files, **options, **GENTLE).output
@@ -132,15 +132,18 @@ def test_a_checkpoint_of_format_1_is_exported(tmp_path):
     assert not list(tmp_path.glob("optimizer*"))
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("ranks", [0, *slow(2)])
 def test_an_fp32_export_of_a_bf16_run_has_the_frozen_weights_whole(tmp_path, llama, rows, ranks):
     from peft import PeftModel
 
-    lora = {"lora_rank": 2, "target_modules": "up_proj", "precision": "bf16"}
-    train(model=llama, data=rows, output_dir=tmp_path, ranks=ranks, **lora, **GENTLE)
+    lora = {"lora_rank": 2, "target_modules": "up_proj", "precision": "bf16", "add_special_tokens": "<x>"}
+    output = train(model=llama, data=rows, output_dir=tmp_path, ranks=ranks, **lora, **GENTLE).output
+    assert "removed or changed" not in output
     source, exported = weights_in(llama), weights_in(tmp_path)
-    assert all(torch.equal(exported[name], source[name]) != ("up_proj" in name) for name in source)
-    merged = PeftModel.from_pretrained(tiny.oracle(llama), tmp_path / "adapter").merge_and_unload()
+    assert all(torch.equal(exported[name][: tiny.VOCAB], source[name]) != ("up_proj" in name) for name in source)
+    base = tiny.oracle(llama)
+    base.resize_token_embeddings(tiny.VOCAB + 1)
+    merged = PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
     torch.testing.assert_close(exported[NAME], merged.state_dict()[NAME], atol=1e-7, rtol=0)
 
 
@@ -152,7 +155,7 @@ def harm_in_step_2(harm, folder):
     in_step(2, partial(harm, folder))
 
 
-@pytest.mark.parametrize("harm", [shutil.rmtree, replace_weights])
+@pytest.mark.parametrize("harm", [replace_weights, *slow(shutil.rmtree)])
 def test_a_source_that_goes_or_changes_during_the_run_changes_no_bit(tmp_path, half, runs, harm):
     source = shutil.copytree(half, tmp_path / "source")
     hook = partial(harm_in_step_2, harm, source)
@@ -163,7 +166,7 @@ def test_a_source_that_goes_or_changes_during_the_run_changes_no_bit(tmp_path, h
     assert ("base model has changed" if source.exists() else "There is no folder") in refusal
 
 
-@pytest.mark.parametrize("harm", [shutil.rmtree, replace_weights])
+@pytest.mark.parametrize("harm", [shutil.rmtree, *slow(replace_weights)])
 def test_where_only_the_source_had_the_exact_weights_the_run_says_so(tmp_path, llama, rows, harm):
     source = shutil.copytree(llama, tmp_path / "source")
     options = GENTLE | {"lora_rank": 2, "precision": "bf16", "before": partial(harm_in_step_2, harm, source)}
@@ -172,7 +175,7 @@ def test_where_only_the_source_had_the_exact_weights_the_run_says_so(tmp_path, l
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "kept"), [("run", "mean_figures", "."), ("export", "write_whole", "adapter")]
+    ("module", "name", "kept"), [("run", "mean_figures", "."), ("support.runs.saving", "write_whole", "adapter")]
 )
 def test_trained_weights_are_on_the_disk_before_anything_else_can_fail(tmp_path, runs, rows, module, name, kept):
     options = {"config": runs / "lora" / "run.json", "eval_data": rows, "eval_steps": 2, "save_strategy": "no"}
@@ -204,7 +207,7 @@ def test_export_py_refuses_what_would_lose_or_spoil_something(tmp_path, runs):
     run = shutil.copytree(runs / "full", tmp_path / "run")
     saved = run / "checkpoint-2"
     assert "Give --output_dir" in export(model=saved, status=2).output
-    assert "which it reads" in export(model=saved, output_dir=saved, overwrite_output_dir=True, status=2).output
+    assert "which this run reads" in export(model=saved, output_dir=saved, overwrite_output_dir=True, status=2).output
     assert "folders are: checkpoint-2." in export(model=run / "checkpoint-1", output_dir=tmp_path, status=2).output
     assert "holds files already" in export(model=saved, output_dir=tmp_path, status=2).output
     assert "holds a run and its finished model" in export(model=saved, output_dir=run, status=2).output

@@ -155,7 +155,7 @@ def test_logits_and_gradients_are_those_of_peft_on_bitsandbytes(tmp_path, bnb, f
     torch.testing.assert_close(got, wanted, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "traced"])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)], ids=["eager", "traced"])
 def test_no_unpacked_matrix_is_kept_for_the_backward_pass(llama, compiled):
     """The compiler's choice of what to keep is made before any kernel is, so none need be built."""
     model, *_ = tiny.loaded(llama, lora_rank=2, load_in_4bit=True, target_modules=["o_proj", "up_proj"])
@@ -239,6 +239,7 @@ def test_any_rows_of_a_stored_matrix_can_be_read(tmp_path, bnb, block):
         torch.testing.assert_close(stored.read(start, stop), wanted[start:stop], atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_tuning_such_a_checkpoint_equals_packing_its_original(tmp_path, packed_llama, rows, tuned):
     output = train(
         model=packed_llama, data=rows, output_dir=tmp_path, bnb_4bit_quant_type="fp4", ranks=2, **LORA
@@ -268,7 +269,7 @@ def test_a_damaged_matrix_is_refused_by_name(tmp_path, packed_llama, damage, end
     damage(tensors, ending)
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(UserError, match=r"layers\.0\.mlp\.up_proj\.weight"):
-        tiny.loaded(folder)
+        tiny.loaded(folder, lora_rank=2)
 
 
 @pytest.mark.parametrize(
@@ -282,7 +283,8 @@ def test_other_schemes_are_refused_with_the_way_out(tmp_path, llama, settings):
         tiny.loaded(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("gemma4", marks=slow), pytest.param("gemma3", marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "gemma3"])
 def test_a_wrapper_that_bitsandbytes_quantized_keeps_its_other_parts(tmp_path, bnb, rows, family):
     """Its vision tower is in 4 bits too, and is exported unpacked."""
     source = tiny.make_model(tmp_path / "source", family)
@@ -311,7 +313,7 @@ def test_a_weight_that_is_not_finite_is_not_rounded_away(tmp_path, llama):
     tensors["model.layers.1.mlp.up_proj.weight"][9, 3] = torch.nan
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(UserError, match="up_proj.weight .* not finite"):
-        tiny.loaded(folder, load_in_4bit=True)
+        tiny.loaded(folder, lora_rank=2, load_in_4bit=True)
 
 
 # Runs
@@ -392,7 +394,8 @@ def check_scales():
     tiny.WATCHERS.append(check)
 
 
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_fsdp_casts_neither_codes_nor_scales(tmp_path, llama, rows, precision):
     common = {"model": llama, "data": rows, "use_bnb_nested_quant": False, **FOUR}
     train(output_dir=tmp_path / "exact", **common)
@@ -408,6 +411,7 @@ def test_a_run_resumes_exactly_and_only_in_4_bits(tmp_path, llama, rows, tuned):
     torch.testing.assert_close(weights_in(tmp_path), weights_in(tuned), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_best_adapter_remembers_its_base(tmp_path, llama, rows):
     train(
         model=llama, data=rows, eval_data=rows, eval_steps=1, load_best_model_at_end=True, output_dir=tmp_path, **FOUR
@@ -426,9 +430,9 @@ def unpacked_llama(tmp_path_factory, packed_llama):
 
 @pytest.mark.parametrize(
     ("objective", "ranks"),
-    [("dpo", 0), ("grpo", 2)]
+    [("dpo", 0)]
     + [pytest.param(one, 0, marks=slow) for one in ("ipo", "orpo", "simpo", "kto", "grpo")]
-    + [pytest.param("dpo", 2, marks=slow)],
+    + [pytest.param(one, 2, marks=slow) for one in ("dpo", "grpo")],
 )
 def test_an_objective_learns_as_on_a_plain_model_of_those_values(
     tmp_path, llama, unpacked_llama, rows, pairs, objective, ranks
@@ -493,10 +497,13 @@ def test_a_run_that_does_not_fit_is_told_of_4_bits_where_they_would_do(tmp_path,
 
 
 def hide_layers():
-    sys.modules["layers"] = None
+    """Forget these packages, and make any import of them fail."""
+    for name in [name for name in sys.modules if name.startswith(("layers.", "extras.weights."))]:
+        del sys.modules[name]
+    sys.modules["layers"] = sys.modules["extras.weights"] = None
 
 
-def test_a_run_in_16_bits_needs_no_layers_folder_and_records_nothing(tmp_path, llama, rows):
+def test_a_run_in_16_bits_needs_no_extra_and_records_nothing(tmp_path, llama, rows):
     train(model=llama, data=rows, output_dir=tmp_path, before=hide_layers, **LORA)
     assert not list(tmp_path.rglob("quantization_config.json"))
     assert "finished already" in train(model=llama, data=rows, output_dir=tmp_path, load_in_4bit=False, **LORA).output

@@ -22,7 +22,7 @@ from layers import delta_net, experts
 from model import Decoder
 from model_cases import CASES, SEQUENCES, edit_config, loss_of, their_logits
 from support import UserError, budget
-from support.models import families, model_files, tensor_names, weights
+from support.models import families, tensor_names, weights
 from support.models.families import Layer
 from tiny import logged, train, weights_in
 
@@ -71,7 +71,7 @@ def trainers_run(model, rows, folder, **recipe):
     return theirs
 
 
-@every_family("qwen3_5_moe", "gpt_oss")
+@every_family("qwen3_5_moe")
 def test_training_follows_trainer_in_any_layout_and_resumes_exactly(tmp_path, long_rows, case):
     model = made(tmp_path / "model", case)
     run = partial(train, model=model, data=long_rows, shuffle=False, save_steps=2, **RECIPE)
@@ -116,7 +116,7 @@ def has_experts(folder):
     return any("experts" in key for key in weights_in(folder))
 
 
-@every_family("gemma3", "qwen3_5_moe", "some layers dense", "gpt_oss")
+@every_family("gpt_oss")
 def test_an_adapter_loads_in_peft_and_merges(tmp_path, rows, case):
     from peft import PeftModel
 
@@ -435,5 +435,5 @@ def test_published_sizes(name, total, active):
         model = Decoder(config)
     assert sum(budget.sizes(model.parameters())) / 1e9 == pytest.approx(total, rel=0.015)
     assert budget.flops(model, 1, 1, 0) / 6e9 == pytest.approx(active, rel=0.1)
-    assert not any(model_files.is_added(config, name) for name in model.state_dict())
+    assert not any(tensor_names.is_added(config, name) for name in model.state_dict())
     assert all(tensor_names.our_name(config, tensor_names.stored_name(config, n)) == n for n in model.state_dict())

@@ -1,16 +1,17 @@
 """Adapters to and from peft, token rows, and the merge."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 
 import tiny
-from model_cases import ADDED, SEQUENCES, assert_holds, edit_weights, their_logits
+from model_cases import ADDED, SEQUENCES, add_tensors, assert_holds, edit_weights, slow, their_logits
 from support import UserError
 from support.models import lora_choices, model_files
-from support.runs import adapter_writer
+from support.runs import saving
 from tiny import logged, train, weights_in
 
 LORA = {
@@ -30,8 +31,14 @@ def marked(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "marked.jsonl", rows)
 
 
-@pytest.mark.parametrize("added", [False, True])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "phi3", "gemma2"])
+@pytest.mark.parametrize(
+    ("family", "added"),
+    [
+        ("llama", False),
+        ("gpt2", True),
+        *slow(("llama", True), ("gpt2", False), *product(["gpt_neox", "phi3", "gemma2"], [False, True])),
+    ],
+)
 def test_our_adapter_in_peft_and_merged(tmp_path, marked, family, added):
     source, out = tiny.make_model(tmp_path / "source", family), tmp_path / "out"
     tokens = {"add_special_tokens": ["<x>", "<y>"]} if added else {}
@@ -54,13 +61,15 @@ def test_our_adapter_in_peft_and_merged(tmp_path, marked, family, added):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("llama", {"target_modules": ["q_proj", "v_proj"]}),
         ("gpt2", {"target_modules": "all-linear", "use_rslora": True, "fan_in_fan_out": True}),
-        ("glm4", {"target_modules": ["gate_up_proj"], "layers_to_transform": [1]}),
-        ("gpt2", {"fan_in_fan_out": True, "trainable_token_indices": [258, 257]}),
         ("gpt_neox", {"trainable_token_indices": {"embed_in": [257, 258], "lm_head": [258]}}),
         ("llama", {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
         ("gemma2", {"modules_to_save": ["lm_head"]}),
+        *slow(
+            ("llama", {"target_modules": ["q_proj", "v_proj"]}),
+            ("glm4", {"target_modules": ["gate_up_proj"], "layers_to_transform": [1]}),
+            ("gpt2", {"fan_in_fan_out": True, "trainable_token_indices": [258, 257]}),
+        ),
     ],
     ids=str,
 )
@@ -84,6 +93,7 @@ def test_pefts_adapter_here_and_back(tmp_path, rows, family, settings):
         torch.testing.assert_close(their_logits(again, sequences), wanted, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_sharding_changes_nothing_and_an_adapter_goes_on(tmp_path, llama, marked):
     common = {"data": marked, "eval_data": marked, "add_special_tokens": ["<x>", "<y>"], **LORA}
     train(model=llama, output_dir=tmp_path / "one", **common)
@@ -151,6 +161,7 @@ def test_only_never_trained_template_tokens_get_rows(tmp_path, row, settings):
     assert 258 in json.loads((tmp_path / "out" / "generation_config.json").read_text())["eos_token_id"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "untrained"), [("SmolLM2-135M", [1, 2]), ("SmolLM2-135M-Instruct", [])])
 def test_never_trained_tokens_of_real_models(name, untrained):
     from support import hub
@@ -175,17 +186,17 @@ def test_a_merge_into_bf16_is_rounded_once(tmp_path, rows):
 def test_an_adapter_keeps_added_tensors_and_peft_still_loads_it(tmp_path, family):
     source = tiny.make_model(tmp_path / "source", family)
     model, blueprint, options = tiny.loaded(source, lora_rank=2, modules_to_save="lm_head")
-    parameters = dict(model.named_parameters())
-    for name, tensors in (("plain", parameters), ("added", parameters | ADDED)):
+    wanted = tiny.logits_of(model, SEQUENCES)
+    for name in ("plain", "added"):
         (tmp_path / name).mkdir()
-        adapter_writer.write_adapter(tmp_path / name, blueprint, tensors, options)
+        saving.save(add_tensors(model) if name == "added" else model, blueprint, options, tmp_path / name)
 
-    plain, added = (model_files.stored_in(tmp_path / name, blueprint.config) for name in ("plain", "added"))
+    plain, added = (model_files.read_folder(tmp_path / name, blueprint.config)[0] for name in ("plain", "added"))
     assert added.keys() == plain.keys() | ADDED.keys()
     assert_holds(added, ADDED)
     assert len({(tmp_path / name / "adapter_config.json").read_text() for name in ("plain", "added")}) == 1
     in_peft = PeftModel.from_pretrained(tiny.oracle(source), tmp_path / "added")
-    torch.testing.assert_close(their_logits(in_peft), tiny.logits_of(model, SEQUENCES), atol=1e-4, rtol=0)
+    torch.testing.assert_close(their_logits(in_peft), wanted, atol=1e-4, rtol=0)
 
 
 def test_the_frozen_base_is_in_the_compute_type(llama):

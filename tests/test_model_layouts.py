@@ -8,18 +8,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import export
 import tiny
 from model_cases import SEQUENCES, edit_config, edit_weights, their_logits
 from support import UserError
 from support.models import model_files, weights
+from support.runs import saving
 from tiny import train, weights_in
 
 
 def exported(source, folder, **options):
     model, blueprint, parsed = tiny.loaded(source, **options)
     folder.mkdir()
-    export.write_whole(model, blueprint, parsed, folder)
+    saving.write_whole(model, blueprint, parsed, folder)
     return folder
 
 
@@ -52,7 +52,7 @@ def test_the_other_parts_pass_unchanged_into_checkpoints_and_the_export(tmp_path
 def test_the_trained_weights_are_saved_even_if_the_other_parts_have_gone(tmp_path, capsys):
     model, blueprint, options = tiny.loaded(tiny.make_model(tmp_path / "source", "gemma3"))
     shutil.rmtree(tmp_path / "source")
-    export.write_whole(model, blueprint, options, tmp_path)
+    saving.write_whole(model, blueprint, options, tmp_path)
     assert "has the language model, but not" in capsys.readouterr().err
     got, wanted = (tiny.logits_of(one, SEQUENCES) for one in (tiny.loaded(tmp_path)[0], model))
     torch.testing.assert_close(got, wanted, atol=0, rtol=0)

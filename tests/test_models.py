@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import export
 import model_utils
 import tiny
 from model import Decoder, rope_angles
@@ -17,17 +16,20 @@ from model_cases import (
     ADDED,
     CASES,
     SEQUENCES,
+    add_tensors,
     assert_holds,
     edit_config,
     edit_weights,
     loss_of,
+    slow,
     their_logits,
 )
 from support import UserError, hub
 from support.models import families, model_files, tensor_names, weights
-from support.models.families import FAMILIES
 from support.options import Options
-from support.runs import model_writer
+from support.runs import saving
+
+FAMILIES = [*families.FAMILIES, *families.IN_LAYERS]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -43,7 +45,7 @@ def test_logits_gradients_and_export(tmp_path, case):
     torch.testing.assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients, atol=1e-4, rtol=1e-4)
 
     (out := tmp_path / "export").mkdir()
-    export.write_whole(ours, blueprint, options, out)
+    saving.write_whole(ours, blueprint, options, out)
     assert tiny.weights_in(out).keys() == tiny.weights_in(source).keys()
     torch.testing.assert_close(their_logits(tiny.oracle(out)), wanted, atol=0, rtol=0)
     if CASES[case][0] not in ("ministral3", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text"):
@@ -62,10 +64,10 @@ def test_old_configs_name_no_layer_types(tmp_path, family):
 
 
 REAL = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
-SLOWER = [pytest.param(name, marks=pytest.mark.slow) for name in (*REAL[:2], "openai-community/gpt2")]
 
 
-@pytest.mark.parametrize("name", [REAL[2], "EleutherAI/pythia-70m", *SLOWER])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*REAL, "EleutherAI/pythia-70m", "openai-community/gpt2"])
 def test_real_models(tmp_path, name):
     from transformers import AutoModelForCausalLM
 
@@ -77,7 +79,7 @@ def test_real_models(tmp_path, name):
     if "pythia" not in name:  # there, transformers' own two attention kernels differ by 1e-2
         torch.testing.assert_close(tiny.logits_of(ours, sequences[:1])[0], wanted[0], atol=1e-4, rtol=0)
 
-    export.write_whole(ours, blueprint, options, tmp_path)
+    saving.write_whole(ours, blueprint, options, tmp_path)
     torch.testing.assert_close(their_logits(tiny.oracle(tmp_path), sequences), wanted, atol=0, rtol=0)
     (tmp_path / "model.safetensors").unlink()
 
@@ -104,7 +106,7 @@ def test_published_configs(path):
     from transformers import AutoConfig
 
     raw = json.loads(path.read_text())
-    assert families.unknown_keys(raw) == []
+    assert families.unknown_keys(families.text_config(raw)) == []
     with model_utils.no_init():
         ours = Decoder(families.describe(raw, 4096))
         theirs = tiny.their_class(raw["model_type"]).from_config(AutoConfig.for_model(**raw))
@@ -120,6 +122,10 @@ def test_published_configs(path):
     assert {len(t) for t in tables} == {len(layer.rope.frequencies) for layer in config.layers if layer.rope} or (
         raw["model_type"] == "gptj"
     )
+
+
+def test_the_core_names_every_family_that_layers_has():
+    assert set(import_module("layers.families").FAMILIES) == set(families.IN_LAYERS)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -238,8 +244,13 @@ def test_a_fetch_leaves_the_hubs_progress_bars_as_they_were(tmp_path, monkeypatc
     assert seen == [True] and utils.are_progress_bars_disabled() == were_off
 
 
-@pytest.mark.parametrize(("rows", "grown"), [(257, 259), (258, 259), (288, 288)])
-@pytest.mark.parametrize("family", ["gptj", "gpt2"])
+@pytest.mark.parametrize(
+    ("family", "rows", "grown"),
+    [
+        ("gptj", 258, 259),
+        *slow(("gptj", 257, 259), ("gptj", 288, 288), ("gpt2", 257, 259), ("gpt2", 258, 259), ("gpt2", 288, 288)),
+    ],
+)
 def test_new_tokens_take_spare_rows_then_grow(tmp_path, family, rows, grown):
     from transformers import AutoTokenizer
 
@@ -267,7 +278,7 @@ def test_the_export_keeps_the_sources_type_and_can_be_sharded(tmp_path, monkeypa
     monkeypatch.setattr(weights, "FILE_BYTES", 20_000)
     for kind, dtype in (("auto", torch.bfloat16), ("fp32", torch.float32)):
         (folder := tmp_path / kind).mkdir()
-        export.write_whole(ours, blueprint, replace(options, save_dtype=kind), folder)
+        saving.write_whole(ours, blueprint, replace(options, save_dtype=kind), folder)
         assert (
             len(list(folder.glob("*.safetensors"))) > 2 and AutoModelForCausalLM.from_pretrained(folder).dtype == dtype
         )
@@ -304,9 +315,9 @@ def test_added_names_are_told_from_the_familys_and_read_back(family):
         with model_utils.no_init():
             own = [name for name, _ in Decoder(config).named_parameters()]
         names = [*own, "blocks.0.out.lora_A", "blocks.1.out.lora_B", "embed.rows", *ADDED]
-        assert [name for name in names if model_files.is_added(config, name)] == list(ADDED)
+        assert [name for name in names if tensor_names.is_added(config, name)] == list(ADDED)
         for bias in ("blocks.0.down.bias", "blocks.0.out.bias"):
-            assert model_files.is_added(config, bias) == (bias not in own)
+            assert tensor_names.is_added(config, bias) == (bias not in own)
         assert [tensor_names.our_name(config, tensor_names.stored_name(config, name)) for name in names] == names
 
 
@@ -316,9 +327,10 @@ def test_added_tensors_are_exported_with_their_types_and_found_again(tmp_path, f
     model, blueprint, options = tiny.loaded(source)
     parameters = dict(model.named_parameters()) | ADDED
     out.mkdir()
-    model_writer.write_model(out, blueprint, parameters, torch.bfloat16)
+    saving.write_whole(add_tensors(model), blueprint, replace(options, save_dtype="bf16"), out)
 
-    again = model_files.make_blueprint(replace(blueprint.origin, folder=out), blueprint.tokenizer, options, [])
+    read_back = partial(model_files.make_blueprint, replace(blueprint.origin, folder=out), blueprint.tokenizer)
+    again = read_back(options, [])
     assert again.stored.keys() == parameters.keys()
     assert again.stored["blocks.0.gain"].key == f"{blueprint.config.names['blocks']}.0.gain"
     assert_holds(again.stored, {name: t.bfloat16() if t.is_floating_point() else t for name, t in ADDED.items()})
@@ -329,7 +341,7 @@ def test_added_tensors_are_exported_with_their_types_and_found_again(tmp_path, f
 
     before = model_files.fingerprint(again)
     edit_weights(out, {"gain": torch.tensor(9.0)})
-    assert model_files.fingerprint(again) != before
+    assert model_files.fingerprint(read_back(options, [])) != before
 
 
 def test_an_added_tensor_may_be_absent_from_the_files_but_not_misshapen(tmp_path):
@@ -338,7 +350,7 @@ def test_an_added_tensor_may_be_absent_from_the_files_but_not_misshapen(tmp_path
     model_files.check_weights(blueprint, own | ADDED)
 
     edit_weights(tmp_path, {"model.embed_tokens.gain": torch.ones(tiny.VOCAB)})
-    blueprint = replace(blueprint, stored=model_files.stored_in(tmp_path, blueprint.config))
+    blueprint = replace(blueprint, stored=model_files.read_folder(tmp_path, blueprint.config)[0])
     model_files.check_weights(blueprint, own | {"embed.gain": torch.ones(tiny.VOCAB)})
     for shape in ((), (tiny.VOCAB + 1,)):
         with pytest.raises(UserError, match=r"model.embed_tokens.gain .* has the shape \(257,\)"):

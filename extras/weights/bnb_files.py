@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from support import UserError, first_line
-from support.models.weights import Stored
+from support.models.weights import Index, Stored
 
 METHOD = "bitsandbytes"  # as the quant_method of a config.json
 GROUP = 256  # blocks whose nested scales share a scale
@@ -36,7 +36,7 @@ class Packed(NamedTuple):
     mean_scale: Tensor | None = None  # ()
 
     def block_scales(self) -> Tensor:
-        """(blocks, 1), in fp32."""
+        """Return each block's scale: (blocks, 1), in fp32."""
         if self.scale_levels is None or self.group_scales is None or self.mean_scale is None:
             return self.scales[:, None]
         levels = self.scale_levels.index_select(0, self.scales.int())
@@ -44,7 +44,7 @@ class Packed(NamedTuple):
         return (levels * of_groups + self.mean_scale)[:, None]
 
     def blocks(self, part: slice = slice(None)) -> Tensor:
-        """The weights of some blocks, (blocks, block), in fp32."""
+        """Return the weights of some blocks: (blocks, block), in fp32."""
         both = self.codes[part].int()
         codes = torch.stack([both >> 4, both & 15], dim=2).flatten(1)
         return self.levels[codes] * self.block_scales()[part]
@@ -57,7 +57,7 @@ class Packed(NamedTuple):
 class StoredPacked(Stored):
     """A matrix that is on disk in 4 bits. It reads as the plain one that bitsandbytes would unpack."""
 
-    parts: dict[str, Stored]  # by what follows the matrix's key, and "" for its codes
+    parts: Index  # by what follows the matrix's key, and "" for its codes
     block: int
     mean_scale: float | None  # None unless its scales are nested
     dtype: torch.dtype  # that it had before
@@ -95,8 +95,8 @@ class StoredPacked(Stored):
         return values[skipped : skipped + count * width].view(count, width).to(self.dtype)
 
 
-def as_plain(found: dict[str, Stored], transposed: bool = False) -> dict[str, Stored]:
-    """A checkpoint's tensors, with one entry for all the parts of each 4-bit matrix. The others stay as they are.
+def as_plain(found: Index, transposed: bool = False) -> Index:
+    """Return a checkpoint's tensors, with one entry for all the parts of each 4-bit matrix.
 
     `transposed` says that the family's plain checkpoints store the blocks' matrices as (inputs, outputs).
     """
@@ -118,7 +118,7 @@ def as_plain(found: dict[str, Stored], transposed: bool = False) -> dict[str, St
     return plain
 
 
-def _described(key: str, stored_state: Stored, found: dict[str, Stored], transposed: bool) -> StoredPacked:
+def _described(key: str, stored_state: Stored, found: Index, transposed: bool) -> StoredPacked:
     state = json.loads(stored_state.read().numpy().tobytes())
     if len(state["shape"]) != 2:
         raise ValueError(f"it has the shape {state['shape']}, and stacked experts are not supported in 4 bits")
@@ -154,22 +154,9 @@ class Scheme(NamedTuple):
 
 
 def scheme_in(settings: Any) -> Scheme | None:
-    """None unless these are the settings of a 4-bit model. What they leave out is as in transformers."""
+    """Return None unless these are the settings of a 4-bit model. The defaults are those of transformers."""
     if not isinstance(settings, dict) or settings.get("quant_method", METHOD) != METHOD:
         return None
     if not settings.get("load_in_4bit", settings.get("_load_in_4bit")):
         return None
     return Scheme(settings.get("bnb_4bit_quant_type", "fp4"), bool(settings.get("bnb_4bit_use_double_quant")))
-
-
-def settings_of(scheme: Scheme | None, skipped: list[str]) -> dict[str, Any]:
-    """`skipped` are the modules that are not in 4 bits, by their names in transformers."""
-    if scheme is None:
-        return {"quant_method": METHOD, "load_in_4bit": False}
-    return {
-        "quant_method": METHOD,
-        "load_in_4bit": True,
-        "bnb_4bit_quant_type": scheme.kind,
-        "bnb_4bit_use_double_quant": scheme.is_nested,
-        "llm_int8_skip_modules": skipped,  # despite its name, it holds for 4 bits too
-    }

@@ -9,29 +9,102 @@ are buffers, which FSDP leaves alone: every rank has all of them.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extras.weights import four_bit_options
-from extras.weights.bnb_files import GROUP, Packed, Scheme, StoredPacked
+from extras.weights.bnb_files import GROUP, METHOD, Packed, Scheme, StoredPacked, scheme_in
 from model import Decoder, Linear, recomputed
-from support import UserError, budget, hardware, process
-from support.models import tensor_names, weights
+from support import UserError, budget, hardware, hub, log, process, read_json, write_json
+from support.models import families, lora_choices, tensor_names, weights
 from support.models.model_files import Blueprint
-from support.models.weights import Tensors
+from support.options import Options
 
 _BLOCK = 64  # weights that share a scale
 _BUFFERS = Packed._fields[1:]  # all but the codes
+
+
+# The options
+
+
+def settled(options: Options, origin: hub.Origin) -> Options:
+    """Fill in the three options, by default as the model's folder says. They are None where 4 bits play no part."""
+    of_files = scheme_in(origin.text_config.get("quantization_config"))
+    recorded = read_json(origin.adapter / hub.FOUR_BIT_FILE) if origin.adapter else {}
+    own = scheme_in(recorded) if recorded else of_files
+    if options.from_scratch:
+        own = None
+
+    is_on = own is not None if options.load_in_4bit is None else options.load_in_4bit
+    if not is_on:
+        if options.bnb_4bit_quant_type or options.use_bnb_nested_quant:
+            log.warn("--bnb_4bit_quant_type and --use_bnb_nested_quant do nothing without --load_in_4bit.")
+        off = False if own or of_files else None
+        return replace(options, load_in_4bit=off, bnb_4bit_quant_type=None, use_bnb_nested_quant=None)
+
+    _refuse_experts(families.describe(origin.config, length=1))
+    scheme = scheme_of(options, of_files or own)
+    if of_files and scheme != of_files:
+        log.warn(f"The model is in 4 bits already ({_in_words(of_files)}), and is loaded as it is, not as asked.")
+        scheme = of_files
+    if scheme.kind not in ("nf4", "fp4"):
+        raise UserError(f"The quantization_config of {options.model} has the type {scheme.kind}, and not nf4 or fp4.")
+    return replace(options, load_in_4bit=True, bnb_4bit_quant_type=scheme.kind, use_bnb_nested_quant=scheme.is_nested)
+
+
+def scheme_of(options: Options, default: Scheme | None = None) -> Scheme:
+    kind, is_nested = default or Scheme()
+    if options.use_bnb_nested_quant is not None:
+        is_nested = options.use_bnb_nested_quant
+    return Scheme(options.bnb_4bit_quant_type or kind, is_nested)
+
+
+def require_lora(options: Options) -> None:
+    if options.load_in_4bit and not options.lora_rank and options.max_steps != 0:
+        problem = "Weights in 4 bits cannot be trained, since a step is far smaller than the gap between two levels"
+        advice = "Add --lora_rank 8 to train adapters beside them, or --load_in_4bit false to train them unpacked"
+        raise UserError(f"{problem}. {advice}.")
+
+
+def _refuse_experts(config: families.Config) -> None:
+    if lora_choices.all_stacks(config):
+        advice = "Train with --load_in_4bit false; LoRA and more ranks save memory too"
+        raise UserError(f"Stacked experts cannot be held in 4 bits, and they are most of this model. {advice}.")
+
+
+def record(folder: Path, blueprint: Blueprint) -> None:
+    """Write beside an adapter how its base was held, under the keys of transformers' BitsAndBytesConfig."""
+    scheme = blueprint.four_bit
+    settings = {"quant_method": METHOD, "load_in_4bit": scheme is not None}
+    if scheme:
+        skipped = [tensor_names.peft_name(blueprint.config, name) for name in ("head", *blueprint.unfrozen)]
+        settings |= {"bnb_4bit_quant_type": scheme.kind, "bnb_4bit_use_double_quant": scheme.is_nested}
+        settings["llm_int8_skip_modules"] = skipped  # despite its name, it holds for 4 bits too
+    write_json(folder / hub.FOUR_BIT_FILE, settings)
+
+
+def note(blueprint: Blueprint) -> str:
+    """Return what a run or an export says of a base that is or was in 4 bits."""
+    if blueprint.four_bit:
+        return f"the blocks' frozen matrices are rounded to 4 bits: {_in_words(blueprint.four_bit)}"
+    if scheme_in(blueprint.origin.text_config.get("quantization_config")):
+        return "the base model's files have only 4-bit matrices, so those are unpacked; the originals are not in them"
+    return "the adapter was trained on matrices that were rounded to 4 bits, and now has the original ones"
+
+
+def _in_words(scheme: Scheme) -> str:
+    return f"{scheme.kind.upper()}, with {'nested' if scheme.is_nested else 'fp32'} scales"
 
 
 # The levels
 
 
 def _normal_levels() -> Tensor:
-    """NF4: quantiles of the normal distribution, which trained weights follow. So each is used about as often."""
+    """Return NF4's levels. They are quantiles of the normal distribution, so each is used about as often."""
     outermost = 0.9677083  # the probability of the first one, from the QLoRA paper's code
 
     def quantiles(count: int) -> Tensor:
@@ -43,13 +116,13 @@ def _normal_levels() -> Tensor:
 
 
 def _float_levels() -> Tensor:
-    """FP4: a sign, two bits of exponent and one of mantissa, in the order of their codes."""
+    """Return FP4's levels: a sign, two bits of exponent and one of mantissa, in the order of their codes."""
     magnitudes = torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
     return torch.cat([magnitudes, -magnitudes])
 
 
 def _scale_levels() -> Tensor:
-    """For nested scales: 0, 1, and either sign of 64 even steps from 1 to 0.1, 32 from there to 0.01, and so on."""
+    """Return nested scales' levels: 0, 1, and either sign of 64 even steps from 1 to 0.1, 32 to 0.01, and so on."""
     levels = [torch.tensor([0.0, 1.0])]
     for decade in range(7):
         edges = torch.linspace(0.1, 1, 64 // 2**decade + 1)
@@ -62,7 +135,7 @@ def _scale_levels() -> Tensor:
 
 
 def pack(matrix: Tensor, scheme: Scheme) -> Packed:
-    """Of the shape (outputs, inputs). The result is on the same device."""
+    """Pack a matrix of the shape (outputs, inputs), on its own device."""
     levels = _normal_levels() if scheme.kind == "nf4" else _float_levels()
     levels = levels.to(matrix.device)
     blocks = _in_rows(matrix, _BLOCK)
@@ -85,7 +158,7 @@ def pack(matrix: Tensor, scheme: Scheme) -> Packed:
 
 
 def _in_rows(values: Tensor, width: int) -> Tensor:
-    """Flattened, and cut into rows. Zeros fill up the last."""
+    """Flatten the values, and cut them into rows. Zeros fill up the last."""
     values = values.flatten()
     missing = -len(values) % width
     if missing:
@@ -94,7 +167,7 @@ def _in_rows(values: Tensor, width: int) -> Tensor:
 
 
 def _nearest(rows: Tensor, scales: Tensor, levels: Tensor) -> Tensor:
-    """For each value, the code of the level that comes nearest to it, once multiplied by its row's scale."""
+    """Return for each value the code of the nearest level, once that is multiplied by the row's scale."""
     shrink = 1 / scales.clamp(min=1e-38)  # a row may be all zeros
     ordered, codes = levels.sort(stable=True)
     borders = (ordered[:-1] + ordered[1:]) / 2
@@ -119,7 +192,7 @@ def _unpack(packed: Packed, shape: tuple[int, int], dtype: torch.dtype) -> Tenso
 
 @hardware.fused
 def _blocks(packed: Packed, dtype: torch.dtype) -> Tensor:
-    """What `Packed.blocks` gives, by a faster road: each byte is looked up once, for both its weights."""
+    """Return what `Packed.blocks` does, but faster: each byte is looked up once, for both its weights."""
     pairs = torch.cartesian_prod(packed.levels, packed.levels)  # (256, 2)
     scales = packed.block_scales()
     if torch.compiler.is_compiling():  # it fuses these steps into one kernel, which writes only the result
@@ -196,7 +269,7 @@ def _packed_in(layer: Linear, codes: Tensor) -> Packed:
 
 
 def layers_in(model: nn.Module) -> dict[str, Linear]:
-    """The 4-bit layers, with or without LoRA, by the names of their weights."""
+    """Return the 4-bit layers, with or without LoRA, by the names of their weights."""
     linears = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
     return {f"{name}.weight": layer for name, layer in linears.items() if layer.weight.dtype == torch.uint8}
 
@@ -204,12 +277,12 @@ def layers_in(model: nn.Module) -> dict[str, Linear]:
 # The model
 
 
-def convert(model: Decoder, blueprint: Blueprint) -> None:
+def convert(model: Decoder, blueprint: Blueprint, options: Options) -> None:
     """Give 4 bits to every matrix of the blocks that is not to be trained. It comes before LoRA, under `no_init`."""
     if torch.distributed.is_initialized() and torch.__version__ < "2.12":
         raise UserError("Before torch 2.12, FSDP cannot shard bytes. Upgrade it, or use 4 bits without torchrun.")
-    four_bit_options.refuse_experts(blueprint.config)
-    assert blueprint.four_bit
+    require_lora(options)
+    _refuse_experts(blueprint.config)
     files_are_packed = any(isinstance(stored, StoredPacked) for stored in blueprint.stored.values())
 
     for name, layer in list(model.blocks.named_modules(prefix="blocks")):
@@ -244,7 +317,6 @@ def load(model: Decoder, blueprint: Blueprint) -> set[str]:
 
 
 def _read(blueprint: Blueprint, name: str, device: torch.device) -> Packed:
-    assert blueprint.four_bit
     stored = blueprint.stored[name]
     if isinstance(stored, StoredPacked):
         return stored.packed()
@@ -255,28 +327,12 @@ def _read(blueprint: Blueprint, name: str, device: torch.device) -> Packed:
     return packed
 
 
-def plain_shapes(model: Decoder) -> Tensors:
-    """For each 4-bit weight, a tensor with no memory, of the shape that a plain model has there."""
-    plain = {}
-    for name, layer in layers_in(model).items():
-        shape = (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs)
-        plain[name] = torch.empty(shape, device="meta")
-    return plain
-
-
-def rounded(model: Decoder, name: str, codes: Tensor) -> Tensor:
-    """The matrix that a loaded layer computes with, as a plain model stores it, in fp32. `codes` are all of its own."""
+def rounded(blueprint: Blueprint, name: str, layer: Linear, codes: Tensor) -> Tensor:
+    """Return the matrix that the layer computes with, as a plain model stores it, in fp32."""
     process.return_freed_memory()  # an export calls this for each matrix, and keeps the results of many
-    layer = layers_in(model)[name]
-    parts: Any = [None if part is None else part.cpu() for part in _packed_in(layer, codes)]
-    return _plain_matrix(Packed(*parts), layer)
-
-
-def rounded_from_files(model: Decoder, name: str, blueprint: Blueprint) -> Tensor:
-    """The same, for a layer that has not been loaded."""
-    return _plain_matrix(_read(blueprint, name, torch.device("cpu")), layers_in(model)[name])
-
-
-def _plain_matrix(packed: Packed, layer: Linear) -> Tensor:
+    if codes.is_meta:  # export.py loads no model
+        packed = _read(blueprint, name, torch.device("cpu"))
+    else:
+        packed = Packed._make(part if part is None else part.cpu() for part in _packed_in(layer, codes))
     matrix = _unpack(packed, (layer.outputs, layer.inputs), torch.float32)
     return matrix.T if layer.transposed else matrix

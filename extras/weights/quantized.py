@@ -1,6 +1,6 @@
-"""Checkpoints whose matrices are stored in fewer bits, read as plain numbers, which is all that training sees."""
+"""Read a checkpoint in FP8, in MXFP4 or in bitsandbytes' 4 bits as plain numbers, which is all that training sees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,8 @@ from torch import Tensor
 
 from extras.weights import bnb_files
 from support import UserError
-from support.models.weights import Stored
+from support.models.weights import Index, Stored
 
-Index = dict[str, Stored]  # by the files' keys
 Scheme = dict[str, Any]  # config.json's quantization_config
 
 _WAY_OUT = "Use the model's original weights; --lora_rank 8 --load_in_4bit holds those in 4 bits"
@@ -43,7 +42,7 @@ class _Scaled(Stored):
 
 
 def _grid(scales: tuple[int, ...], matrix: tuple[int, ...]) -> tuple[int, ...]:
-    """How many scales a matrix has, down and across. A lone number serves all of it."""
+    """Return how many scales a matrix has, down and across. A lone number serves all of it."""
     return scales[-2:] if len(scales) == len(matrix) else (1, 1)
 
 
@@ -58,7 +57,7 @@ def _fp8(found: Index, scheme: Scheme) -> Index:
 
 
 def _block_in(scheme: Scheme) -> list[int]:
-    """Empty where the config does not say. The shapes alone cannot, since the last blocks may be cut short."""
+    """Return the config's block size, if it has one. The shapes cannot tell, as the last blocks may be cut short."""
     if scheme.get("quant_method") == "fp8":
         return scheme.get("weight_block_size") or [128, 128]
     blocks = [(group.get("weights") or {}).get("block_structure") for group in scheme.get("config_groups", {}).values()]
@@ -140,37 +139,20 @@ def _method(scheme: Any) -> str:
     return str(scheme.get("format") if method == "compressed-tensors" else method)
 
 
-def _scheme_in(config: dict[str, Any]) -> Scheme | None:
-    """None for a plain model, and for bitsandbytes' 4 bits, which are bnb_files.py's."""
-    scheme = config.get("quantization_config")
-    return None if bnb_files.scheme_in(scheme) else scheme
-
-
-def refuse_unreadable(config: dict[str, Any]) -> None:
-    scheme = _scheme_in(config)
-    if scheme and _method(scheme) not in READERS:
+def refuse_unreadable(scheme: Scheme) -> None:
+    if not bnb_files.scheme_in(scheme) and _method(scheme) not in READERS:
         problem = f"config.json has a quantization_config for {_method(scheme)}, which is not supported"
         raise UserError(f"{problem}. {_WAY_OUT}.")
 
 
-def readable(found: Index, config: dict[str, Any]) -> Index:
-    """The tensors of a model with this config, each of which reads as its plain values."""
-    scheme = _scheme_in(config)
-    if not scheme:
-        return found
-    refuse_unreadable(config)
+def as_plain(found: Index, scheme: Scheme, transposed: bool) -> Index:
+    """Return the checkpoint's tensors, each of which reads as its plain values."""
+    refuse_unreadable(scheme)
+    if bnb_files.scheme_in(scheme):
+        return bnb_files.as_plain(found, transposed)
     return READERS[_method(scheme)](found, scheme)
 
 
-def refuse_unscaled(stored: Index, first_rows: dict[str, Tensor]) -> None:
-    """Without its scales, a matrix in FP8 would train, and be another model."""
-    for name, rows in first_rows.items():
-        if rows.is_floating_point() and rows.itemsize == 1:
-            raise UserError(f"{stored[name].key} is in FP8, and no scales for it were found. {_WAY_OUT}.")
-
-
-def notes(config: dict[str, Any]) -> list[str]:
-    scheme = _scheme_in(config)
-    if not scheme:
-        return []
-    return [f"the {_method(scheme)} weights are unpacked as they are read, and the export is not quantized"]
+def notes(scheme: Scheme) -> Iterator[str]:
+    if not bnb_files.scheme_in(scheme):
+        yield f"the {_method(scheme)} weights are unpacked as they are read, and the export is not quantized"

@@ -1,30 +1,45 @@
 """The starting model, as its files have it: which tensors there are, where each is, and whether they fit the decoder.
 
-model_writer.py and adapter_writer.py go the other way.
+support/runs/saving.py goes the other way.
 """
 
 import hashlib
+import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from extras.weights import bnb_files, carried, four_bit_options, quantized, wrappers
-from layers import stacked
-from support import UserError, read_json
+from support import UserError, hub, read_json
 from support.hub import Origin
 from support.models import families, lora_choices, rotary, weights
 from support.models.families import TOKEN_TABLES, Config
-from support.models.tensor_names import is_added, is_carried, is_lora, is_obsolete, last_part, our_name, stored_name
-from support.models.weights import ROWS, Stored, Tensors
+from support.models.tensor_names import is_added, is_carried, is_lora, is_obsolete, is_stack, our_name, stored_name
+from support.models.weights import ROWS, Index, Stored, Tensors
 from support.options import Options
 from support.rows import chat
 from support.rows.tokenizer import Tokenizer
-from support.runs import source_facts
 
+SOURCE_FILE = "source.json"  # checkpoints and adapters keep their Source, so that export.py rounds as the run would
+
+_FIRST_ROWS = 4  # of each tensor, which stand for all of it
+_MOSTLY = 0.9  # of a tensor's numbers must be exact, since bf16's few smallest are not exact in fp16
 _NAMES_SHOWN = 3  # of tensors, in an error
 _TOKENS_SHOWN = 20  # in a note
+
+
+@dataclass(frozen=True)
+class Source:
+    """What an export must know of the base model. It is found before step 1, as the files may be gone by the end."""
+
+    dtype: str = "float32"  # the export's, by default
+    exact: dict[str, list[str]] = field(default_factory=dict)  # for "bf16" and "fp16", the tensors that are exact in it
+    checksums: dict[str, int] = field(default_factory=dict)  # of each tensor's first rows
+    wide: list[str] = field(default_factory=list)  # vectors that the source keeps in fp32, beside narrower matrices
 
 
 @dataclass(frozen=True)
@@ -34,49 +49,50 @@ class Blueprint:
     origin: Origin
     tokenizer: Tokenizer
     config: Config
-    stored: dict[str, Stored]  # empty from scratch
-    adapted: list[str]  # matrices with LoRA
-    unfrozen: list[str]  # modules that LoRA trains in full
-    rows: dict[str, list[int]]  # for an embedding or head, the tokens whose rows LoRA trains
-    scale: float  # LoRA's alpha / rank
+    stored: Index  # empty from scratch
+    adapted: list[str] = field(default_factory=list)  # matrices with LoRA
+    unfrozen: list[str] = field(default_factory=list)  # modules that LoRA trains in full
+    rows: dict[str, list[int]] = field(default_factory=dict)  # for "embed" and "head", the tokens that LoRA trains
+    scale: float = 0.0  # LoRA's alpha / rank
     first_rows: Tensors = field(default_factory=dict)  # of each stored tensor, as they were at the start
-    source: source_facts.Facts = field(default_factory=source_facts.Facts)
+    source: Source = field(default_factory=Source)
     makes_new_rows: bool = True  # false leaves an added token with the row that its slot had
-    carried: dict[str, Stored] = field(default_factory=dict)  # not the language model's, by their keys
-    four_bit: bnb_files.Scheme | None = None  # how the blocks' frozen matrices are rounded, if they are
+    carried: Index = field(default_factory=dict)  # the tensors that are not the language model's, by their keys
+    four_bit: Any = None  # how the blocks' frozen matrices are rounded to 4 bits, if they are
+
+    @property
+    def carried_bytes(self) -> int:
+        return sum(math.prod(one.shape) * one.read(0, 0).itemsize for one in self.carried.values())
+
+    def new_ids(self, name: str) -> list[int]:
+        """Return the rows of an embedding's or a head's tensor that no file holds a value for."""
+        in_spare_rows = [token for token in self.tokenizer.new_ids if token < self.origin.text_config["vocab_size"]]
+        past_the_end = range(self.stored[name].shape[0], self.config.vocab)
+        return [*in_spare_rows, *past_the_end] if self.makes_new_rows else []
+
+    def adapter_rows(self, table: str) -> list[int]:
+        return lora_choices.stored_rows(self.config, self.origin.adapter_config, table)
 
 
-def stored_in(folder: Path, config: Config) -> dict[str, Stored]:
-    """The tensors of a model or an adapter, by the decoder's names."""
-    return _by_our_names(_files_in(folder, config), config)
-
-
-def _files_in(folder: Path, config: Config) -> dict[str, Stored]:
-    """By their keys. Each reads as plain values, however it is stored."""
+def read_folder(folder: Path, config: Config) -> tuple[Index, Index]:
+    """Return a model's or an adapter's tensors: the decoder's by its own names, and the carried ones by their keys."""
     if (folder / "adapter_config.json").exists():
-        return weights.index(folder, "adapter_model")
-    settings = wrappers.text_config(read_json(folder / "config.json"))
-    found = bnb_files.as_plain(weights.index(folder), config.transposed)  # such files describe themselves
-    return quantized.readable(found, settings)
+        found = weights.index(folder, "adapter_model")
+    else:
+        found = weights.index(folder)
+        scheme = families.text_config(read_json(folder / "config.json")).get("quantization_config")
+        if scheme:
+            found = hub.quantized().as_plain(found, scheme, config.transposed)
 
-
-def _by_our_names(found: dict[str, Stored], config: Config) -> dict[str, Stored]:
-    found = {key: found[key] for key in found if not is_obsolete(key) and not is_carried(config, key)}
+    carried = {key: found[key] for key in found if is_carried(config, key)}
+    found = {key: found[key] for key in found if key not in carried and not is_obsolete(key)}
     if config.sparse:
-        found = stacked.with_adapters_named(stacked.joined(found, config), config)
-    return {our_name(config, key): found[key] for key in found}
-
-
-def _other_parts(found: dict[str, Stored], config: Config) -> dict[str, Stored]:
-    return {key: found[key] for key in found if is_carried(config, key)}
+        found = config.sparse.joined(found, config)
+    return {our_name(config, key): found[key] for key in found}, carried
 
 
 def make_blueprint(
-    origin: Origin,
-    tok: Tokenizer,
-    options: Options,
-    used_tokens: list[int],
-    least_vocab: int | None = None,
+    origin: Origin, tok: Tokenizer, options: Options, used_tokens: list[int], least_vocab: int | None = None
 ) -> Blueprint:
     """`used_tokens` are special tokens that the data relies on, and that the model may never have been trained on.
 
@@ -84,8 +100,7 @@ def make_blueprint(
     """
     stop_ids(origin, tok)  # every save needs these, so a broken template is found now
     config = families.describe(origin.config, options.max_seq_length or 0)
-    found = {} if options.from_scratch else _files_in(origin.folder, config)
-    stored = _by_our_names(found, config)
+    stored, carried = ({}, {}) if options.from_scratch else read_folder(origin.folder, config)
 
     # The files of a tied model may hold its one table under either name.
     either = stored.get("embed.weight") or stored.get("head.weight")
@@ -93,166 +108,144 @@ def make_blueprint(
         stored = {"embed.weight": either, "head.weight": either} | stored
 
     # How the export is rounded goes by the base model's weights, since an adapter's are trained already.
-    first_rows = source_facts.first_rows(stored)
-    quantized.refuse_unscaled(stored, first_rows)
-    source = source_facts.survey(first_rows, origin.text_config)
+    first_rows = _first_rows(stored)
+    source = _survey(first_rows, origin.text_config)
     if origin.adapter:
-        carried.refuse_if_adapted(_other_parts(_files_in(origin.adapter, config), config))
-        in_adapter = stored_in(origin.adapter, config)
+        in_adapter, in_towers = read_folder(origin.adapter, config)
+        if in_towers:
+            families.wrappers().refuse_if_trained(in_towers)
         stored |= in_adapter
-        first_rows |= source_facts.first_rows(in_adapter)
+        first_rows |= _first_rows(in_adapter)
 
     # As in transformers, a config that says tied is not believed where the files hold two different tables.
-    if config.tied and "embed.weight" in stored:
-        if are_equal(stored["embed.weight"], stored["head.weight"]):
-            stored = {name: stored[name] for name in stored if not name.startswith("head.")}
-        else:
-            config = replace(config, tied=False)
+    if config.tied and either and _are_equal(stored["embed.weight"], stored["head.weight"]):
+        stored = {name: stored[name] for name in stored if not name.startswith("head.")}
+    elif either:
+        config = replace(config, tied=False)
 
     # An adapter may bring tables that have grown already, or the rows that they are to grow by.
-    vocab = max(config.vocab, tok.rows_wanted, tok.size if least_vocab is None else least_vocab)
+    sizes = [config.vocab, tok.rows_wanted, tok.size if least_vocab is None else least_vocab]
     for table in TOKEN_TABLES:
-        for token in lora_choices.stored_rows(config, origin.adapter_config, table):
-            vocab = max(vocab, token + 1)
-    for name in ("embed.weight", "head.weight"):
-        if origin.adapter and name in stored:
-            vocab = max(vocab, stored[name].shape[0])
-    config = replace(config, vocab=vocab)
+        sizes += [token + 1 for token in lora_choices.stored_rows(config, origin.adapter_config, table)]
+        if origin.adapter and f"{table}.weight" in stored:
+            sizes.append(stored[f"{table}.weight"].shape[0])
+    config = replace(config, vocab=max(sizes))
 
-    plain = Blueprint(origin, tok, config, stored, [], [], {}, 0.0, first_rows, source)
-    plain = replace(plain, carried=_other_parts(found, config), four_bit=four_bit_options.scheme_of(options))
+    plain = Blueprint(origin, tok, config, stored, first_rows=first_rows, source=source, carried=carried)
+    if options.load_in_4bit:
+        plain = replace(plain, four_bit=hub.four_bit().scheme_of(options))
     return with_lora(plain, options, used_tokens) if options.lora_rank else plain
 
 
-def are_equal(a: Stored, b: Stored) -> bool:
-    if a == b:
-        return True
-    for start in range(0, max(a.shape[0], b.shape[0]), ROWS):
-        stop = start + ROWS
-        if not torch.equal(a.read(start, stop).float(), b.read(start, stop).float()):
-            return False
-    return True
-
-
-def with_lora(plain: Blueprint, options: Options, used_tokens: list[int]) -> Blueprint:
-    adapter_config = plain.origin.adapter_config
-    if adapter_config:
-        modules = lora_choices.for_stored_adapter(plain.config, options, options.model, adapter_config, plain.stored)
-    else:
-        modules = lora_choices.for_new_adapter(plain.config, options)
-
-    rows = _rows_to_train(plain, used_tokens, modules.unfrozen)
-    if rows and not options.train_token_rows:
-        _refuse_if_rows_are_needed(plain, list(rows))
-        plain = replace(plain, makes_new_rows=False)
-        rows = {}
-    scale = (options.lora_alpha or 0) / options.lora_rank
-    return replace(plain, adapted=modules.adapted, unfrozen=modules.unfrozen, rows=rows, scale=scale)
-
-
-def _refuse_if_rows_are_needed(plain: Blueprint, tables: list[str]) -> None:
-    advice = "Leave out --train_token_rows false"
-    for table in tables:
-        if adapter_rows(plain, table):
-            raise UserError(f"{plain.origin.adapter} has token rows of its own. {advice}.")
-        rows = plain.stored[f"{table}.weight"].shape[0]
-        if rows < plain.config.vocab:
-            token = plain.tokenizer.decode([plain.config.vocab - 1])
-            raise UserError(f"The model has no row for {token}, so the adapter must hold one. {advice}, or that token.")
-
-
-def _rows_to_train(plain: Blueprint, used_tokens: list[int], unfrozen: list[str]) -> dict[str, list[int]]:
-    """A frozen table could not learn a token that is new to it, so the rows of such tokens are trained."""
-    tables = [table for table in TOKEN_TABLES if f"{table}.weight" in plain.stored]
-
-    # A token that looks untrained in either table is trained in both.
-    untrained = []
-    for table in tables:
-        untrained += lora_choices.never_trained(plain.stored[f"{table}.weight"], used_tokens)
-
+def _first_rows(stored: Index) -> Tensors:
+    """Return the first rows of each tensor, or of a stack's first expert."""
     rows = {}
-    for table in tables:
-        ids = untrained + new_ids(plain, f"{table}.weight") + adapter_rows(plain, table)
-        if ids and table not in unfrozen:
-            rows[table] = sorted(set(ids))
+    for name, one in stored.items():
+        has_experts = is_stack(name) and len(one.shape) == 3
+        rows[name] = (one.read(0, 1)[0, :_FIRST_ROWS] if has_experts else one.read(0, _FIRST_ROWS)).clone()
+        if rows[name].is_floating_point() and rows[name].itemsize == 1:  # it would train, and be another model
+            raise UserError(f"{one.key} is in FP8, and no scales for it were found. Use the model's original weights.")
     return rows
 
 
-def new_ids(blueprint: Blueprint, name: str) -> list[int]:
-    """The rows of an embedding or head that no file holds a value for."""
-    if not blueprint.makes_new_rows:
-        return []
-    base_vocab = blueprint.origin.text_config["vocab_size"]
-    in_spare_rows = [token for token in blueprint.tokenizer.new_ids if token < base_vocab]
-    past_the_end = range(blueprint.stored[name].shape[0], blueprint.config.vocab)
-    return [*in_spare_rows, *past_the_end]
+def _survey(rows: Tensors, text: dict[str, Any]) -> Source:
+    if not rows:  # from scratch
+        return Source(text.get("dtype") or text.get("torch_dtype") or "float32")
+    exact = {kind: [name for name in rows if _is_exact(rows[name], weights.DTYPES[kind])] for kind in ("bf16", "fp16")}
+    checksums = {name: zlib.crc32(rows[name].float().numpy().tobytes()) for name in rows}
+
+    # The first of these that a model has says what type it is in. No scheme quantizes the embedding.
+    probes = ["embed.weight"] if text.get("quantization_config") else ["blocks.0.down.weight", "blocks.0.out.weight"]
+    dtype = next((rows[name].dtype for name in probes if name in rows), torch.float32)
+    wide = [name for name in rows if rows[name].ndim == 1 and rows[name].dtype == torch.float32 != dtype]
+    return Source(str(dtype).removeprefix("torch."), exact, checksums, wide)
 
 
-def adapter_rows(blueprint: Blueprint, table: str) -> list[int]:
-    """The tokens whose rows of "embed" or "head" the starting adapter holds, in its own order."""
-    return lora_choices.stored_rows(blueprint.config, blueprint.origin.adapter_config, table)
+def _is_exact(values: Tensor, dtype: torch.dtype) -> bool:
+    values = values[values != 0].float()  # zeros, as in unused rows, say nothing
+    return bool((values.to(dtype).float() == values).sum() >= _MOSTLY * len(values))
 
 
-def check_weights(blueprint: Blueprint, parameters: Tensors) -> None:
+def _are_equal(a: Stored, b: Stored) -> bool:
+    starts = range(0, max(a.shape[0], b.shape[0]), ROWS)
+    return a == b or all(torch.equal(a.read(at, at + ROWS).float(), b.read(at, at + ROWS).float()) for at in starts)
+
+
+def with_lora(plain: Blueprint, options: Options, used_tokens: list[int]) -> Blueprint:
+    adapted, unfrozen = lora_choices.choose(plain.config, options, plain.origin.adapter_config, plain.stored)
+    blueprint = replace(plain, adapted=adapted, unfrozen=unfrozen, scale=(options.lora_alpha or 0) / options.lora_rank)
+
+    # A frozen table could not learn a token that is new to it. One that looks untrained in either is trained in both.
+    tables = {table: plain.stored[f"{table}.weight"] for table in TOKEN_TABLES if f"{table}.weight" in plain.stored}
+    untrained = [token for one in tables.values() for token in lora_choices.never_trained(one, used_tokens)]
+    rows = {}
+    for table in tables:
+        ids = untrained + plain.new_ids(f"{table}.weight") + plain.adapter_rows(table)
+        if ids and table not in unfrozen:
+            rows[table] = sorted(set(ids))
+    if options.train_token_rows or not rows:
+        return replace(blueprint, rows=rows)
+
+    advice = "Leave out --train_token_rows false"
+    for table in rows:
+        if plain.adapter_rows(table):
+            raise UserError(f"{plain.origin.adapter} has token rows of its own. {advice}.")
+        if tables[table].shape[0] < plain.config.vocab:
+            token = plain.tokenizer.decode([plain.config.vocab - 1])
+            raise UserError(f"The model has no row for {token}, so the adapter must hold one. {advice}, or that token.")
+    return replace(blueprint, makes_new_rows=False)
+
+
+def check_weights(blueprint: Blueprint, tensors: Tensors) -> None:
     """Refuse files that lack a tensor of the family's, hold one that the decoder lacks, or give one another shape."""
     stored = blueprint.stored
     where = blueprint.origin.adapter or blueprint.origin.folder
 
-    absent = [name for name in parameters if name not in stored]
+    absent = [name for name in tensors if name not in stored]
     missing = [stored_name(blueprint.config, name) for name in absent if _must_be_stored(blueprint, name)]
     if missing:
         raise UserError(f"The weights in {where} lack {_some_of(missing)}. Is its config the right one?")
 
-    unexpected = [stored[name].key for name in stored if name not in parameters]
+    unexpected = [stored[name].key for name in stored if name not in tensors]
     if unexpected:
-        listed = _some_of(unexpected)
         advice = "Is its config the right one? If an edited model.py trained it, use that copy."
         if all(".lora_" in key for key in unexpected):
             advice = "No adapter goes there in plaintune. Merge this one with peft, and start from the merged model."
-        raise UserError(f"The weights in {where} hold the unexpected {listed}. {advice}")
+        raise UserError(f"The weights in {where} hold the unexpected {_some_of(unexpected)}. {advice}")
 
-    for name, tensor in stored.items():
-        shape = tuple(parameters[name].shape)
-        if tensor.shape != shape and not _can_grow_to(blueprint, name, shape):
-            raise UserError(f"{tensor.key} in {where} has the shape {tensor.shape}, but its config calls for {shape}.")
+    for name, one in stored.items():
+        shape = tuple(tensors[name].shape)
+        if one.shape != shape and not _can_grow_to(blueprint, name, shape):
+            raise UserError(f"{one.key} in {where} has the shape {one.shape}, but its config calls for {shape}.")
 
 
 def _must_be_stored(blueprint: Blueprint, name: str) -> bool:
-    """The other tensors get a new value where the files have none."""
     if is_lora(blueprint.config, name):
         # A starting adapter has both factors of each matrix, but this run may be the first to train token rows.
-        return blueprint.origin.adapter is not None and last_part(name) != "rows"
+        return blueprint.origin.adapter is not None and not name.endswith(".rows")
     return not is_added(blueprint.config, name)
 
 
 def _can_grow_to(blueprint: Blueprint, name: str, shape: tuple[int, ...]) -> bool:
     """Only a tensor with a row for each token may have more rows in the decoder than in the files."""
-    if name.partition(".")[0] not in TOKEN_TABLES or is_added(blueprint.config, name):
+    stored = blueprint.stored[name].shape
+    is_table = name.partition(".")[0] in TOKEN_TABLES and not is_added(blueprint.config, name)
+    if not is_table or not stored or stored[1:] != shape[1:]:
         return False
-    stored_shape = blueprint.stored[name].shape
-    if not stored_shape or stored_shape[1:] != shape[1:]:
-        return False
-    if is_lora(blueprint.config, name):
-        return True
-    return blueprint.origin.text_config["vocab_size"] <= stored_shape[0] <= shape[0]
+    return is_lora(blueprint.config, name) or blueprint.origin.text_config["vocab_size"] <= stored[0] <= shape[0]
 
 
 def _some_of(names: list[str]) -> str:
     shown = ", ".join(names[:_NAMES_SHOWN])
-    others = len(names) - _NAMES_SHOWN
-    return f"{shown} and {others} more" if others > 0 else shown
+    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown
 
 
 def fingerprint(blueprint: Blueprint) -> str:
-    """Of the starting model, wherever it is kept: its settings, and the first row of each tensor.
-
-    A resume compares it with the one in run.json, so what goes into it is part of the stored format.
-    """
+    """Hash the starting model's sizes and each tensor's first row. run.json stores this, so it must not change."""
     names = sorted(blueprint.stored)
     digest = hashlib.sha256(repr(names).encode())
     for name in names:
-        first_row = source_facts.first_of(name, blueprint.stored[name], 1)
-        digest.update(first_row.float().numpy().tobytes())
+        digest.update(torch.atleast_1d(blueprint.first_rows[name])[:1].float().numpy().tobytes())
 
     config = blueprint.config
     sizes = (config.vocab, config.width, config.heads, config.mlp_width, len(config.layers))
@@ -261,65 +254,47 @@ def fingerprint(blueprint: Blueprint) -> str:
 
 
 def stop_ids(origin: Origin, tok: Tokenizer) -> list[int]:
-    """The tokenizer's and the template's end tokens, and those that the model came with."""
+    """Return the tokenizer's and the template's end tokens, and those that the model came with."""
     given = origin.generation.get("eos_token_id", origin.text_config.get("eos_token_id"))
-
-    ids = list(chat.stop_ids(tok))
-    if isinstance(given, list):
-        ids += given
-    elif given is not None:
-        ids.append(given)
-    return list(dict.fromkeys(ids))
+    own = given if isinstance(given, list) else [given]
+    return [token for token in dict.fromkeys([*chat.stop_ids(tok), *own]) if token is not None]
 
 
 def notes(blueprint: Blueprint, options: Options) -> Iterator[str]:
-    """What the run does differently from the model's own files."""
-    raw = blueprint.origin.text_config
+    """Yield a line for each thing that the run does differently from the model's own files."""
+    text = blueprint.origin.text_config
     config = blueprint.config
     tok = blueprint.tokenizer
 
-    yield from four_bit_options.notes(options, raw)
-    unknown = families.unknown_keys(raw)
+    if options.load_in_4bit is not None:
+        yield hub.four_bit().note(blueprint)
+    unknown = families.unknown_keys(text)
     if unknown:
-        yield f"keys of config.json that are unknown for {raw['model_type']}, and not applied: {', '.join(unknown)}"
-
-    yield from quantized.notes(raw)
-    if blueprint.carried:
-        parts = dict.fromkeys(key.removeprefix("model.").partition(".")[0] for key in blueprint.carried)
-        yield f"not trained, and copied into the export: {', '.join(parts)}"
-    elif options.from_scratch and wrappers.of(blueprint.origin.config):
-        yield "only the language model is made, so the export lacks the other parts"
-    if any(config.at(layer).experts for layer in config.layers):
-        yield from _notes_on_experts(blueprint, options)
+        yield f"keys of config.json that are unknown for {text['model_type']}, and not applied: {', '.join(unknown)}"
+    if text.get("quantization_config"):
+        yield from hub.quantized().notes(text["quantization_config"])
+    if config.carried:
+        yield from families.wrappers().notes(blueprint.origin, blueprint.carried, options.from_scratch)
+    if config.sparse:
+        yield from config.sparse.notes(blueprint, options)
 
     new = [token for token in tok.new_ids if token < config.vocab]
     if new:
         added = ", ".join(f"{tok.decode([token])} = {token}" for token in new[:_TOKENS_SHOWN])
-        yield f"new tokens: {added}; embedding rows: {raw['vocab_size']:,} before, {config.vocab:,} now"
+        yield f"new tokens: {added}; embedding rows: {text['vocab_size']:,} before, {config.vocab:,} now"
     trained = sorted({token for ids in blueprint.rows.values() for token in ids})
     if trained:
-        spellings = " ".join(tok.decode([token]) for token in trained[:_TOKENS_SHOWN])
-        yield f"LoRA also trains the rows of: {spellings}"
+        yield f"LoRA also trains the rows of: {' '.join(tok.decode([token]) for token in trained[:_TOKENS_SHOWN])}"
 
-    rates = [f"{key} {raw[key]}" for key in raw if key.endswith(("dropout", "pdrop", "jitter_noise")) and raw[key]]
+    rates = [f"{key} {text[key]}" for key in text if key.endswith(("dropout", "pdrop", "jitter_noise")) and text[key]]
     if rates:
         yield f"not applied: the config's {', '.join(rates)}; --dropout is {options.dropout:g}"
     adapter_rate = blueprint.origin.adapter_config.get("lora_dropout")
     if adapter_rate and adapter_rate != options.lora_dropout:
         yield f"not applied: the adapter's lora_dropout {adapter_rate}; --lora_dropout is {options.lora_dropout:g}"
 
-    rope_type = rotary.keys_of(families.settings(raw))["rope_type"]
+    rope_type = rotary.keys_of(families.settings(text))["rope_type"]
     if rope_type in ("longrope", "dynamic"):
         yield f"the {rope_type} frequencies are fixed at those for {options.max_seq_length:,} tokens"
     if (options.max_seq_length or 0) > config.positions:
         yield f"--max_seq_length is beyond the {config.positions:,} positions that the model was trained on"
-
-
-def _notes_on_experts(blueprint: Blueprint, options: Options) -> Iterator[str]:
-    raw = blueprint.origin.text_config
-    asking = [f"{key} {raw[key]}" for key in ("output_router_logits", "router_aux_loss_coef") if raw.get(key)]
-    if asking:
-        reason = "There is no balancing loss, as it would depend on the micro-batch; expert_imbalance is logged"
-        yield f"not applied: the config's {', '.join(asking)}. {reason}"
-    if options.lora_rank and not any(stacked.is_stack(f"{name}.weight") for name in blueprint.adapted):
-        yield "the experts are frozen; --target_parameters experts adapts them too"

@@ -1,4 +1,4 @@
-"""RoPE's frequencies, under each of the scalings that stretch a model to longer sequences.
+"""Compute RoPE's frequencies, under each of the scalings that stretch a model to longer sequences.
 
 RoPE turns each pair of a head's dimensions by the angle position x frequency. A scaling slows some of the frequencies
 down, so that a longer sequence meets only angles that the model was trained on.
@@ -23,7 +23,7 @@ class Rope:
 
 
 def keys_of(settings: Settings, layer_type: str = "full_attention") -> Keys:
-    """One layer's RoPE keys, from the old layout (rope_theta, rope_scaling) or the new one (rope_parameters)."""
+    """Return one layer's RoPE keys, from the old layout (rope_theta, rope_scaling) or the new (rope_parameters)."""
     # In the old layout, the sliding layers of Gemma 3 and OLMo 3 have no scaling, and may have a theta of their own.
     if layer_type == "sliding_attention" and "rope_local_base_freq" in settings:
         theta = settings["rope_local_base_freq"] or settings["rope_theta"]
@@ -45,8 +45,22 @@ def keys_of(settings: Settings, layer_type: str = "full_attention") -> Keys:
     return {key: value for key, value in keys.items() if value is not None}
 
 
-def make_rope(keys: Keys, settings: Settings, head_size: int, length: int) -> Rope:
+def old_keys(settings: Settings) -> Settings:
+    """Return the keys that say in the old layout what rope_parameters says."""
+    scaling = keys_of(settings)
+    old = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor")}
+    if settings["model_type"] == "gpt_neox":
+        old |= {"rotary_emb_base": old["rope_theta"], "rotary_pct": old["partial_rotary_factor"]}
+    if "sliding_attention" in settings["rope_parameters"]:
+        old["rope_local_base_freq"] = keys_of(settings, "sliding_attention")["rope_theta"]
+    if scaling["rope_type"] != "default":
+        old["rope_scaling"] = scaling
+    return old
+
+
+def make_rope(settings: Settings, layer_type: str, head_size: int, length: int) -> Rope:
     """`length` is the longest sequence to come. Dynamic RoPE and LongRoPE choose their frequencies by it."""
+    keys = keys_of(settings, layer_type)
     kind = keys["rope_type"]
     theta = keys["rope_theta"]
     dims = settings.get("rotary_dim") or int(head_size * keys["partial_rotary_factor"])
@@ -83,7 +97,7 @@ def make_rope(keys: Keys, settings: Settings, head_size: int, length: int) -> Ro
 
 
 def _frequencies(theta: float, dims: int) -> np.ndarray:
-    """One for each pair, falling geometrically from 1 towards 1 / theta."""
+    """Return one for each pair, falling geometrically from 1 towards 1 / theta."""
     return theta ** -(np.arange(0, dims, 2) / dims)
 
 
@@ -97,7 +111,7 @@ def _llama3_multipliers(keys: Keys, frequencies: np.ndarray, original: int, fact
 
 
 def _yarn_multipliers(keys: Keys, dims: int, original: int, factor: float) -> np.ndarray:
-    """As Llama 3's, but the blend goes by a pair's index."""
+    """Blend as Llama 3 does, but by a pair's index."""
     # The blend runs from the pair that turns beta_fast times over the original length, to that which turns beta_slow.
     turns = np.array([keys.get("beta_fast", 32), keys.get("beta_slow", 1)])
     periods = original / (2 * math.pi * turns)

@@ -1,46 +1,33 @@
-"""The decoder's names for its tensors, to the keys in a file and back."""
+"""Translate the decoder's names for its tensors to the keys in a file, and back."""
 
 import re
 
-from support.models.families import MATRICES, TOKEN_TABLES, TOP, Config
+from support.models.families import TOKEN_TABLES, TOP, Config
 
 STACKS = ("experts_up", "experts_down")  # modules that hold one matrix for each expert
-# What a block holds as plain tensors, and not as modules.
-BARE = (
-    "sinks",
-    "output_scale",
-    "router_input_scale",
-    "router_output_scale",
-    "delta_taps",
-    "delta_log_rate",
-    "delta_forget_bias",
-)
-
 PEFT_PREFIX = "base_model.model."  # of every key in an adapter
-PEFT_LEAVES = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "rows": "token_adapter.trainable_tokens_delta"}
-BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # old checkpoints store masks and angles
+
+_OBSOLETE = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # old checkpoints store masks and angles
 _VERBATIM = "added."  # the rest of such a key is the decoder's own name
 _STACK_LEAVES = {"weight": "", "bias": "_bias"}  # checkpoints hold a stack as plain tensors
 
 
 def _of_block(config: Config, index: int) -> Config:
-    """Files may hold more blocks than the config has."""
-    return config.at(config.layers[index]) if index < len(config.layers) else config
+    return config.at(config.layers[index]) if index < len(config.layers) else config  # files may hold more blocks
 
 
 def names_in_block(config: Config, index: int) -> dict[str, str]:
-    """The modules that a block has, and what checkpoints call them."""
-    config = _of_block(config, index)
-    return {name: config.names[name] for name in block_modules(config)}
+    """Return the modules that a block has, and what checkpoints call them."""
+    return {ours: theirs for ours, theirs in _of_block(config, index).names.items() if ours not in (*TOP, "blocks")}
 
 
 def stored_name(config: Config, name: str) -> str:
-    """blocks.3.q.weight is model.layers.3.self_attn.q_proj.weight in Llama's checkpoints. It names modules too."""
+    """Return a checkpoint's name for a tensor or a module: model.layers.3.self_attn.q_proj for a Llama's blocks.3.q."""
     return _their_name(config, name, {})
 
 
 def peft_name(config: Config, name: str) -> str:
-    """peft names modules as transformers has them in memory, where the head is always lm_head."""
+    """Return peft's name, which is the one that transformers has in memory. There the head is always lm_head."""
     return _their_name(config, name, config.in_memory | {"head": "lm_head"})
 
 
@@ -64,7 +51,7 @@ def _their_name(config: Config, name: str, renamed: dict[str, str]) -> str:
 
 
 def our_name(config: Config, key: str) -> str:
-    """The decoder's name for a key of a model or an adapter. Files differ in how keys start, so that is ignored."""
+    """Return the decoder's name for a model's or an adapter's key. Files differ in prefixes, so those are ignored."""
     key = key.removeprefix(PEFT_PREFIX)
     if key.startswith(_VERBATIM):
         return key.removeprefix(_VERBATIM)
@@ -79,10 +66,7 @@ def our_name(config: Config, key: str) -> str:
         return f"blocks.{index}.{_our_name_in_block(config, int(index), rest)}"
 
     # A module outside the blocks is known by the last part of its name.
-    top = {"lm_head": "head"}
-    for ours in TOP:
-        if ours in config.names:
-            top[last_part(config.names[ours])] = ours
+    top = {"lm_head": "head"} | {last_part(config.names[ours]): ours for ours in TOP if ours in config.names}
     path, _, leaf = name.rpartition(".")
     module = top.get(last_part(path))
     return f"{module}.{leaf}" if module else key
@@ -100,27 +84,27 @@ def _our_name_in_block(config: Config, index: int, name: str) -> str:
 
 
 def is_obsolete(key: str) -> bool:
-    """Whether it is a mask or a table of angles, which the decoder works out for itself."""
+    """Return whether it is a mask or a table of angles, which the decoder works out for itself."""
     key = key.removeprefix(PEFT_PREFIX)
-    return not key.startswith(_VERBATIM) and BUFFERS.search(key) is not None
+    return not key.startswith(_VERBATIM) and _OBSOLETE.search(key) is not None
 
 
 def is_carried(config: Config, key: str) -> bool:
-    """Whether it belongs to a part of the checkpoint that is not the language model."""
+    """Return whether it belongs to a part of the checkpoint that is not the language model."""
     return key.removeprefix(PEFT_PREFIX).removeprefix("model.").startswith(config.carried)
 
 
 def is_lora(config: Config, name: str) -> bool:
-    """Whether it is one of an adapter's two factors, or the token rows that LoRA trains."""
+    """Return whether it is one of an adapter's two factors, or the token rows that LoRA trains."""
     path, _, leaf = name.rpartition(".")
     module = _family_module(config, path)
     if leaf == "rows":
         return module in TOKEN_TABLES
-    return leaf in ("lora_A", "lora_B") and module in (*MATRICES, *STACKS)
+    return leaf in ("lora_A", "lora_B") and module in config.matrices
 
 
 def is_added(config: Config, name: str) -> bool:
-    """Whether someone has added this tensor to model.py: it is neither the family's own nor LoRA's."""
+    """Return whether someone has added this tensor to model.py: it is neither the family's own nor LoRA's."""
     is_module = _family_module(config, name) or re.fullmatch(r"blocks(\.\d+)?", name)
     if is_module or is_lora(config, name):
         return False
@@ -138,17 +122,16 @@ def is_added(config: Config, name: str) -> bool:
 
 
 def _family_module(config: Config, path: str) -> str | None:
-    """Which of the family's modules is at this path, if any: q for blocks.3.q, and head for head."""
+    """Return which of the family's modules is at this path, if any: q for blocks.3.q, and head for head."""
     in_block = re.fullmatch(r"blocks\.(\d+)\.(\w+)", path)
     if in_block and in_block[2] in names_in_block(config, int(in_block[1])):
         return in_block[2]
-    if path in TOP and path in config.names:
-        return path
-    return None
+    return path if path in TOP and path in config.names else None
 
 
-def block_modules(config: Config) -> list[str]:
-    return [name for name in config.names if name not in (*TOP, "blocks")]
+def is_stack(name: str) -> bool:
+    """Return whether it is a stack of experts, or that stack's weight."""
+    return last_part(name.removesuffix(".weight")) in STACKS
 
 
 def last_part(name: str) -> str:
