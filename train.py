@@ -79,8 +79,9 @@ def train(run: Run) -> None:
 
 
 def take_steps(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
+    run.log.start_bar(run.step)
     run.saved_at = time.monotonic()
-    with closing(run.steps(run, run.step)) as steps, run.log.showing_a_bar(run.step), process.short_collections():
+    with closing(run.steps(run, run.step)) as steps, process.short_collections():
         while run.step < run.plan.steps:
             evaluate_if_due(run)
             if run.ends_early:
@@ -269,6 +270,7 @@ def finish(run: Run) -> None:
         return
     run.log.write(run.step, run.progress.summary())
     ranks.on_first(lambda: output_folder.write_run(run.folder, run.record | {"finished": True}))
+    run.log.close()
     run.log.say(f"The model is in {saving.model_folder(run.folder, run.options)}")
 
 

@@ -132,9 +132,8 @@ class Log(ExitStack):
             manifest.claim(folder, "metrics.jsonl")
             rewind(folder / "metrics.jsonl", step)
 
-    def showing_a_bar(self, step: int) -> tqdm:
-        self.bar = bar("Training", self.steps, initial=step, bar_format=_BAR_LAYOUT)
-        return self.bar
+    def start_bar(self, step: int) -> None:
+        self.bar = self.enter_context(bar("Training", self.steps, initial=step, bar_format=_BAR_LAYOUT))
 
     def append(self, name: str, line: Line) -> None:
         if ranks.rank() > 0:

@@ -3,13 +3,14 @@
 import doctest
 import re
 import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
 
 import tiny
-from product import copied
+from product import call, copied
 from tiny import logged, weights_in
 
 HACKING = tiny.ROOT / "docs" / "hacking.md"
@@ -49,6 +50,14 @@ def test_the_walk_through_shows_real_values(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = doctest.testfile(str(HACKING), module_relative=False, optionflags=doctest.NORMALIZE_WHITESPACE)
     assert result.attempted > 20 and not result.failed
+
+
+def test_the_script_with_an_option_of_its_own_ends_early(tmp_path, llama, rows):
+    (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", HACKING.read_text(), re.DOTALL)[1])
+    options = {"model": llama, "data": rows, "val_size": 2, "max_steps": 6, "eval_steps": 2, "device": "cpu"}
+    options |= {"good_enough": 99, "output_dir": tmp_path / "out"}
+    call(sys.executable, tmp_path / "mine.py", *tiny.flags(options), PYTHONPATH=tiny.ROOT)
+    assert logged(tmp_path / "out", "step")[-1] == 2 and weights_in(tmp_path / "out")
 
 
 def test_a_new_preference_loss_gets_its_reference(tmp_path, llama):
