@@ -12,7 +12,7 @@ from transformers.utils import chat_template_utils
 
 from support import BadRow
 from support.options import Options
-from support.rows import detection, encoding, sandbox
+from support.rows import chat, encoding, shapes
 from tiny_tokenizers import load, write_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "d", "parameters": {"type": "object"}}}]
@@ -20,7 +20,7 @@ TOOLS = [{"type": "function", "function": {"name": "look", "description": "d", "
 
 @pytest.fixture(autouse=True)
 def same_day(monkeypatch):
-    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: sandbox.TODAY))
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: chat.TODAY))
 
 
 SIMPLE = (
@@ -40,7 +40,7 @@ def bot(text, **more):
 
 def encode(tok, values, takes=None, **options):
     options = Options(**{"max_seq_length": 100_000} | options)
-    shape = detection.find_shape(values[0], options, takes)
+    shape = shapes.find_shape(values[0], options, takes)
     if shape.chat and not tok.template:
         tok.use_chatml()
     rows = [SimpleNamespace(value=value, first=True, last=True) for value in values]

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import sys
 from itertools import product
 
 import pytest
@@ -20,7 +21,7 @@ from chats import (
 from extras.sampling import prompt_rows
 from support import BadRow, UserError
 from support.options import Options
-from support.rows import chat, detection, sandbox
+from support.rows import chat, encoding, shapes
 from tiny import SHARED, needs_shared
 from tiny_tokenizers import STYLES, exported, hub_folder, load, write_tokenizer
 
@@ -128,6 +129,28 @@ def test_what_a_published_template_cannot_express_is_named(tmp_path, name, messa
     assert isinstance(error, BadRow) and lost in str(error)
 
 
+@pytest.mark.parametrize(
+    "name", ["chatml", *(pytest.param(name, marks=needs_shared) for name in ("llama-2", "llama-3.1", "qwen2.5"))]
+)
+def test_plain_rows_need_no_extra(tmp_path, monkeypatch, name):
+    tok = load(write_tokenizer(tmp_path), chat_template=name) if name == "chatml" else published(tmp_path, name)[0]
+    for module in ("vendor_messages", "marked_rows", "rewritten_turns"):
+        monkeypatch.setitem(sys.modules, f"extras.sources.{module}", None)  # so that importing it fails
+    rows = [
+        [SYSTEM, *TALK * 10],
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "r", "weight": 1}]},
+        {"prompt": TALK[:1], "chosen": [bot("r")], "rejected": [bot("x")]},
+        {"instruction": "q", "output": "r"},
+        {"prompt": "q", "completion": "r"},
+        {"text": "q"},
+    ]
+    if name != "llama-2":
+        rows.append({"messages": tool_chat(ARGUMENTS), "tools": TOOLS})
+    assert all(marked(tok, encode(tok, [row])[0]) for row in rows)
+    with pytest.raises(UserError, match="needs extras/sources/vendor_messages.py"):
+        encode(tok, [[user([{"type": "text", "text": "q"}]), bot("r")]])
+
+
 @needs_shared
 def test_qwen3_trains_each_reply_with_its_reasoning(tmp_path):
     messages = [user("q"), bot("<think>\nA\n</think>\n\nr"), user("s"), bot("t", reasoning_content="B")]
@@ -135,6 +158,7 @@ def test_qwen3_trains_each_reply_with_its_reasoning(tmp_path):
     assert len(check(*published(tmp_path, "qwen3"), messages, replies).sequences) == 2
 
 
+@pytest.mark.slow
 def test_smollm2_instruct():
     folder = hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     tok, oracle = load(folder), AutoTokenizer.from_pretrained(folder)
@@ -209,7 +233,7 @@ def test_a_reply_that_spells_its_end_is_not_counted_or_doubled(tmp_path):
 def test_a_template_with_no_end_token_gets_one_and_advice(tmp_path):
     tok = load(write_tokenizer(tmp_path, chat_template=SIMPLE.replace("<e>", "<|stop|>\n")))
     assert marked(tok, encode(tok, [TALK[:2]])[0]) == ["u:Hello there<|stop|>\na:«The sun.<|stop|></s>»"]
-    advice = detection.advice(detection.find_shape(TALK, Options()), tok, Options())
+    advice = encoding.advice(shapes.find_shape(TALK, Options()), tok, Options())
     assert "--add_special_tokens '<|stop|>'" in advice[0]
 
 
@@ -253,7 +277,7 @@ def test_an_unusable_template_is_blamed_and_not_the_row(tmp_path, template, mess
     ],
 )
 def test_a_template_that_would_run_for_ever_gets_an_error(tmp_path, monkeypatch, template):
-    monkeypatch.setattr(sandbox, "_SECONDS_TO_RENDER", 0.1)
+    monkeypatch.setattr(chat, "SECONDS_TO_RENDER", 0.1)
     with pytest.raises(UserError, match="loop for ever|power is too large"):
         tok, _ = with_template(tmp_path, template + SIMPLE)
         [result] = encode(tok, [{"messages": TALK}])

@@ -28,7 +28,7 @@ from chats import (  # noqa: F401
 )
 from support import BadRow, UserError
 from support.options import Options
-from support.rows import detection, encoding
+from support.rows import encoding, shapes
 from tiny import SHARED, needs_shared
 from tiny_tokenizers import STYLES, hub_folder, load, write_tokenizer
 
@@ -62,7 +62,7 @@ def test_a_text_in_pieces_is_the_whole_text(tmp_path, style):
     tok, options = load(write_tokenizer(tmp_path, style, wrap="<s> $A")), Options(max_seq_length=2, min_length=3)
     pieces = ["the sunset", " is", "\nred", ""]
     rows = [SimpleNamespace(value={"text": text}, first=n == 0, last=n == 3) for n, text in enumerate(pieces)]
-    results = encoding.encode(rows, detection.find_shape(rows[0].value, options), tok, options)
+    results = encoding.encode(rows, shapes.find_shape(rows[0].value, options), tok, options)
     ids = np.concatenate([result.sequences[0].ids for result in results]).tolist()
     assert ids == [*AutoTokenizer.from_pretrained(tmp_path).encode("".join(pieces)), tok.eos_id]
 
@@ -163,18 +163,18 @@ def test_a_bad_row_leaves_its_neighbours_alone(instruct, good, bad, message):
 
 
 def test_detection_and_advice(base, instruct):
-    shape = detection.find_shape(GOOD | {"ID": 1, "tools": "[]"}, Options())
+    shape = shapes.find_shape(GOOD | {"ID": 1, "tools": "[]"}, Options())
     assert shape[:3] == ("prompt and reply", "sft", ("ID", "tools"))
-    assert "--prompt_style chat" in detection.advice(shape, instruct, Options())[0]
-    assert detection.advice(shape, base, Options()) == []
-    assert detection.find_shape(GOOD | {"completion": None}, Options()).name == "prompt and reply"
-    assert detection.find_shape({"text": "a"}, Options()).kind == "text"
-    assert detection.find_shape({"text": "a"}, Options(response_template="a")).kind == "sft"
-    assert detection.find_shape({"chosen": "a", "rejected": "b"}, Options()).kind == "pairs"
+    assert "--prompt_style chat" in encoding.advice(shape, instruct, Options())[0]
+    assert encoding.advice(shape, base, Options()) == []
+    assert shapes.find_shape(GOOD | {"completion": None}, Options()).name == "prompt and reply"
+    assert shapes.find_shape({"text": "a"}, Options()).kind == "text"
+    assert shapes.find_shape({"text": "a"}, Options(response_template="a")).kind == "sft"
+    assert shapes.find_shape({"chosen": "a", "rejected": "b"}, Options()).kind == "pairs"
     with pytest.raises(BadRow, match="keys Q, the A.*--columns prompt=KEY completion=KEY"):
-        detection.find_shape({"Q": "a", "the A": "b"}, Options())
+        shapes.find_shape({"Q": "a", "the A": "b"}, Options())
     with pytest.raises(UserError, match="--columns takes"):
-        detection.find_shape(GOOD, Options(columns=("promt=Q",)))
+        shapes.find_shape(GOOD, Options(columns=("promt=Q",)))
 
 
 def test_gpt2_documents():

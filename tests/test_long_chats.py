@@ -11,7 +11,7 @@ from chats import BLOCK, CALLS, OWN, PLAIN, SIMPLE, TOOLS, bot, encode, pair, sa
 from extras.sampling import prompt_rows
 from support import BadRow
 from support.options import Options
-from support.rows import chat, conversations, encoding, sandbox
+from support.rows import chat, encoding
 from support.rows.tokenizer import CHATML
 from tiny_tokenizers import STYLES, hub_folder, load, write_tokenizer
 
@@ -104,7 +104,7 @@ def outcome(tok, row, takes, options):
 
 
 def check_as_without_excerpts(tok, row, takes="sft", **options):
-    with patch.object(conversations, "_LONG_CHAT", 10**6):
+    with patch.object(chat, "LONG_CHAT", 10**6):
         expected = outcome(tok, row, takes, options)
     assert outcome(tok, row, takes, options) == expected
 
@@ -167,18 +167,17 @@ def test_the_turns_that_fit_are_kept_at_every_limit(tmp_path):
 
 
 def work(tok, count, has_tools):
-    """Count the messages that are rendered, the characters that are drafted and the ids that are put in sequences."""
+    """Count the messages that are rendered, and the characters that are drafted."""
+    jinja = chat.template(tok, has_tools).jinja
     with (
-        patch.object(sandbox, "run", wraps=sandbox.run) as run,
+        patch.object(jinja, "render", wraps=jinja.render) as render,
         patch.object(encoding, "tokenize", wraps=encoding.tokenize) as tokenize,
-        patch.object(encoding, "Sequence", wraps=encoding.Sequence) as sequence,
     ):
         [result] = encode(tok, [{"messages": talk(count, has_tools), "tools": TOOLS if has_tools else None}])
     assert len(result.sequences) == 1
     return dict(
-        messages=sum(len(call.args[1]["messages"]) for call in run.mock_calls),
+        messages=sum(len(call.args[0]["messages"]) for call in render.mock_calls),
         characters=sum(len(part.text) for call in tokenize.mock_calls for part in call.args[0]),
-        ids=sum(len(call.args[0]) for call in sequence.mock_calls),
     )
 
 
@@ -196,6 +195,7 @@ def test_work_is_linear(tmp_path, source, has_tools):
     check_linear(pair(tmp_path, source)[0], has_tools)
 
 
+@pytest.mark.slow
 def test_work_is_linear_for_smollm2():
     check_linear(load(hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")), has_tools=False)
 

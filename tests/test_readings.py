@@ -9,7 +9,7 @@ from chats import TWO, base, bot, encode, instruct, marked, user  # noqa: F401
 from extras.sampling import prompt_rows
 from support import BadRow
 from support.options import Options
-from support.rows import detection, json_files
+from support.rows import json_files, shapes
 from tiny_tokenizers import load, write_tokenizer
 
 ALPACA = {"instruction": "a", "output": "b"}
@@ -190,8 +190,8 @@ def test_a_tokenized_rows_masks(base, more, weights):
         (TWO, [{"instruction": "i", "input": "a", "output": "b"}], "needs a role"),
         (ALPACA, ALPACA | {"output": [{"text": "Paris", "label": "place"}]}, "write it as a string"),
         (ALPACA, ALPACA | {"output": {"question": "Why?", "answer": "4"}}, "write it as a string"),
-        (ALPACA, ALPACA | {"history": "He is 40."}, "--columns history= ignores"),
-        (ALPACA, ALPACA | {"instructions": [1]}, "--columns instructions= ignores"),
+        (ALPACA, ALPACA | {"history": "He is 40."}, "history should be valid JSON"),
+        (ALPACA, ALPACA | {"instructions": [1]}, "'system' should be text"),
         (TWO, [user("q"), bot("r", loss="maybe")], "loss should be"),
         (TWO, {"messages": TWO, "loss_mask": [0, 1, 0, 0]}, "--columns loss_mask="),
         ({"input": "a", "output": "b"}, {"instruction": "i", "input": "a", "output": "b"}, "'instruction'"),
@@ -227,8 +227,8 @@ def test_the_parts_of_a_turn_keep_their_own_flags(chatml):
 @pytest.mark.parametrize("first", [{"instruction": None}, {}])
 def test_a_key_that_the_first_row_lacks_still_decides_the_shape(first):
     rows = [first | {"input": "a", "output": "b"}, {"instruction": "i", "input": "a", "output": "b"}]
-    assert detection.find_among(rows, Options()).name == "Alpaca"
-    assert detection.find_among(rows[:1] * 2, Options()).name == "input and output"
+    assert shapes.find_among(rows, Options()).name == "Alpaca"
+    assert shapes.find_among(rows[:1] * 2, Options()).name == "input and output"
 
 
 @pytest.mark.parametrize("written", ["1.10", "true", "1e3", "-0.50", "12"])
@@ -244,10 +244,10 @@ def test_a_prompt_that_only_starts_like_messages_is_text(instruct, prompt):
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
-def test_a_whole_pandas_table_is_named(orient):
+def test_a_whole_pandas_table_is_refused(instruct, orient):
     table = pytest.importorskip("pandas").DataFrame([{"prompt": "a", "completion": "b"}] * 2)
-    with pytest.raises(BadRow, match='orient="records"'):
-        detection.find_shape(json.loads(table.to_json(orient=orient)), Options())
+    with pytest.raises(BadRow, match="no known row shape|needs a role"):
+        read(instruct, json.loads(table.to_json(orient=orient)))
 
 
 def test_long_texts_have_the_ids_of_the_whole(base):

@@ -108,6 +108,14 @@ def test_ids_beyond_the_embedding_are_new(tmp_path):
     assert load(tmp_path, {"vocab_size": size - 2}).new_ids == [size - 2, size - 1]
 
 
+def test_a_wrappers_language_model_has_the_vocabulary_and_its_outer_config_the_end_token(tmp_path):
+    tok = load(write_tokenizer(tmp_path))
+    (tmp_path / "tokenizer_config.json").unlink()
+    inner = {"vocab_size": tok.size - 1, "eos_token_id": tok.added["<s>"]}
+    wrapped = load(tmp_path, {"model_type": "mistral3", "eos_token_id": tok.eos_id, "text_config": inner})
+    assert (wrapped.eos_token, wrapped.new_ids) == ("</s>", [tok.size - 1])
+
+
 def test_vocab_and_merges_alone(tmp_path):
     whole = load(write_tokenizer(tmp_path / "whole"))
     whole.backend.model.save(str(tmp_path))
@@ -139,6 +147,7 @@ def test_mistakes_are_named(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"])
 def test_published_tokenizers(tmp_path, model):
     config = json.loads(((folder := hub_folder(model)) / "config.json").read_text())

@@ -16,6 +16,8 @@ from chats import CHATS, RAW, SIMPLE, bot, user
 from support import UserError
 from tiny_tokenizers import STYLES, hub_folder, load, write_tokenizer
 
+pytestmark = pytest.mark.slow  # they install another version with pip
+
 ROWS = [(row, options) for row, options, _ in RAW + CHATS]
 ROWS += [([user("a </s> <e> é\n 12"), bot(" <new>b<|im_end|> 日本")], {}), ({"input_ids": [5, 6, 7]}, {})]
 ADDED = ("<new>", "<newer>", "sunset")  # a reserved slot, the next id, and a word that the vocabulary has
@@ -34,7 +36,7 @@ def under(version, function, *arguments):
     code = "import pickle, sys; sys.stdout.buffer.write(pickle.dumps(pickle.load(sys.stdin.buffer)()))"
     path = os.pathsep.join(map(str, [version, tiny.ROOT, tiny.ROOT / "tests"]))
     command, job = (
-        [sys.executable, "-W", "error::DeprecationWarning:support.tokenizer", "-c", code],
+        [sys.executable, "-W", "error::DeprecationWarning:support.rows.tokenizer", "-c", code],
         partial(function, *arguments),
     )
     done = subprocess.run(command, input=pickle.dumps(job), env=os.environ | {"PYTHONPATH": path}, capture_output=True)

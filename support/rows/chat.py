@@ -1,423 +1,314 @@
-"""A chat template, and what is known of it: how a turn ends, which tokens are its markers, and what it would lose.
+"""Turn a chat into drafts, one for each assistant turn: the prompt that the model is given, and the reply it learns.
 
-A template is a program, so what it does is found by trying it. It is given *sentinels*, words like Zq1Zq that no
-template has of its own, and its output shows where each went, what surrounds it, and which were lost. turns.py uses
-that to find each turn's prompt and reply.
+A chat template is a program, so what it does is found by running it. It is given *sentinels*, words like Zq1Zq that no
+template has of its own, and its output shows where each went, what surrounds it, and which were lost.
+
+The file reads from the top down: a chat's drafts, one turn's two texts, what is known of a template, and Jinja.
 """
 
 import json
+import math
 import re
+import sys
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from datetime import datetime
+from functools import cache, lru_cache
 from os.path import commonprefix
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jinja2 import Environment, nodes
+import jinja2.sandbox
+from jinja2 import nodes
 
-from support import BadRow, UserError
-from support.rows import sandbox, turns
-from support.rows.messages import Message, Tools, read_call, read_tools
+from support import BadRow, UserError, extra
+from support.rows.messages import (
+    REASONING_KEYS,
+    SPELLED,
+    USUAL_ROLES,
+    Message,
+    as_json,
+    as_list,
+    as_object,
+    is_blank,
+    is_empty,
+    read_tools,
+    with_booleans,
+)
 from support.rows.row import NOT_UNICODE, is_unicode
-from support.rows.sandbox import WAY_OUT
-from support.rows.spelling import CALL_ID, Spelling
+from support.rows.shapes import CONTEXT, VARIABLES, Chat, Draft, Job, Part
 from support.rows.tokenizer import CHATML, ESCAPE, Tokenizer
-from support.rows.turns import THINKING, Variables, holds
-from support.rows.values import as_json
 
-_QUESTION = "Zq0Zq"
-_ANSWER = "Zq1Zq"
-STUB = {"role": "user", "content": _QUESTION}
-_STUB_REPLY = {"role": "assistant", "content": _ANSWER}
-_OF_REPLY = "part of the reply"
-_STUB_SYSTEM = {"role": "system", "content": "s"}
-_STUB_TOOL = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
+Variables = dict[str, Any]  # a template's, beside the messages: the tools, documents, and --chat_template_kwargs
+
+WAY_OUT = "--chat_template takes another, or chatml"
+MARKERS_NOTE = "markers kept as text"
+SECOND_BLOCK = "the turn's reasoning would make a second think block, after the chat template's own"
+THINKING = ("enable_thinking", "thinking")  # the variables that switch it
+SEAM = 80  # characters on each side of where a prompt and its reply meet
+LONG_CHAT = 32  # messages. With no more, it is faster to render each turn's whole context than excerpts
+
+_EXCERPT = 4  # messages that are kept on each side of an excerpt's gap
+_KEYS_NOTED = 8  # of one row
+_READ_KEYS = {"role", "content", "tool_calls", "reasoning_content", "weight", SPELLED}  # of a message
+_OF_A_RESULT = {"tool_call_id", "name"}  # these only pair a tool's result with its call
+_TWO_BLOCKS = re.compile(r"</?think>\s*<think>")
+
+
+class Turn(NamedTuple):
+    prompt: str
+    reply: str  # without `end`
+    end: str  # the token that ends the turn
+    switched: Variables  # those that had to be set for it
+
+
+def draft_turns(job: Job, chat: Chat) -> list[Draft]:
+    """Return a draft for each turn that is trained. encoding.py joins those that continue one another."""
+    template, messages, variables = prepare(job, chat.messages)
+
+    # A long chat's turns come from excerpts, for as long as their prompts agree with a render of the whole chat.
+    whole = _transcript(template, messages, variables) if len(messages) - chat.start > LONG_CHAT else ""
+    last = 0  # the index of the last trained turn
+    prompt = ""  # and its prompt
+    drafts: list[Draft] = []
+    for index, message in enumerate(messages):
+        if not _is_trained(job, message, index) or index < chat.start:
+            continue
+        if not drafts:
+            template.require_documents(messages[:index], variables)
+        turn = _turn_from_excerpt(template, messages, last, index, prompt, variables) if whole else None
+        if not turn or not whole.startswith(turn.prompt, len(prompt)):
+            turn = find_turn(template, messages[:index], message, variables)
+            whole = prompt = ""
+        prompt += turn.prompt
+        last = index
+        for name, is_on in turn.switched.items():
+            job.notes.append(f"a turn that needs {name} {as_json(is_on)}, and was given it")
+
+        # A turn from an excerpt has only the end of its prompt, and so goes on from the draft before it.
+        replaces = tuple(drafts[-1].parts[-2:]) if drafts and whole else ()
+        tail = replaces[0] if replaces else Part("")
+        parts = _prompt_parts(f"{tail.text}{turn.prompt}", template)[tail.skip :]
+        weight = message.get("weight", 1.0)
+        after = str(parts[-1].text)[-CONTEXT:]
+        if template.splits:
+            parts.append(Part(turn.reply + turn.end, weight, joined=True, after=after))
+        else:
+            parts += [Part(turn.reply, weight, joined=True, after=after), Part([job.tok.added[turn.end]], weight)]
+        drafts.append(Draft(parts, bos=False, side=chat.side, replaces=replaces))
+        if _is_far_too_long(job, prompt):
+            break  # this turn cannot fit, so the later ones need not be rendered
+
+    if messages and messages[-1]["role"] != "assistant":
+        job.notes.append("messages after the last reply left out")
+    _note_unwritten_keys(job, template, messages, variables)
+    return drafts
+
+
+def prepare(job: Job, messages: list[Message]) -> tuple["Template", list[Message], Variables]:
+    """Return the row's template, and its messages and variables with the markers that they spell escaped."""
+    variables = _variables_of(job)
+    chosen = template(job.tok, has_tools="tools" in variables)
+    if "system" in job.row and job.text("system") not in ("", messages[0]["content"] if messages else ""):
+        job.notes.append("ignored the row's 'system', since the chat has its own")
+    for name in sorted(variables.keys() - chosen.names - {"tools"})[:_KEYS_NOTED]:
+        job.notes.append(f"the chat template has no variable {name:.30}")
+
+    messages, variables, spelled = chosen.escape(messages, variables)
+    job.notes += [MARKERS_NOTE for token in spelled if token in chosen.markers]  # once for each
+    for token in sorted(set(spelled) - chosen.markers)[:_KEYS_NOTED]:
+        job.notes.append(f"{token} in a message, kept as a special token")
+    return chosen, messages, variables
+
+
+def _variables_of(job: Job) -> Variables:
+    """Return the row's own variables, which override --chat_template_kwargs."""
+    kwargs = job.tok.template_kwargs
+    variables = {name: kwargs[name] for name in ("tools", "documents") if kwargs.get(name)}  # these must not be lost
+    for name in (*VARIABLES.split(), *kwargs, "tools"):
+        if name.lower() in job.row and not is_blank(job.row[name.lower()]):
+            variables[name] = job.row[name.lower()]
+    if not variables:
+        return variables
+
+    own = as_object(variables.pop("chat_template_kwargs", {}), "chat_template_kwargs")
+    variables = with_booleans(variables | {name: value for name, value in own.items() if value is not None})
+    if "documents" in variables:
+        variables["documents"] = as_list(variables["documents"], "documents")
+    tools = read_tools(variables.pop("tools", None))
+    return variables | {"tools": tools} if tools else variables
+
+
+def _is_trained(job: Job, message: Message, index: int) -> bool:
+    role = message["role"]
+    if role not in USUAL_ROLES and role != "developer":
+        job.notes.append(f"unknown role '{role:.20}', kept as context")
+    if role != "assistant":
+        if message.get("weight"):
+            job.notes.append(f"a weight on a message of role '{role:.20}', which is never trained")
+        return False
+    if message.get("weight") == 0:
+        job.notes.append("a reply marked as not to be trained, kept as context")
+        return False
+    if index == 0:
+        job.notes.append("an opening reply, with no prompt, kept as context")
+        return False
+    if is_empty([message]):
+        job.notes.append("empty reply")
+    return True
+
+
+def _prompt_parts(prompt: str, template: "Template") -> list[Part]:
+    """Cut a prompt at the ends of turns, so that a turn is tokenized once however many prompts hold it."""
+    end = template.end
+    if not template.splits or end not in prompt:
+        return [Part(prompt)]
+
+    # A tokenizer treats the start of a text specially. So each later piece is encoded after the end token, as it is
+    # in the whole prompt, and that token's id is then skipped: the piece before has it. Interned, it is held once too.
+    first, *middle, last = prompt.split(end)
+    later = [Part(sys.intern(end + piece + end), skip=1) for piece in middle]
+    return [Part(sys.intern(first + end)), *later, Part(end + last, skip=1)]
+
+
+def _is_far_too_long(job: Job, prompt: str) -> bool:
+    # A prompt with under 8 characters a token of the limit is not worth measuring, and 32 are enough to tell.
+    limit = job.options.max_seq_length
+    if not limit or len(prompt) <= 8 * limit:
+        return False
+    return len(job.tok.encode(prompt[: 32 * limit])) > limit
+
+
+def _note_unwritten_keys(job: Job, template: "Template", messages: list[Message], variables: Variables) -> None:
+    keys: set[str] = set()
+    for message in messages:
+        if len(message) > 2:
+            keys |= message.keys() - _READ_KEYS - (_OF_A_RESULT if message["role"] == "tool" else set())
+    if not keys:
+        return
+
+    def render_without(left_out: str) -> str:
+        kept = [{key: message[key] for key in message if key != left_out} for message in messages]
+        return template.try_render(kept, variables, prompt=kept[-1]["role"] != "assistant")
+
+    whole = render_without("")
+    for key in sorted(keys)[:_KEYS_NOTED]:
+        if render_without(key) == whole:
+            job.notes.append(f"ignored the message key '{key:.30}'")
+
+
+# One turn
+
+
+def find_turn(template: "Template", context: list[Message], message: Message, variables: Variables) -> Turn:
+    """Return the generation prompt for `context`, and what the template writes after it for the message."""
+    template.require_whole([*context, message], variables)
+
+    # The turn is tried as it is, and then with thinking switched to suit it, unless the user has set that.
+    switches: list[Variables] = [{}]
+    names = [name for name in THINKING if name in template.names]
+    if names and not any(name in variables or name in template.kwargs for name in THINKING):
+        switches.append({names[0]: has_reasoning(message)})
+
+    spelled = [template.spelling.of(one) for one in (*context, message)]
+    prompts = []
+    for switched in switches:
+        prompt = template.run(spelled[:-1], variables | switched, prompt=True)
+        whole = template.run(spelled, variables | switched, prompt=False)
+        if whole.startswith(prompt):
+            reply, end = template.cut_at_end(whole[len(prompt) :], message)
+            if not fault_of(prompt, reply, message):
+                return Turn(prompt, reply, end, switched)
+        prompts.append((prompt, switched))
+
+    rewritten = extra("extras.sources.rewritten_turns", "A chat template that moves or deletes a turn's text")
+    return rewritten.find_turn(template, prompts, message, variables)
+
+
+def has_reasoning(message: Message) -> bool:
+    content = message["content"]
+    return bool(message.get("reasoning_content")) or "</think>" in content or content.lstrip().startswith("<think>")
+
+
+def fault_of(prompt: str, reply: str, message: Message) -> str:
+    """Return what is wrong with this reply as the message's, or "" if nothing is."""
+    content = message["content"]
+    seam = prompt[-SEAM:] + reply[:SEAM]
+    if has_reasoning(message) and _TWO_BLOCKS.search(seam) and not _TWO_BLOCKS.search(content[:SEAM]):
+        return SECOND_BLOCK
+
+    # The prompt may have written the tags that the content starts with.
+    starts_with_tag = content.lstrip().startswith("<")
+    if not _holds(reply, content) and not (starts_with_tag and _holds(prompt[-SEAM:] + reply, content)):
+        return _loses(f"part of the reply {content!r:.60}")
+    if not _holds(reply, message.get("reasoning_content") or ""):
+        return _loses("reasoning_content")
+    if not all(_holds(reply, str(call["function"]["name"])) for call in message.get("tool_calls", ())):
+        return _loses("tool calls")
+    return ""
+
+
+def _loses(what: str) -> str:
+    return f"the chat template would lose {what}; {WAY_OUT}"
+
+
+def _holds(text: str, content: str) -> bool:
+    """Return whether the content is in the text, whitespace aside. A template may write it as a string of JSON."""
+    if content.strip() in text or as_json(content.strip())[1:-1] in text:
+        return True
+    return re.sub(r"\s+", "", content) in re.sub(r"\s+", "", text)
+
+
+def _transcript(template: "Template", messages: list[Message], variables: Variables) -> str:
+    """Render the whole chat, as far as a generation prompt changes nothing. Return "" if excerpts cannot be used."""
+    if template.is_local and template.splits:
+        with suppress(UserError):  # the turn that is at fault raises it, if that turn is reached
+            template.require_whole(messages, variables)
+            return commonprefix([template.render(messages, variables, prompt) for prompt in (True, False)])
+    return ""
+
+
+def _turn_from_excerpt(
+    template: "Template", messages: list[Message], last: int, index: int, last_prompt: str, variables: Variables
+) -> Turn | None:
+    """Find the turn at `index` from an excerpt. Its prompt is only what it adds to that of the turn at `last`."""
+    gap = max(last - 2 * _EXCERPT, 0) // 2 * 2  # even, since a template may check that roles alternate
+    excerpt = messages[: min(_EXCERPT, last)] + messages[_EXCERPT + gap : last]
+    with suppress(BadRow):
+        before = template.render(excerpt, variables) if last else ""
+        turn = find_turn(template, excerpt + messages[last:index], messages[index], variables)
+        added = turn.prompt.removeprefix(before)
+        has_same_seam = turn.prompt[-SEAM:] == (last_prompt[-SEAM:] + added)[-SEAM:]
+        if turn.prompt.startswith(before) and has_same_seam and not turn.switched:
+            return turn._replace(prompt=added)
+    return None
+
+
+# What is known of a template
+
+QUESTION = "Zq0Zq"
+ANSWER = "Zq1Zq"
+STUB_REPLY = {"role": "assistant", "content": ANSWER}
+_STUB = {"role": "user", "content": QUESTION}
+_STUB_FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
+_STUB_TOOLS = [{"type": "function", "function": _STUB_FUNCTION}]
 _STUB_DOCUMENTS = [{"doc_id": 1, "title": "t", "text": "t"}]
+_CALL_ID = "123456789"  # Mistral's template insists on nine characters
+_OF_REPLY = "part of the reply"
 
 _WRITTEN_IN_REPLIES = re.compile("think|tool.?call", re.I)  # tokens that a message may spell, and mean
 _LIKE_A_MARKER = re.compile(r"<[|｜][^<>\s]+[|｜]>|<\w+_of_turn>")
 _LIKE_AN_END = re.compile(
     r"(end|begin|start).?of.?(text|turn|sentence)|im_(start|end)|\b(eo[stm]|bos|end)(_id)?\b|</?s>"
 )
-_UNFINISHED_TAG = re.compile(r"<[^<>]*\Z|\[[^\[\]]*\Z")
-_TOOL_ROLE = re.compile("""["']tool["']""")
 
-# With these names a template can count messages, or read distant ones. The idioms below use them and do neither.
-_NONLOCAL_NAMES = {"messages", "loop_messages", "loop", "namespace", "cycler", "joiner"}
-_IDIOMS = Environment().parse(
-    "{{ loop.first }}{{ loop.last }}{{ loop.index0 == 0 }}{{ loop.index0 % 2 }}{{ messages | length != 0 }}"
-    "{{ messages[0] }}{{ messages[loop.index0 - 1] }}{{ messages[loop.index0 + 1] }}"
-    "{% set messages = messages[1:] %}{% set loop_messages = messages[1:] %}{% set loop_messages = messages %}"
-)
-_LOCAL_NODES = [*_IDIOMS.body[0].iter_child_nodes(), *_IDIOMS.body[1:]]
+# All that decides whether a template loses something of a chat. For each message it is the role, whether it has
+# content, whether it has reasoning, and the number of its tool calls.
+Outline = tuple[tuple[str, bool, bool, int], ...]
 
 
-class MessageOutline(NamedTuple):
-    """All that decides whether a template loses something of a message."""
-
-    role: str
-    has_content: bool
-    has_reasoning: bool
-    tool_calls: int
-
-
-Outline = tuple[MessageOutline, ...]
-
-
-class SentinelChat(NamedTuple):
-    messages: list[Message]
-    tools: Tools
-    fields: dict[str, str]  # each sentinel that must be written, and what it stands for
-
-
-class Turn(NamedTuple):
-    prompt: str
-    reply: str  # without its end-of-turn token
-
-
-class Opening(NamedTuple):
-    """What follows a question. With a question Q and a reply R, a template like DeepSeek's writes these two:
-
-    the generation prompt    <|User|>Q<|Assistant|><think>       Q, head, opener
-    the whole chat           <|User|>Q<|Assistant|>R<|end|>      Q, head, R, trailer
-    """
-
-    head: str
-    opener: str
-
-
-class Escaped(NamedTuple):
-    messages: list[Message]
-    variables: Variables
-    markers: int  # how many were broken up
-    special: set[str]  # other special tokens that it spells, and that stay tokens
-
-
-class Template:
-    """A compiled template, and what rendering sentinels has shown about it."""
-
-    def __init__(self, tok: Tokenizer, source: str = "") -> None:
-        source = source or tok.template
-        self.jinja = sandbox.compile_template(source)
-        tree = sandbox.parse(source, self.jinja.environment)
-        self.names = sandbox.variables_in(tree)
-        self.is_local = _is_local(tree)
-        self.named = tok.named
-        self.kwargs = tok.template_kwargs
-        self.defaults = {**tok.other_named, **tok.named, "tools": None, "documents": None, **self.kwargs}
-        self.spelling = Spelling(self._trial, bool(_TOOL_ROLE.search(source)) or source.endswith(CHATML))
-
-        # Many chats share one outline, and most share their settings.
-        self.check = lru_cache(4096)(self.refuse_losses)
-        self._opening = lru_cache(64)(self._find_opening)
-
-        prompt, whole = self._find_stub()
-        _, _, after_question = whole.partition(_QUESTION)
-        if _QUESTION not in prompt or _ANSWER not in after_question:
-            raise UserError("The chat template does not write a question and its reply. See --chat_template.")
-
-        added = sorted((token for token in tok.added if token.strip()), key=len, reverse=True)
-        _, _, after_reply = after_question.partition(_ANSWER)
-        self._find_end_of_turn(tok, added, after_reply)
-        self._find_markers(tok, added, prompt + whole)
-
-    def _find_stub(self) -> tuple[str, str]:
-        """The least chat that the template takes, and its two renders. Some need tools, or a variable of the row's."""
-        extras = {"tools": read_tools([_STUB_TOOL]), "documents": _STUB_DOCUMENTS}
-        blanks = dict.fromkeys(self.names - self.defaults.keys() - self.jinja.globals.keys(), "")
-        errors = []
-        for needs in ({}, extras, blanks | extras):
-            for stub in ([STUB], [_STUB_SYSTEM, STUB]):
-                self.stub: list[Message] = stub
-                self.needs: Variables = needs
-                try:
-                    prompt = self.render(stub, variables=needs)
-                    return prompt, self.render([*stub, _STUB_REPLY], prompt=False, variables=needs)
-                except BadRow as error:
-                    errors.append(error)
-        raise errors[0]
-
-    def _find_end_of_turn(self, tok: Tokenizer, added: list[str], after_reply: str) -> None:
-        """It is the first special token after a reply, and often not the EOS. If there is none, the EOS serves."""
-        ends = [token for token in added if token in after_reply]
-        ends = [token for token in ends if token in tok.special] or ends
-        if ends:
-            self.end = min(ends, key=after_reply.index)
-
-            # The EOS may come after that. If it does in every turn, and not only in a chat's last, it is the end.
-            through_eos = "".join(after_reply.partition(tok.eos_token)[:2])
-            if tok.eos_token in ends and f"Zq2Zq{through_eos}" in self.attempt(["user", "assistant", "user"]):
-                self.end = tok.eos_token
-            trailer_start = after_reply.index(self.end)
-        else:
-            self.end = tok.eos_token
-            trailer_start = len(after_reply.rstrip())
-        self.trailer = after_reply[trailer_start:]
-        self.end_id = tok.added[self.end]
-        self.stops = (self.end, tok.eos_token)
-
-        # Whether text can be cut at the end-of-turn token and encoded piece by piece, with the same result.
-        self.splits = tok.encode(f"{self.end}a{self.end}").count(self.end_id) == 2
-
-        # A call may end in a token of its own, which hands the turn to the tool.
-        self.closers = [token for token in added if token[0] in "<[" and not _WRITTEN_IN_REPLIES.search(token)]
-        _, _, call = self.attempt(["user", "call"]).partition("Zq2Zq")  # the second sentinel is the call's name
-        _, self.call_end = self.cut_at_end(call, {"tool_calls": []})
-
-    def _find_markers(self, tok: Tokenizer, added: list[str], stub_renders: str) -> None:
-        """Markers are the tokens that give a chat its structure. A message that spells one must not forge a turn."""
-        plain_turns = stub_renders + self.attempt(["system", "user", "assistant", "user"])
-        tool_turns = self.attempt(["user", "call"]) + self.attempt(["user", "call", "tool"])
-        tool_turns += self.attempt(["user", "assistant", "tool"])
-        self.written = [token for token in added if token in plain_turns or token in tool_turns]
-
-        self.markers = {*self.stops, self.call_end, *tok.named.values()}
-        self.markers.update(token for token in tok.special if _LIKE_AN_END.search(token))
-        for token in self.written:
-            is_structure = token in plain_turns or token in tok.special
-            if is_structure and not _WRITTEN_IN_REPLIES.search(token):
-                self.markers.add(token)
-
-        # They are looked for in JSON, where a quote has a backslash before it.
-        counted = {token for token in tok.special if token not in tok.own and not _WRITTEN_IN_REPLIES.search(token)}
-        self.in_json = {as_json(token)[1:-1]: token for token in self.markers | counted}
-        self.notable = re.compile("|".join(map(re.escape, sorted(self.in_json, key=len, reverse=True))))
-
-        # These look like markers, but the vocabulary lacks them. The report says so.
-        self.unknown = sorted(set(_LIKE_A_MARKER.findall(plain_turns)) - set(added))
-
-    def render(
-        self, messages: list[Message], tools: Tools = None, prompt: bool = True, variables: Variables | None = None
-    ) -> str:
-        """Of messages as they are: `spelling.of` has not been applied."""
-        given = {**self.defaults, **(variables or {}), "messages": messages, "add_generation_prompt": prompt}
-        if tools:
-            given["tools"] = tools
-        return sandbox.run(self.jinja, given)
-
-    def attempt(self, roles: list[str]) -> str:
-        """The render of a chat of these roles, or nothing if it is refused. "call" is a reply that calls a tool."""
-        outline = []
-        for role in roles:
-            if role == "call":
-                outline.append(MessageOutline("assistant", has_content=False, has_reasoning=False, tool_calls=1))
-            else:
-                outline.append(MessageOutline(role, has_content=True, has_reasoning=False, tool_calls=0))
-        chat = sentinels(tuple(outline), has_tools="call" in roles)
-        messages = list(map(self.spelling.of, chat.messages))
-        with suppress(BadRow):
-            return self.render(messages, chat.tools, prompt=roles[-1] != "call", variables=self.needs)
-        return ""
-
-    def _trial(self, messages: list[Message]) -> str:
-        """A stub chat with these messages in it, and with thinking on; or nothing if it is refused."""
-        chat = [*self.stub, *messages]
-        if messages[0]["role"] in ("system", "developer"):
-            chat = [*messages, STUB]
-        variables = self.needs | dict.fromkeys(THINKING, True)
-        for tools in (None, read_tools([_STUB_TOOL])):
-            with suppress(BadRow):
-                return self.render(chat, tools, prompt=False, variables=variables)
-        return ""
-
-    # What turns.py builds on
-
-    def opening(self, variables: Variables) -> Opening:
-        return self._opening(_settings_of(variables))
-
-    def _find_opening(self, settings: str) -> Opening:
-        variables = self.needs | json.loads(settings)
-        _, _, invitation = self.render(self.stub, variables=variables).partition(_QUESTION)
-        head = commonprefix([invitation, self.stub_turn(_STUB_REPLY, variables)])
-        if head != invitation:  # <think> and </think> start alike, but have nothing in common
-            head = _UNFINISHED_TAG.sub("", head)
-        return Opening(head, invitation.removeprefix(head))
-
-    def stub_turn(self, message: Message, variables: Variables) -> str:
-        """All that follows a stub question, where this message is its reply."""
-
-        def after_question(reply: Message) -> str:
-            text = self.render([*self.stub, self.spelling.of(reply)], prompt=False, variables=self.needs | variables)
-            return text.partition(_QUESTION)[2]
-
-        text = after_question(message)
-        if holds(text, message["content"]):
-            return text
-        masked, stand_in = turns.with_reasoning_hidden(message)
-        return after_question(masked).replace(stand_in, "</think>")
-
-    def cut_at_end(self, written: str, message: Message) -> tuple[str, str]:
-        """What is written from a reply's start on, to the reply itself and the token that ends its turn."""
-        if "tool_responses" in message and self.call_end in written:  # Gemma 4's: the results are the tool's to write
-            return written.partition(self.call_end)[0], self.call_end
-        if self.end in self.trailer and written.endswith(self.trailer):
-            return written.removesuffix(self.trailer), self.end
-
-        text = written.removesuffix(self.trailer.removeprefix(self.end))
-        if "tool_calls" in message:
-            trimmed = text.rstrip()
-            for token in self.closers:
-                if trimmed.endswith(token):
-                    return trimmed.removesuffix(token), token
-        return text.partition(self.end)[0], self.end
-
-    def require_whole(self, messages: list[Message], variables: Variables) -> None:
-        """Raise if the template leaves out a field of this chat, which ends in a reply or a prompt."""
-        outline = tuple(map(_outline_of, messages))
-        try:
-            if self.check(outline, bool(variables.get("tools")), _settings_of(variables)):
-                return
-        except BadRow as error:
-            raise BadRow(str(error).replace(_OF_REPLY, f"{_OF_REPLY} {messages[-1]['content']!r:.60}")) from None
-
-        # The template refuses sentinels. The chat's own words are a weaker test, since one may be there by chance.
-        context = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        text = self.render(list(map(self.spelling.of, context)), variables=variables)
-        for message in context:
-            if not holds(text, message["content"].rpartition("</think>")[2]):
-                raise BadRow(f"the chat template would lose a message of role '{message['role']}'; {WAY_OUT}")
-
-    def refuse_losses(self, outline: Outline, has_tools: bool, settings: str = "{}") -> bool:
-        """Raise if the template leaves out a field of any chat of this outline. Returns whether that could be tried."""
-        messages, tools, fields = sentinels(outline, has_tools)
-        variables = self.needs | json.loads(settings) | ({"tools": tools} if tools else {})
-        spelled = list(map(self.spelling.of, messages))
-        has_reply = messages[-1]["role"] == "assistant"
-        try:
-            text = self.render(spelled[:-1] if has_reply else spelled, variables=variables)
-        except BadRow:
-            return False
-
-        # A reply's own fields may be written in either of two renders, and perhaps only with thinking on.
-        written = set(re.findall(r"(?=(Zq\d+Zq))", text))
-        lost = [sentinel for sentinel in fields if sentinel not in written]
-        if has_reply:
-            variables = dict.fromkeys(THINKING, True) | variables
-            with suppress(BadRow):
-                text += self.stub_turn(messages[-1], variables)
-            try:
-                text += self.render(spelled, prompt=False, variables=variables)
-            except BadRow:  # the chat's own render will give the template's reason
-                text += as_json(messages[-1])
-            of_reply = as_json(messages[-1])
-            lost = [sentinel for sentinel in lost if sentinel not in of_reply or sentinel not in text]
-
-        if lost:
-            listed = " and ".join(dict.fromkeys(fields[sentinel] for sentinel in lost))
-            raise BadRow(f"the chat template would lose {listed}; {WAY_OUT}")
-        return True
-
-    def escape(self, messages: list[Message], variables: Variables) -> Escaped:
-        """Break up the markers that a chat spells, and count them. A reply's own last end token is removed instead."""
-        # As JSON the whole chat is one string, so one search reaches every field at any depth.
-        text = as_json([messages, variables])
-        if not is_unicode(text):
-            raise BadRow(NOT_UNICODE)
-        if not self.notable.search(text):
-            return Escaped(messages, variables, 0, set())
-
-        found = []
-
-        def broken_up(match: re.Match[str]) -> str:
-            token = self.in_json[match[0]]
-            found.append(token)
-            if token not in self.markers:
-                return match[0]
-            return as_json(token[0] + ESCAPE + token[1:])[1:-1]
-
-        messages = [self._without_own_end(message) for message in messages]
-        messages, variables = json.loads(self.notable.sub(broken_up, as_json([messages, variables])))
-        count = sum(token in self.markers for token in found)
-        return Escaped(messages, variables, count, set(found) - self.markers)
-
-    def _without_own_end(self, message: Message) -> Message:
-        trimmed = message["content"].rstrip()
-        for stop in self.stops:
-            if message["role"] == "assistant" and trimmed.endswith(stop):
-                return message | {"content": trimmed.removesuffix(stop)}
-        return message
-
-    # For other programs: the same for a chat whose only variable is its tools
-
-    def escaped(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools, int]:
-        chat = self.escape(messages, {"tools": tools})
-        return chat.messages, chat.variables["tools"], chat.markers
-
-    def prompt(self, messages: list[Message], tools: Tools, reply: list[Message]) -> str:
-        """The generation prompt, if the template loses nothing of it, nor of `reply` (one message or none)."""
-        self.require_whole(messages + reply, {"tools": tools})
-        return self.render(list(map(self.spelling.of, messages)), tools)
-
-    def reply(self, message: Message) -> str:
-        written = self.stub_turn(message, {}).removeprefix(self.opening({}).head)
-        return self.cut_at_end(written, message)[0]
-
-    def turn(self, messages: list[Message], tools: Tools, message: Message) -> Turn:
-        found = turns.exchange(self, messages, message, {"tools": tools})
-        return Turn(found.prompt, found.reply)
-
-
-def _is_local(node: nodes.Node, depth: int = 0) -> bool:
-    """Whether a template writes each message from only that one, its neighbours and the chat's first few."""
-    if isinstance(node, nodes.Name):
-        return node.name not in _NONLOCAL_NAMES
-    is_main_loop = depth == 1 and isinstance(node, nodes.For) and isinstance(node.iter, nodes.Name) and not node.test
-    children = node.iter_child_nodes(exclude=["iter"] if is_main_loop else [])
-    return node in _LOCAL_NODES or all(_is_local(child, depth + 1) for child in children)
-
-
-def _settings_of(variables: Variables) -> str:
-    """The variables that change how a template writes, and not only what, as a key for a cache."""
-    if not variables:
-        return "{}"
-    settings = {name: value for name, value in variables.items() if name not in ("tools", "documents")}
-    if variables.get("documents"):
-        settings["documents"] = _STUB_DOCUMENTS
-    return as_json(settings)
-
-
-def _outline_of(message: Message) -> MessageOutline:
-    return MessageOutline(
-        message["role"],
-        bool(message["content"]),
-        bool(message.get("reasoning_content")),
-        len(message.get("tool_calls", ())),
-    )
-
-
-def sentinels(outline: Outline, has_tools: bool) -> SentinelChat:
-    """A chat of this outline, with a sentinel of its own in every field."""
-    fields: dict[str, str] = {}
-
-    def sentinel(what: str) -> str:
-        word = f"Zq{len(fields) + 1}Zq"
-        fields[word] = what
-        return word
-
-    messages = []
-    for index, (role, has_content, has_reasoning, call_count) in enumerate(outline):
-        message: Message = {"role": role, "content": ""}
-        is_reply = role == "assistant" and index == len(outline) - 1
-        if has_content:
-            message["content"] = sentinel(_OF_REPLY if is_reply else f"a message of role '{role}'")
-        if has_reasoning and is_reply:  # earlier reasoning may be left out
-            message["reasoning_content"] = sentinel("reasoning_content")
-        for _ in range(call_count):
-            name = sentinel("tool calls")
-            arguments = {"x": sentinel("tool calls")}
-            call = read_call({"id": CALL_ID, "name": name, "arguments": arguments})
-            message.setdefault("tool_calls", []).append(call)
-        if role == "tool":
-            message |= {"tool_call_id": CALL_ID, "name": "f"}
-        messages.append(message)
-
-    tools = None
-    if has_tools:
-        tools = read_tools([_STUB_TOOL | {"name": sentinel("the list of tools")}])
-    return SentinelChat(messages, tools, fields)
-
-
-def template(tok: Tokenizer, has_tools: bool = False) -> Template:
-    """The tokenizer's template, compiled once. As in `transformers`, a chat with tools may have one of its own."""
+def template(tok: Tokenizer, has_tools: bool = False) -> "Template":
+    """Return the tokenizer's template. As in `transformers`, a chat with tools may have one of its own."""
     source = tok.other_templates.get("tool_use", tok.template) if has_tools else tok.template
     if not source:
         raise UserError("This model has no chat template. Give --chat_template a Jinja file, or chatml.")
@@ -429,18 +320,439 @@ def template(tok: Tokenizer, has_tools: bool = False) -> Template:
     return tok.memo[source]
 
 
-def _all_templates(tok: Tokenizer) -> list[Template]:
+def _all_templates(tok: Tokenizer) -> list["Template"]:
     return [template(tok, has_tools=True), template(tok)] if tok.template else []
 
 
 def stop_ids(tok: Tokenizer) -> list[int]:
-    """The EOS, and any other tokens that end a turn."""
-    ends = [tok.eos_token]
-    for one in _all_templates(tok):
-        ends += [one.call_end, one.end]
-    return [tok.added[end] for end in dict.fromkeys(ends)]
+    """Return the ids of the EOS and of the other tokens that end a turn."""
+    ends = [end for one in _all_templates(tok) for end in (one.call_end, one.end)]
+    return [tok.added[end] for end in dict.fromkeys([tok.eos_token, *ends])]
 
 
 def marker_ids(tok: Tokenizer) -> list[int]:
-    """The added tokens that the template writes."""
+    """Return the ids of the added tokens that the template writes."""
     return sorted({tok.added[token] for one in _all_templates(tok) for token in one.written})
+
+
+class Template:
+    """A compiled template, and what rendering sentinels has shown about it."""
+
+    def __init__(self, tok: Tokenizer, source: str) -> None:
+        self.jinja, self.names, self.is_local = _compile(source)
+        self.kwargs = tok.template_kwargs
+        self.defaults = {**tok.other_named, **tok.named, "tools": None, "documents": None, **self.kwargs}
+        self.spelling = Spelling(self._trial, bool(re.search("""["']tool["']""", source)) or source.endswith(CHATML))
+        self._lost_fields = lru_cache(4096)(self._find_lost_fields)  # many chats share one outline
+
+        prompt, whole = self._find_stub()
+        _, _, after_question = whole.partition(QUESTION)
+        if QUESTION not in prompt or ANSWER not in after_question:
+            raise UserError("The chat template does not write a question and its reply. See --chat_template.")
+
+        added = sorted((token for token in tok.added if token.strip()), key=len, reverse=True)
+        self._find_end_of_turn(tok, added, after_question.partition(ANSWER)[2])
+        self._find_markers(tok, added, prompt + whole)
+
+    def render(self, messages: list[Message], variables: Variables, prompt: bool = True) -> str:
+        return self.run(list(map(self.spelling.of, messages)), variables, prompt)
+
+    def try_render(self, messages: list[Message], variables: Variables, prompt: bool = True) -> str:
+        """Render a chat, or return "" if the template refuses it."""
+        with suppress(BadRow):
+            return self.render(messages, variables, prompt)
+        return ""
+
+    def run(self, messages: list[Message], variables: Variables, prompt: bool) -> str:
+        """Render messages that are in the template's spelling already."""
+        given = {**self.defaults, **variables, "messages": messages, "add_generation_prompt": prompt}
+        try:
+            return self.jinja.render(given, **{_DEADLINE: time.thread_time() + SECONDS_TO_RENDER})
+        except TimeoutError:  # it is no bad row, since skipping each would take as long
+            problem = f"The chat template has run for {SECONDS_TO_RENDER} seconds on one chat, and may loop for ever"
+            raise UserError(f"{problem}. {WAY_OUT}.") from None
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadRow(f"the chat template refuses it ({error}); {WAY_OUT}") from None
+
+    def _find_stub(self) -> tuple[str, str]:
+        """Find the least chat that the template takes, and return its prompt and its render with a reply."""
+        # Some templates need a system message, tools, or a variable that comes with the rows.
+        lists = {"tools": _STUB_TOOLS, "documents": _STUB_DOCUMENTS}
+        blanks = dict.fromkeys(self.names - self.defaults.keys() - self.jinja.globals.keys(), "")
+        errors = []
+        for needs in ({}, lists, blanks | lists):
+            for stub in ([_STUB], [{"role": "system", "content": "s"}, _STUB]):
+                self.stub: list[Message] = stub
+                self.needs: Variables = needs
+                try:
+                    return self.render(stub, needs), self.render([*stub, STUB_REPLY], needs, prompt=False)
+                except BadRow as error:
+                    errors.append(error)
+        raise errors[0]
+
+    def _find_end_of_turn(self, tok: Tokenizer, added: list[str], after_reply: str) -> None:
+        """Find the first special token after a reply, which is often not the EOS. If there is none, the EOS serves."""
+        ends = [token for token in added if token in after_reply]
+        ends = [token for token in ends if token in tok.special] or ends
+        self.end = min(ends, key=after_reply.index, default=tok.eos_token)
+
+        # The EOS may come after that. If it does in every turn, and not only in a chat's last, it is the end.
+        through_eos = "".join(after_reply.partition(tok.eos_token)[:2])
+        if tok.eos_token in ends and f"Zq2Zq{through_eos}" in self._probe("user assistant user"):
+            self.end = tok.eos_token
+        self.trailer = after_reply[after_reply.index(self.end) if ends else len(after_reply.rstrip()) :]
+        self.stops = (self.end, tok.eos_token)
+
+        # If text can be cut at the end-of-turn token, its pieces are tokenized as the whole would be.
+        self.splits = tok.encode(f"{self.end}a{self.end}").count(tok.added[self.end]) == 2
+
+        # A call may end in a token of its own, which hands the turn to the tool.
+        self.closers = [token for token in added if token[0] in "<[" and not _WRITTEN_IN_REPLIES.search(token)]
+        _, _, call = self._probe("user call").partition("Zq2Zq")  # the second sentinel is the call's name
+        _, self.call_end = self.cut_at_end(call, {"tool_calls": []})
+
+    def _find_markers(self, tok: Tokenizer, added: list[str], stub_renders: str) -> None:
+        """Find the tokens that give a chat its structure. A message that spells one must not forge a turn."""
+        plain_turns = stub_renders + self._probe("system user assistant user")
+        tool_turns = "".join(map(self._probe, ["user call", "user call tool", "user assistant tool"]))
+        self.written = [token for token in added if token in plain_turns or token in tool_turns]
+        self.unknown_markers = sorted(set(_LIKE_A_MARKER.findall(plain_turns)) - set(added))
+
+        self.markers = {*self.stops, self.call_end, *tok.named.values(), *filter(_LIKE_AN_END.search, tok.special)}
+        for token in self.written:
+            if (token in plain_turns or token in tok.special) and not _WRITTEN_IN_REPLIES.search(token):
+                self.markers.add(token)
+
+        # They are looked for in JSON, where a quote has a backslash before it.
+        counted = {token for token in tok.special if token not in tok.own and not _WRITTEN_IN_REPLIES.search(token)}
+        self.in_json = {as_json(token)[1:-1]: token for token in self.markers | counted}
+        self.notable = re.compile("|".join(map(re.escape, sorted(self.in_json, key=len, reverse=True))))
+
+    def _probe(self, roles: str) -> str:
+        """Try to render sentinels in a chat of these roles, where "call" is a reply that calls a tool."""
+        outline = [
+            ("assistant", False, False, 1) if role == "call" else (role, True, False, 0) for role in roles.split()
+        ]
+        messages, tools, _ = _sentinels(tuple(outline), has_tools="call" in roles)
+        return self.try_render(messages, self.needs | tools, prompt=not roles.endswith("call"))
+
+    def _trial(self, messages: list[Message]) -> str:
+        """Try to render messages as they are spelled, in a stub chat with thinking on."""
+        chat = [*messages, _STUB] if messages[0]["role"] in ("system", "developer") else [*self.stub, *messages]
+        for tools in ({}, {"tools": _STUB_TOOLS}):
+            with suppress(BadRow):
+                return self.run(chat, self.needs | dict.fromkeys(THINKING, True) | tools, prompt=False)
+        return ""
+
+    def stub_turn(self, message: Message, variables: Variables) -> str:
+        """Return all that follows a stub question, with this message as its reply."""
+
+        def after_question(content: str) -> str:
+            chat = [*self.stub, message | {"content": content}]
+            return self.render(chat, self.needs | variables, prompt=False).partition(QUESTION)[2]
+
+        text = after_question(message["content"])
+        if _holds(text, message["content"]):
+            return text
+        hidden = f"</{ESCAPE}think>"  # templates that delete reasoning find it by its closing tag
+        return after_question(message["content"].replace("</think>", hidden)).replace(hidden, "</think>")
+
+    def cut_at_end(self, written: str, message: Message) -> tuple[str, str]:
+        """Given all that is written from a reply's start on, return the reply and the token that ends its turn."""
+        if "tool_responses" in message and self.call_end in written:  # Gemma 4's: the results are the tool's to write
+            return written.partition(self.call_end)[0], self.call_end
+        if self.end in self.trailer and written.endswith(self.trailer):
+            return written.removesuffix(self.trailer), self.end
+
+        text = written.removesuffix(self.trailer.removeprefix(self.end))
+        if "tool_calls" in message:
+            trimmed = text.rstrip()
+            for token in filter(trimmed.endswith, self.closers):
+                return trimmed.removesuffix(token), token
+        return text.partition(self.end)[0], self.end
+
+    def escape(self, messages: list[Message], variables: Variables) -> tuple[list[Message], Variables, list[str]]:
+        """Break up the markers that a chat spells, so that they stay text. Also return each special token found."""
+        # As JSON the whole chat is one string, so one search reaches every field at any depth.
+        text = as_json([messages, variables])
+        if not is_unicode(text):
+            raise BadRow(NOT_UNICODE)
+        if not self.notable.search(text):
+            return messages, variables, []
+
+        found = []
+
+        def broken_up(match: re.Match[str]) -> str:
+            token = self.in_json[match[0]]
+            found.append(token)
+            return as_json(token[0] + ESCAPE + token[1:])[1:-1] if token in self.markers else match[0]
+
+        text = as_json([list(map(self._without_own_end, messages)), variables])
+        messages, variables = json.loads(self.notable.sub(broken_up, text))
+        return messages, variables, found
+
+    def _without_own_end(self, message: Message) -> Message:
+        """Remove the end token that a reply spells at its end, since the template writes one."""
+        trimmed = message["content"].rstrip()
+        for stop in self.stops:
+            if message["role"] == "assistant" and trimmed.endswith(stop):
+                return message | {"content": trimmed.removesuffix(stop)}
+        return message
+
+    def require_documents(self, context: list[Message], variables: Variables) -> None:
+        if "documents" not in variables:
+            return
+        prompt = self.render(context, variables, prompt=context[-1]["role"] != "assistant")
+        for document in variables["documents"]:
+            fields = document.values() if isinstance(document, dict) else [document]
+            if not _holds(prompt, max((one for one in fields if isinstance(one, str)), key=len, default="")):
+                raise BadRow(
+                    _loses(f"its documents, such as {as_json(document):.60}; --columns documents= ignores them")
+                )
+
+    def require_whole(self, messages: list[Message], variables: Variables) -> None:
+        """Raise if the template leaves out a field of this chat, which ends in a reply or a prompt."""
+        outline = tuple(
+            (one["role"], bool(one["content"]), bool(one.get("reasoning_content")), len(one.get("tool_calls", ())))
+            for one in messages
+        )
+        lost = self._lost_fields(outline, bool(variables.get("tools")), settings_of(variables))
+        if lost:
+            raise BadRow(_loses(lost.replace(_OF_REPLY, f"{_OF_REPLY} {messages[-1]['content']!r:.60}")))
+
+        # If it refuses sentinels, the chat's own words serve. They are a weaker test, as one may be there by chance.
+        if lost is None:
+            context = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+            text = self.render(context, variables)
+            for message in context:
+                if not _holds(text, message["content"].rpartition("</think>")[2]):
+                    raise BadRow(_loses(f"a message of role '{message['role']}'"))
+
+    def _find_lost_fields(self, outline: Outline, has_tools: bool, settings: str) -> str | None:
+        """Name what the template leaves out of any chat of this outline, or return None if it refuses sentinels."""
+        messages, tools, fields = _sentinels(outline, has_tools)
+        variables = self.needs | json.loads(settings) | tools
+        has_reply = messages[-1]["role"] == "assistant"
+        try:
+            text = self.render(messages[:-1] if has_reply else messages, variables)
+        except BadRow:
+            return None
+        written = set(re.findall(r"(?=(Zq\d+Zq))", text))
+        lost = [sentinel for sentinel in fields if sentinel not in written]
+
+        # A reply's own fields may be written in either of two renders, and perhaps only with thinking on. If the
+        # template refuses the reply, the chat's own render will give its reason.
+        if has_reply:
+            of_reply = as_json(messages[-1])
+            variables = dict.fromkeys(THINKING, True) | variables
+            text = self.try_render(messages, variables, prompt=False) or of_reply
+            with suppress(BadRow):
+                text += self.stub_turn(messages[-1], variables)
+            lost = [sentinel for sentinel in lost if sentinel not in of_reply or sentinel not in text]
+        return " and ".join(dict.fromkeys(fields[sentinel] for sentinel in lost))
+
+
+def settings_of(variables: Variables) -> str:
+    """Return the variables that change how a template writes, and not only what, as JSON that can key a cache."""
+    settings = {name: value for name, value in variables.items() if name not in ("tools", "documents")}
+    if variables.get("documents"):
+        settings["documents"] = _STUB_DOCUMENTS
+    return as_json(settings) if settings else "{}"
+
+
+def _sentinels(outline: Outline, has_tools: bool) -> tuple[list[Message], Variables, dict[str, str]]:
+    """Return a chat of this outline with a sentinel in every field, its tools, and what each sentinel stands for."""
+    fields: dict[str, str] = {}
+
+    def sentinel(what: str) -> str:
+        word = f"Zq{len(fields) + 1}Zq"
+        fields[word] = what
+        return word
+
+    messages = []
+    for index, (role, has_content, reasons, call_count) in enumerate(outline):
+        message: Message = {"role": role, "content": ""}
+        is_reply = role == "assistant" and index == len(outline) - 1
+        if has_content:
+            message["content"] = sentinel(_OF_REPLY if is_reply else f"a message of role '{role}'")
+        if reasons and is_reply:  # earlier reasoning may be left out
+            message["reasoning_content"] = sentinel("reasoning_content")
+        for _ in range(call_count):
+            message.setdefault("tool_calls", []).append(_call(sentinel("tool calls"), {"x": sentinel("tool calls")}))
+        if role == "tool":
+            message |= {"tool_call_id": _CALL_ID, "name": "f"}
+        messages.append(message)
+
+    if not has_tools:
+        return messages, {}, fields
+    function = _STUB_FUNCTION | {"name": sentinel("the list of tools")}
+    return messages, {"tools": [{"type": "function", "function": function}]}, fields
+
+
+def _call(name: str, arguments: object) -> dict[str, Any]:
+    return {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Spelling:
+    """The few things that templates spell differently: a tool's role and result, reasoning, and a call's arguments.
+
+    A message is given to the template as its row spelled it, unless a trial shows that this would be lost.
+    """
+
+    def __init__(self, trial: Callable[[list[Message]], str], has_tool_role: bool) -> None:
+        self.trial = trial
+        self.has_tool_role = has_tool_role
+        self.role = cache(self._role)
+        self.reasoning_key = cache(self._reasoning_key)
+        self.takes_object = cache(self._takes_object)
+        self.call_form = cache(self._call_form)
+
+    def of(self, message: Message) -> Message:
+        if len(message) == 2 and message["role"] in ("system", "user", "assistant"):
+            return message
+
+        message = dict(message)
+        spelled = message.pop(SPELLED, {})
+        if message["role"] in ("tool", "developer"):
+            message["role"] = self.role(spelled.get("role", message["role"]), spelled.get("is_translated", False))
+        if "result" in spelled and self.takes_object(message["role"], isinstance(spelled["result"], list)):
+            message["content"] = spelled["result"]
+        if message.get("reasoning_content"):
+            key = self.reasoning_key(spelled.get("reasoning", "reasoning_content"))
+            message[key] = message.pop("reasoning_content")
+        if "tool_calls" in message:
+            calls = message["tool_calls"] = list(message["tool_calls"])
+            for index, string in enumerate(spelled.get("arguments", [None] * len(calls))):
+                takes_string, no_content = self.call_form(string is not None)
+                message["content"] = message["content"] or no_content
+                if takes_string:
+                    function = calls[index]["function"]
+                    arguments = string or as_json(function["arguments"])
+                    calls[index] = calls[index] | {"function": function | {"arguments": arguments}}
+        return message
+
+    def _role(self, spelled: str, is_translated: bool) -> str:
+        roles = [spelled, "system"] if spelled == "developer" else [spelled, "tool", "observation", "ipython"]
+        # Many templates write any role that they are given. That does not show that the model knows ShareGPT's.
+        if is_translated and self.has_tool_role:
+            roles.insert(0, "tool")
+        return next((role for role in roles if ANSWER in self._trial_of(role, ANSWER)), spelled)
+
+    def _takes_object(self, role: str, is_list: bool) -> bool:
+        """Return whether a tool's result may be an object. A template that would print it as Python gets JSON."""
+        result = {"x": ANSWER}
+        text = self._trial_of(role, [result] if is_list else result)
+        return ANSWER in text and str(result) not in text
+
+    def _trial_of(self, role: str, content: object) -> str:
+        message = {"role": role, "content": content, "tool_call_id": _CALL_ID, "name": "f"}
+        if role in ("system", "developer"):
+            return self.trial([message])
+        return "".join(self.trial([reply, message]) for reply in self._replies())
+
+    def _reasoning_key(self, spelled: str) -> str:
+        for key in (spelled, *REASONING_KEYS):
+            if any(ANSWER in self.trial([reply | {key: ANSWER}]) for reply in self._replies()):
+                return key
+        return spelled
+
+    def _replies(self) -> list[Message]:
+        """Return two replies, since some templates write a tool's result or reasoning only beside a call."""
+        calling = {"role": "assistant", "content": "", "tool_calls": [_call("f", {})]}
+        return [{"role": "assistant", "content": "a"}, self.of(calling)]
+
+    def _call_form(self, is_string: bool) -> tuple[bool, str | None]:
+        """Return whether a call's arguments are to be a string, and the content of a message that has only calls."""
+        string = as_json({"x": ANSWER})
+        for as_string in (is_string, not is_string):
+            for no_content in ("", None):
+                call = _call("f", string if as_string else {"x": ANSWER})
+                text = self.trial([{"role": "assistant", "content": no_content, "tool_calls": [call]}])
+
+                # A template that wants an object may quote a string again, or put it between braces of its own.
+                keeps_string = string in text and f"{{{string}}}" not in text
+                if keeps_string if as_string else ANSWER in text:
+                    return as_string, no_content
+        return False, ""
+
+
+# Jinja. A template is untrusted, so it runs in the sandbox and with a limit on its time.
+
+TODAY = datetime(2025, 1, 1)  # fixed, so that a resume on another day sees the same data
+SECONDS_TO_RENDER = 5  # of processor time, for one chat. The longest real ones take well under one
+_DEADLINE = "deadline!"  # a render's variable, by a name that no template can spell
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
+
+# With these names a template can count messages, or read distant ones. The idioms below use them and do neither.
+_NONLOCAL_NAMES = {"messages", "loop_messages", "loop", "namespace", "cycler", "joiner"}
+_IDIOMS = jinja2.Environment().parse(
+    "{{ loop.first }}{{ loop.last }}{{ loop.index0 == 0 }}{{ loop.index0 % 2 }}{{ messages | length != 0 }}"
+    "{{ messages[0] }}{{ messages[loop.index0 - 1] }}{{ messages[loop.index0 + 1] }}"
+    "{% set messages = messages[1:] %}{% set loop_messages = messages[1:] %}{% set loop_messages = messages %}"
+)
+_LOCAL_NODES = [*_IDIOMS.body[0].iter_child_nodes(), *_IDIOMS.body[1:]]
+
+
+class Namespace(jinja2.utils.Namespace):
+    """It hides the attributes that start with an underscore, with which a template could pose as another object."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return object.__getattribute__(self, name)
+        return jinja2.utils.Namespace.__getattribute__(self, name)
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["**"])  # 9 ** 9 ** 9 needs no loop to take for ever
+
+    def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and right * left.bit_length() > 2**16:
+            raise OverflowError("a power is too large")
+        return left**right
+
+
+@jinja2.pass_context
+def _check_time(context: jinja2.runtime.Context, _: object) -> None:
+    if time.thread_time() > context.get(_DEADLINE, math.inf):
+        raise TimeoutError
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **style: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **style)
+
+
+def _raise_exception(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _compile(source: str) -> tuple[jinja2.Template, set[str], bool]:
+    """Compile a template as `transformers` does. Also return the names that it reads, and whether it is local."""
+    jinja = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters.update(tojson=_to_json, check_time=_check_time)
+    jinja.globals.update(raise_exception=_raise_exception, strftime_now=TODAY.strftime, namespace=Namespace)
+    jinja.globals["dict"] = lambda *items, **named: dict(*items, **named)  # the class would expose its methods
+
+    try:
+        # {% generation %} only marks the replies, which are found without it. {% with %} is a block that does nothing.
+        tree = jinja.parse(_GENERATION_TAG.sub(r"\1with", source))
+        names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+        is_local = _is_local(tree)
+
+        # All that can repeat first looks at the clock.
+        for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.Block))):
+            check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_time", [], [], None, None))
+            node.body.insert(0, check.set_lineno(node.lineno).set_environment(jinja))  # type: ignore
+        compiled = jinja.from_string(tree)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error}. {WAY_OUT}") from None
+    compiled.globals = dict(compiled.globals)  # every render copies it, and a ChainMap is slow to copy
+    return compiled, names, is_local
+
+
+def _is_local(node: nodes.Node, depth: int = 0) -> bool:
+    """Return whether a template writes each message from only that one, its neighbours and the chat's first few."""
+    if isinstance(node, nodes.Name):
+        return node.name not in _NONLOCAL_NAMES
+    is_main_loop = depth == 1 and isinstance(node, nodes.For) and isinstance(node.iter, nodes.Name) and not node.test
+    children = node.iter_child_nodes(exclude=["iter"] if is_main_loop else [])
+    return node in _LOCAL_NODES or all(_is_local(child, depth + 1) for child in children)

@@ -2,7 +2,7 @@
 
 `tokenizers` 0.2x and 1.x encode alike, but 1.x saves a format that 0.2x, and so `transformers`, cannot read. So every
 change is made to the file's own JSON, the *spec*, and that is what the export gets. The library only encodes and
-decodes. `_backend_of`, `_added_tokens_of` and `_encode_batch` hold all that differs between its two versions.
+decodes, and `_IS_VERSION_1` marks all that differs between its two versions.
 """
 
 import hashlib
@@ -10,13 +10,11 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from extras.weights import wrappers
 from support import UserError, read_json, write_json
 from support.options import TokenOptions, template_kwargs
 
@@ -31,7 +29,7 @@ CHATML = r"""{% if tools %}{{ '<|im_start|>system\n<tools>\n' + tools | tojson +
 {% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 RESERVED = re.compile(r"[<\[]\|?(reserved|unused|control|dummy|placeholder|extra|special)[a-z_]*\d+\|?[>\]]", re.I)
 NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
-ESCAPE = "\ufdd0\ufdd1"  # Unicode noncharacters. Put inside a token's spelling, they keep it plain text: see `variant`
+ESCAPE = "\ufdd0\ufdd1"  # Unicode noncharacters. Put inside a token's spelling, they keep it plain text
 
 # Settings that the export leaves out. They would make `transformers` rebuild or cut what tokenizer.json has settled, or
 # they name code, files and tokens that may no longer be there. All the others are kept.
@@ -42,123 +40,101 @@ _STALE = re.compile(
 )
 _IS_VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
-_SPECIAL = dict.fromkeys(_FLAGS, False) | {"special": True}
 
 
-def _backend_of(spec: Spec) -> Any:
-    """The library's object that encodes and decodes."""
-    if _IS_VERSION_1 and os.environ.get("TOKENIZERS_PARALLELISM") == "false":  # which only 0.2x reads by itself
-        tokenizers.set_max_threads(1)  # type: ignore[attr-defined]
-    backend: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    return backend.compile() if _IS_VERSION_1 else backend
-
-
-def _added_tokens_of(backend: Any) -> list[dict[str, Any]]:
-    """As a spec lists them. The library numbers added tokens by itself, so its ids count, and not the file's."""
-    by_id = backend.added_tokens if _IS_VERSION_1 else backend.get_added_tokens_decoder()
-    entries = []
-    for token_id, token in sorted(by_id.items()):
-        flags = {flag: getattr(token, flag) for flag in _FLAGS}
-        entries.append({"id": token_id, "content": token.content, **flags})
-    return entries
-
-
-def _encode_batch(backend: Any, texts: list[str]) -> list[list[int]]:
-    # In 0.2x it is the `_fast` method that leaves out the offsets, which nothing here needs.
-    encode = backend.encode_batch if _IS_VERSION_1 else backend.encode_batch_fast
-    return [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
-
-
-@dataclass(eq=False)
 class Tokenizer:
-    backend: Any  # what `tokenizers` made of the spec
-    named: dict[str, str]  # "eos_token" and its kin, as templates and tokenizer_config.json name them
-    template: str = ""
-    settings: dict[str, Any] = field(default_factory=dict)  # what else the export's tokenizer_config.json keeps
-    reuse_reserved: bool = True
-    pieces: bytes = b""  # SentencePiece's tokenizer.model, which is only passed on
-    new_ids: list[int] = field(default_factory=list)  # their embedding rows are yet to be initialised
-    memo: dict[Any, Any] = field(default_factory=dict)  # whatever is derived from the vocabulary or the template
-    spec: Spec = field(default_factory=dict, repr=False)
-    rows_wanted: int = 0  # by the tokens that were asked for. Its own may lie past the embedding, and never be used
-    other_templates: dict[str, str] = field(default_factory=dict)  # by name, beside the default one
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
-    own: set[str] = field(default_factory=set)  # the tokens that the user added
+    def __init__(self, spec: Spec, settings: dict[str, Any]) -> None:
+        self.settings = {key: value for key, value in settings.items() if not _STALE.fullmatch(key)}
+        self.named: dict[str, str] = {}  # "eos_token" and its kin, as templates and tokenizer_config.json name them
+        self.template = ""
+        self.other_templates: dict[str, str] = {}  # by name, beside the default one
+        self.template_kwargs: dict[str, Any] = {}
+        self.pieces = b""  # SentencePiece's tokenizer.model, which is only passed on
+        self.reuse_reserved = True
+        self.own: set[str] = set()  # the tokens that the user added
+        self.new_ids: list[int] = []  # their embedding rows are yet to be initialised
+        self.rows_wanted = 0  # by the tokens that were asked for. Its own may lie past the embedding, and never be used
+        self.build(spec)
 
-    def __post_init__(self) -> None:
-        self.memo.clear()
-        self.spec = self.spec or json.loads(self.backend.to_str())
-        self.spec["added_tokens"] = _added_tokens_of(self.backend)
+    def build(self, spec: Spec) -> None:
+        self.backend = _backend_of(spec)
+        self.memo: dict[Any, Any] = {}  # whatever is derived from the vocabulary or the template
 
+        # The library numbers added tokens by itself, so its ids count, and not the file's.
+        by_id = self.backend.added_tokens if _IS_VERSION_1 else self.backend.get_added_tokens_decoder()
+        entries = []
+        for token_id, token in sorted(by_id.items()):
+            entries.append({"id": token_id, "content": token.content} | {flag: getattr(token, flag) for flag in _FLAGS})
+        self.spec = spec | {"added_tokens": entries}
+        self.added = {entry["content"]: entry["id"] for entry in entries}
+        self.special = {entry["content"]: entry["id"] for entry in entries if entry["special"]}
         self.size = max(self.backend.get_vocab().values()) + 1
-        self.added = {token["content"]: token["id"] for token in self.spec["added_tokens"]}
-        self.special = {token["content"]: token["id"] for token in self.spec["added_tokens"] if token["special"]}
-        self.eos_token = self.named["eos_token"]
-        self.eos_id: int = self.backend.token_to_id(self.eos_token)
-        self.pad_id: int = self.backend.token_to_id(self.named["pad_token"])
-        self.prefix = _leading_ids(self.backend)  # BOS, if the tokenizer adds it
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process makes its own backend and memo."""
-        values = {one.name: getattr(self, one.name) for one in fields(self) if one.name not in ("backend", "memo")}
-        return _rebuilt, (values,)
+        whole = self.backend.encode("a").ids
+        bare = self.backend.encode("a", add_special_tokens=False).ids
+        self.prefix: list[int] = whole[: whole.index(bare[0])] if bare else whole  # BOS, if the tokenizer adds it
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the backend and the memo, which another process builds for itself."""
+        return vars(self) | {"backend": None, "memo": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.build(self.spec)
+
+    @property
+    def eos_token(self) -> str:
+        return self.named["eos_token"]
+
+    @property
+    def eos_id(self) -> int:
+        return self.added[self.named["eos_token"]]
+
+    @property
+    def pad_id(self) -> int:
+        return self.added[self.named["pad_token"]]
 
     @property
     def other_named(self) -> dict[str, str]:
-        """Such as `mask_token`, which a template may write too."""
+        """The other tokens that a template may write, such as `mask_token`."""
         extra = self.settings.get("extra_special_tokens")
         tokens = self.settings | (extra if isinstance(extra, dict) else {})
         spellings = {name: _spelling(token) for name, token in tokens.items() if name.endswith("_token")}
         return {name: token for name, token in spellings.items() if isinstance(token, str) and name not in NAMES}
 
-    def _change(self, **changes: Any) -> None:
-        self.spec = self.spec | changes
-        self.backend = _backend_of(self.spec)
-        self.__post_init__()
-
     def encode(self, text: str) -> list[int]:
-        """The ids of a prompt, with BOS once if the tokenizer adds one."""
-        [ids] = _encode_batch(self.backend, [text])
-        return self.opened(ids)
+        """Return the ids of a prompt, with BOS once if the tokenizer adds one."""
+        return self.with_bos(self.encode_parts([text])[0])
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self.prefix)] == self.prefix else self.prefix + ids
 
     def encode_parts(self, texts: list[str], joined: bool = False, escaped: bool = False) -> list[list[int]]:
-        """The ids of each text, on all cores and with no BOS. `variant` explains the two flags."""
-        return _encode_batch(self.variant(joined, escaped), texts)
-
-    def opened(self, ids: list[int]) -> list[int]:
-        has_prefix = ids[: len(self.prefix)] == self.prefix
-        return ids if has_prefix else self.prefix + ids
-
-    def decode(self, ids: Iterable[int], after: Iterable[int] = ()) -> str:
-        """Decoded alone, a continuation may lose its first space, so `after` takes the ids that it follows."""
-        before = list(map(int, after))
-        whole = self.backend.decode(before + list(map(int, ids)), skip_special_tokens=False)
-        return whole.removeprefix(self.backend.decode(before, skip_special_tokens=False))
-
-    def plain_text(self, ids: Iterable[int]) -> str:
-        """Without the special tokens."""
-        return self.backend.decode(list(map(int, ids)), skip_special_tokens=True)
-
-    def variant(self, joined: bool, escaped: bool) -> Any:
-        """A backend for text that needs other rules.
+        """Return the ids of each text, with no BOS.
 
         `joined` is for text that continues other text, and so must not be given a leading space.
         `escaped` deletes ESCAPE after the added tokens have been matched, so a token that it broke up stays text.
         """
         if (joined, escaped) not in self.memo:
-            spec = self.spec
-            if joined:
-                spec = _without_leading_space(spec)
-            if escaped:
-                spec = _deleting_escapes(spec)
+            spec = _without_leading_space(self.spec) if joined else self.spec
+            spec = _deleting_escapes(spec) if escaped else spec
             self.memo[joined, escaped] = self.backend if spec == self.spec else _backend_of(spec)
-        return self.memo[joined, escaped]
+        backend = self.memo[joined, escaped]
+        encode = backend.encode_batch if _IS_VERSION_1 else backend.encode_batch_fast  # neither computes offsets
+        return [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Iterable[int], after: Iterable[int] = ()) -> str:
+        """Return the text. Alone a continuation may lose its first space, so `after` takes the ids that it follows."""
+        before = list(map(int, after))
+        whole = self.backend.decode(before + list(map(int, ids)), skip_special_tokens=False)
+        return whole.removeprefix(self.backend.decode(before, skip_special_tokens=False))
+
+    def plain_text(self, ids: Iterable[int]) -> str:
+        """Return the text without its special tokens."""
+        return self.backend.decode(list(map(int, ids)), skip_special_tokens=True)
 
     def add(self, tokens: list[str], special: bool = True) -> None:
-        """Make each string one token. A new one takes a reserved slot, or else the next id.
-
-        Decoding may skip a special token, and always keeps an ordinary one.
-        """
+        """Make each string one token. A new one takes a reserved slot, or else the next id."""
         if any(not token.strip() for token in tokens):
             raise UserError("An added token cannot be empty, or only whitespace.")
         present = self.special if special else self.added
@@ -166,14 +142,12 @@ class Tokenizer:
         new = [token for token in wanted if self.backend.token_to_id(token) is None]
 
         if wanted:
-            templates = [self.template, *self.other_templates.values()]
-            names = [*self.named.values(), *self.other_named.values(), *tokens]
-            in_use = " ".join([*templates, *names, self.decode(self.new_ids)])
+            names = [*self.named.values(), *self.other_named.values(), *tokens, self.decode(self.new_ids)]
+            in_use = " ".join([self.template, *self.other_templates.values(), *names])
             slots = [name for name in self.added if RESERVED.fullmatch(name) and name not in in_use]
-            renames = dict(zip(slots, new)) if self.reuse_reserved else {}
-            spec = _with_tokens_renamed(self.spec, renames)
-            flags = _SPECIAL | {"special": special}
-            self._change(**_with_added_tokens(spec, [{"content": token, **flags} for token in wanted]))
+            spec = _with_tokens_renamed(self.spec, dict(zip(slots, new)) if self.reuse_reserved else {})
+            entries = [{"content": token, "normalized": False, "special": special} for token in wanted]
+            self.build(_with_added_tokens(spec, entries))
 
         self.new_ids = sorted({*self.new_ids, *map(self.backend.token_to_id, new)})
         self.rows_wanted = max([self.rows_wanted] + [self.added[token] + 1 for token in tokens])
@@ -181,11 +155,9 @@ class Tokenizer:
 
     def use_chatml(self) -> None:
         # Models that are trained with a BOS need it, and `apply_chat_template` adds none of its own.
-        opener = "".join(map(self.backend.id_to_token, self.prefix))
-        self.template = CHATML
+        bos = "".join(map(self.backend.id_to_token, self.prefix))
+        self.template = "{{ " + json.dumps(bos) + " }}" + CHATML if bos else CHATML
         self.other_templates = {}
-        if opener:
-            self.template = "{{ " + json.dumps(opener) + " }}" + CHATML
         self.add(["<|im_start|>", "<|im_end|>"])
 
     def fingerprint(self) -> str:
@@ -219,74 +191,54 @@ class Tokenizer:
         write_json(folder / "tokenizer_config.json", settings)
 
 
-def _rebuilt(values: dict[str, Any]) -> Tokenizer:
-    return Tokenizer(_backend_of(values["spec"]), **values)
+def _backend_of(spec: Spec) -> Any:
+    if _IS_VERSION_1 and os.environ.get("TOKENIZERS_PARALLELISM") == "false":  # which only 0.2x reads by itself
+        tokenizers.set_max_threads(1)  # type: ignore[attr-defined]
+    backend: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    return backend.compile() if _IS_VERSION_1 else backend
 
 
 def load(folder: Path, config: dict[str, Any], options: TokenOptions) -> Tokenizer:
-    config = wrappers.text_config(config)
+    """Read a folder's tokenizer, and add the tokens that the options ask for. `config` is the model's config.json."""
+    if isinstance(config.get("text_config"), dict):  # a model that also sees or hears
+        ids = {key: value for key, value in config.items() if key.endswith("_token_id") and value is not None}
+        config = config["text_config"] | ids
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    spec, backend = _read(folder, settings)
-
-    named = _named_tokens(settings, config, backend)
-    named["eos_token"] = options.eot or named.get("eos_token", END)
-    usual_pad = named["eos_token"] if backend.token_to_id(END) is None else END
-    named["pad_token"] = options.pad or named.get("pad_token", usual_pad)
-
-    template = read_template(folder, settings, options.chat_template)
-    kept = {key: value for key, value in settings.items() if not _STALE.fullmatch(key)}
-    tok = Tokenizer(backend, named, template, kept, options.reuse_reserved_tokens, spec=spec)
+    tok = _read(folder, settings)
+    tok.other_templates = _read_templates(folder, settings, options.chat_template)
+    tok.template = tok.other_templates.pop("default", "")
     tok.template_kwargs = template_kwargs(options)
-    if not options.chat_template:
-        tok.other_templates = {name: text for name, text in _templates(folder, settings).items() if name != "default"}
     if (folder / "tokenizer.model").is_file():
         tok.pieces = (folder / "tokenizer.model").read_bytes()
-    tok.new_ids = list(range(config.get("vocab_size", tok.size), tok.size))
-    tok.own = {*options.add_special_tokens, *options.add_tokens}
+
+    named = tok.named = _named_tokens(settings, config, tok.backend)
+    named["eos_token"] = options.eot or named.get("eos_token", END)
+    usual_pad = named["eos_token"] if tok.backend.token_to_id(END) is None else END
+    named["pad_token"] = options.pad or named.get("pad_token", usual_pad)
+
     for token in set(options.add_special_tokens) & set(options.add_tokens):
         raise UserError(f"{token} is in both --add_special_tokens and --add_tokens. Leave it out of one.")
-    asked = {options.eot, options.pad, *tok.own}
-    asked |= {token for token in named.values() if backend.token_to_id(token) is None}
+    tok.own = {*options.add_special_tokens, *options.add_tokens}
+    tok.reuse_reserved = options.reuse_reserved_tokens
+    tok.new_ids = list(range(config.get("vocab_size", tok.size), tok.size))
+    missing = [token for token in named.values() if tok.backend.token_to_id(token) is None]
     tok.add([*named.values(), *options.add_special_tokens])
     tok.add(list(options.add_tokens), special=False)
-    tok.rows_wanted = max((tok.added[token] + 1 for token in asked if token), default=0)
+    asked = filter(None, [options.eot, options.pad, *tok.own, *missing])
+    tok.rows_wanted = max((tok.added[token] + 1 for token in asked), default=0)
     if options.chat_template.lower() == "chatml":
         tok.use_chatml()
 
     # Some tokenizers append an end token to every text, which no prompt should have.
     if len(tok.backend.encode("").ids) > len(tok.prefix):
-        tok._change(post_processor=_prefix_only(tok))
+        tok.build(tok.spec | {"post_processor": _prefix_only(tok)})
     return tok
 
 
-def _named_tokens(settings: dict[str, Any], config: dict[str, Any], backend: Any) -> dict[str, str]:
-    """BOS, EOS and their kin: as the tokenizer's settings spell them, else by the ids in the model's config."""
-    named = {}
-    for name in NAMES:
-        token = _spelling(settings.get(name))
-        token_id = config.get(f"{name}_id")
-        if isinstance(token_id, list) and token_id:
-            token_id = token_id[0]
-        if name not in settings and isinstance(token_id, int) and token_id >= 0:
-            # Configs often name a wrong, ordinary id, so only a token in brackets is believed.
-            spelling = backend.id_to_token(token_id) or ""
-            token = spelling if re.fullmatch(r"[<\[].+[>\]]", spelling) else None
-
-        if token:
-            named[name] = token
-    return named
-
-
-def _spelling(token: Any) -> Any:
-    """The settings give a token as a string, or as an object with its flags."""
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _read(folder: Path, settings: dict[str, Any]) -> tuple[Spec, Any]:
-    """The spec, with the tokens that the files beside it add and with no truncation or padding; and its backend."""
+def _read(folder: Path, settings: dict[str, Any]) -> Tokenizer:
+    """Read tokenizer.json, with the tokens that the files beside it add, and with no truncation or padding."""
     listed = {token_id: {"content": name} for name, token_id in read_json(folder / "added_tokens.json").items()}
-    for token_id, token in settings.get("added_tokens_decoder", {}).items():
-        listed[int(token_id)] = token
+    listed |= {int(token_id): token for token_id, token in settings.get("added_tokens_decoder", {}).items()}
 
     spec: Spec = {}
     try:
@@ -299,7 +251,7 @@ def _read(folder: Path, settings: dict[str, Any]) -> tuple[Spec, Any]:
         merges = spec["model"].get("merges")
         if merges and not _is_format_2(spec) and not any(" " in part for pair in merges for part in pair):
             spec["model"]["merges"] = [" ".join(pair) for pair in merges]
-        return spec, _backend_of(spec)
+        return Tokenizer(spec, settings)
     except Exception as error:  # `tokenizers` raises nothing narrower
         advice = "Give another with --tokenizer."
         if _is_format_2(spec) and not _IS_VERSION_1:
@@ -312,16 +264,12 @@ def _is_format_2(spec: Spec) -> bool:
 
 
 def _from_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> Spec:
-    """GPT-2's two files hold only the model of a byte-level tokenizer."""
+    """Return the spec of a byte-level tokenizer, of which GPT-2's two files hold only the model."""
     if not (folder / "vocab.json").is_file() or not (folder / "merges.txt").is_file():
         raise FileNotFoundError("it has no tokenizer.json, nor vocab.json and merges.txt")
     lines = (folder / "merges.txt").read_text("utf-8").split("\n")
     merges = [line for line in lines if line and not line.startswith("#version")]
-    byte_level = {
-        "type": "ByteLevel",
-        "add_prefix_space": bool(settings.get("add_prefix_space")),
-        "trim_offsets": True,
-    }
+    byte_level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
     return {
         "version": "1.0",
         "normalizer": None,
@@ -332,70 +280,69 @@ def _from_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> Spec:
     }
 
 
-def read_template(folder: Path, settings: dict[str, Any], choice: str) -> str:
+def _named_tokens(settings: dict[str, Any], config: dict[str, Any], backend: Any) -> dict[str, str]:
+    """Return BOS, EOS and their kin, as the tokenizer's settings spell them or else by their ids in the config."""
+    named = {}
+    for name in NAMES:
+        token = _spelling(settings.get(name))
+        token_id = config.get(f"{name}_id")
+        if isinstance(token_id, list) and token_id:
+            token_id = token_id[0]
+        if name not in settings and isinstance(token_id, int) and token_id >= 0:
+            # Configs often name a wrong, ordinary id, so only a token in brackets is believed.
+            spelling = backend.id_to_token(token_id) or ""
+            token = spelling if re.fullmatch(r"[<\[].+[>\]]", spelling) else None
+        if token:
+            named[name] = token
+    return named
+
+
+def _spelling(token: Any) -> Any:
+    """Return a token of the settings, where it is a string or an object with its flags."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _read_templates(folder: Path, settings: dict[str, Any], choice: str) -> dict[str, str]:
+    """Return the chat templates by name. As in `transformers`, any file of Jinja hides those in the settings."""
     if choice.lower() == "chatml":
-        return ""
-
-    if choice:
-        return _read_jinja(Path(choice).expanduser())
-    return _templates(folder, settings).get("default", "")
-
-
-def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
-    """A model's own, by name. As in `transformers`, any file of Jinja hides those in the settings."""
+        return {}
     paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").is_file():
         paths["default"] = folder / "chat_template.jinja"
+    if choice:
+        paths = {"default": Path(choice).expanduser()}
     if paths:
-        return {name: _read_jinja(path) for name, path in paths.items()}
+        try:
+            return {name: path.read_text("utf-8-sig") for name, path in paths.items()}
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read the chat template ({error}). Give a Jinja file, or chatml.") from None
 
     given = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(given, list):
         return {entry["name"]: entry["template"] for entry in given}
-    return given if isinstance(given, dict) else {"default": given or ""}
-
-
-def _read_jinja(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read the chat template ({error}). Give a Jinja file, or chatml.") from None
-
-
-def _leading_ids(backend: Any) -> list[int]:
-    """The ids that the tokenizer puts before a text."""
-    whole = backend.encode("a").ids
-    bare = backend.encode("a", add_special_tokens=False).ids
-    return whole[: whole.index(bare[0])] if bare else whole
+    return dict(given) if isinstance(given, dict) else {"default": given or ""}
 
 
 # The functions below return a changed copy of a spec, or of a part of one.
 
 
 def _with_added_tokens(spec: Spec, tokens: list[dict[str, Any]]) -> Spec:
-    """A token that is listed already gets the new flags, and keeps its id."""
+    """List the tokens as added. One that is listed already gets the new flags, and keeps its id."""
     entries = {entry["content"]: entry for entry in spec["added_tokens"]}
     next_id = max([len(spec["model"]["vocab"])] + [entry["id"] + 1 for entry in entries.values()])
     for token in tokens:
         content = token["content"]
+        if content not in entries:  # if the vocabulary has it, the library gives it that id instead
+            entries[content] = {"id": next_id, "content": content}
+            next_id += 1
         flags = {flag: bool(token.get(flag)) for flag in _FLAGS}
         flags["normalized"] = token.get("normalized", not flags["special"])
-        if content in entries:
-            token_id = entries[content]["id"]
-        else:  # if the vocabulary has it, the library gives it that id instead
-            token_id = next_id
-            next_id += 1
-        entries[content] = {"id": token_id, "content": content, **flags}
+        entries[content] = entries[content] | flags
     return spec | {"added_tokens": list(entries.values())}
 
 
 def _with_tokens_renamed(spec: Spec, names: dict[str, str]) -> Spec:
-    entries = []
-    for entry in spec["added_tokens"]:
-        if entry["content"] in names:
-            entry = entry | _SPECIAL | {"content": names[entry["content"]]}
-        entries.append(entry)
-
+    entries = [entry | {"content": names.get(entry["content"], entry["content"])} for entry in spec["added_tokens"]]
     vocab = spec["model"]["vocab"]
     if isinstance(vocab, dict):
         vocab = {names.get(name, name): token_id for name, token_id in vocab.items()}
@@ -406,28 +353,27 @@ def _with_tokens_renamed(spec: Spec, names: dict[str, str]) -> Spec:
 
 def _without_leading_space(spec: Spec) -> Spec:
     steps = [key for key in ("normalizer", "piece_normalizer", "pre_tokenizer") if key in spec]
-    return spec | {key: unprefixed(spec[key]) for key in steps}
+    return spec | {key: _unprefixed(spec[key]) for key in steps}
 
 
-def unprefixed(step: Any) -> Any:
-    """A normalizer's or a pre-tokenizer's JSON, without the space that it puts before a text."""
-    if isinstance(step, list):
-        return [unprefixed(item) for item in step]
-    if not isinstance(step, dict):
-        return step
-
-    match step.get("type"):
-        case "Prepend":
+def _unprefixed(step: Any) -> Any:
+    """Return a normalizer's or a pre-tokenizer's JSON without the space that it puts before a text."""
+    match step:
+        case {"type": "Prepend"}:
             return {"type": "Sequence", "normalizers": []}
-        case "ByteLevel" if step.get("add_prefix_space"):
+        case {"type": "ByteLevel", "add_prefix_space": True}:
             return step | {"add_prefix_space": False}
-        case "PrefixSpace":  # format 2
+        case {"type": "PrefixSpace"}:  # format 2
             return None
-        case "Metaspace" if "prepend" in step:  # format 2
+        case {"type": "Metaspace", "prepend": _}:  # format 2
             return step | {"prepend": "never"}
-        case "Metaspace":
+        case {"type": "Metaspace"}:
             return step | {"prepend_scheme": "never", "add_prefix_space": False}
-    return {key: unprefixed(value) for key, value in step.items()}
+        case dict():
+            return {key: _unprefixed(value) for key, value in step.items()}
+        case list():
+            return [_unprefixed(item) for item in step]
+    return step
 
 
 def _deleting_escapes(spec: Spec) -> Spec:
@@ -440,18 +386,15 @@ def _deleting_escapes(spec: Spec) -> Spec:
 
 
 def _prefix_only(tok: Tokenizer) -> dict[str, Any]:
-    """A post-processor that puts the tokenizer's prefix before a text, and nothing after it."""
+    """Return a post-processor that puts the tokenizer's prefix before a text, and nothing after it."""
     if _is_format_2(tok.spec):
         single: list[Any] = [{"ids": [token_id], "type_id": 0} for token_id in tok.prefix]
         single.append({"seq": "A", "type_id": 0})
         return {"type": "TemplateProcessing", "single": single, "pair": [*single, {"seq": "B", "type_id": 1}]}
 
-    single = []
-    special = {}
-    for token_id in tok.prefix:
-        token = tok.backend.id_to_token(token_id)
-        single.append({"SpecialToken": {"id": token, "type_id": 0}})
-        special[token] = {"id": token, "ids": [token_id], "tokens": [token]}
+    tokens = [tok.backend.id_to_token(token_id) for token_id in tok.prefix]
+    single = [{"SpecialToken": {"id": token, "type_id": 0}} for token in tokens]
     single.append({"Sequence": {"id": "A", "type_id": 0}})
     pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    special = {token: {"id": token, "ids": [number], "tokens": [token]} for token, number in zip(tokens, tok.prefix)}
     return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}

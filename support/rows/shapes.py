@@ -1,0 +1,540 @@
+"""The shapes that a row may have, which of its text is trained on in each, and how a source's shape is detected.
+
+A shape's function turns a row into drafts, which are texts with loss weights, or into chats, which chat.py turns into
+drafts. encoding.py then tokenizes them. To add a shape, write its function and list it in SHAPES.
+"""
+
+import re
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from support import BadRow, UserError, extra
+from support.options import EncodingOptions, template_kwargs
+from support.rows.messages import (
+    Message,
+    as_list,
+    is_blank,
+    is_empty,
+    kinds_of_parts,
+    lower_keys,
+    only_text,
+    read_messages,
+)
+from support.rows.row import NOT_UNICODE, is_message, is_unicode
+from support.rows.tokenizer import Tokenizer
+
+ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+FIELD = re.compile(r"\{\{\s*(.+?)\s*\}\}")  # a {{key}} of --data_formatter_template
+IDENTICAL = "chosen and rejected are identical"
+NO_LABEL = -100  # how `transformers` labels a token that is not a target
+CONTEXT = 64  # the tokenizer is shown this many characters of the text before a part
+
+_WORD = re.compile(r"[^\s\u3000-\u9fff\uff00-\uffef]*")  # Chinese and Japanese need no space to end one
+_LAST_SPEAKER = "\n\nAssistant:"  # in pairs that are whole transcripts
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|name)["']\s*:""")  # as in a CSV cell
+_OPENING_KEYS = ("prompt", "messages", "conversations", "conversation", "input", "chosen", "chosen_messages")
+
+
+class Shape(NamedTuple):
+    """How all the rows of a source are read."""
+
+    name: str  # its key in SHAPES
+    # "text" is cut in blocks. The others make an example of each row: "sft" with its replies, "pairs" with two sides,
+    # "labelled" with one reply on the side that its label says, and "prompts" with no reply.
+    kind: str
+    ignored: tuple[str, ...] = ()  # the keys that it does not read
+    chat: bool = False  # its rows go through the chat template
+    mapped: tuple[str, ...] = ()  # the keys that --columns names and that it has
+
+
+class Part(NamedTuple):
+    text: str | list[int]  # or ids, which need no tokenizer
+    weight: float | list[float] = 0.0  # or one for each id. A token is a target unless this is 0
+    joined: bool = False  # it continues other text, so the tokenizer must not put a space before it
+    after: str = ""  # the end of the text that it continues
+    skip: int = 0  # leading ids that are there only as context
+
+
+class Draft(NamedTuple):
+    """A sequence that is yet to be tokenized."""
+
+    parts: list[Part]
+    bos: bool = True  # start with the tokenizer's BOS; a template writes its own
+    side: int = 0  # 1 for a reply that is rejected, or labelled false
+    replaces: tuple[Part, ...] = ()  # if any, it is the draft before it with `parts` in place of these last ones
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    start: int = 0  # the replies from this index on are trained
+    side: int = 0
+
+
+class Dropped(Exception):
+    """A sound row with nothing to train on. The message is the reason under which it is counted."""
+
+
+@dataclass
+class Job:
+    """One row on its way through `encoding.encode`."""
+
+    row: dict[str, Any]  # under the first of the names that SHAPES gives each key
+    shape: Shape
+    tok: Tokenizer
+    options: EncodingOptions
+    first: bool = True  # false in the later pieces of a long document
+    last: bool = True  # false in its earlier pieces
+    notes: list[str] = field(default_factory=list)  # the report counts the rows that have each
+
+    def text(self, key: str) -> str:
+        return only_text(self.row.get(key, ""), f"'{key}'")
+
+
+def join_texts(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, bos: bool = True) -> Draft:
+    """Return a draft of texts and their weights, followed by one end token with the last text's weight."""
+    parts = []
+    before = ""
+    for text, weight in texts:
+        if not is_unicode(text):
+            raise BadRow(NOT_UNICODE)
+        parts.append(Part(text, weight, joined=bool(before) or not bos, after=before))
+        before = (before + text[-CONTEXT:])[-CONTEXT:]
+    if not end:
+        return Draft(parts, bos)
+
+    # The last text may spell the end token itself, which must not make two.
+    trimmed = text.rstrip()
+    if trimmed.endswith(job.tok.eos_token):
+        parts[-1] = parts[-1]._replace(text=trimmed.removesuffix(job.tok.eos_token))
+    return Draft([*parts, Part([job.tok.eos_id], weight)], bos)
+
+
+# Plain text, and rows that mark their own targets
+
+
+def plain_text(job: Job) -> list[Draft | Chat]:
+    """Train on all of the text, or with --response_template on what follows that marker."""
+    if job.shape.name == "your own template":
+        text = _fill_in(job, with_newlines(job.options.data_formatter_template))
+    else:
+        text = job.text("text")
+    if job.first and job.last and not text.replace(job.tok.eos_token, "").strip():
+        raise Dropped("empty")
+    if job.options.response_template:
+        return extra("extras.sources.marked_rows", "--response_template").split_at_markers(job, text)
+    return [join_texts(job, [(text, 1.0)], end=job.last, bos=job.first)]
+
+
+def with_newlines(option: str) -> str:
+    """Replace each \\n by a newline, which is hard to type in a shell."""
+    return option.replace("\\n", "\n")
+
+
+def _fill_in(job: Job, pattern: str) -> str:
+    for key in FIELD.findall(pattern):
+        if key.lower() not in job.row:
+            raise BadRow(f"--data_formatter_template needs '{key}', which is missing or null")
+    return FIELD.sub(lambda found: job.text(found[1].lower()), pattern)
+
+
+def segments(job: Job) -> list[Draft | Chat]:
+    return extra("extras.sources.marked_rows", "A row of segments").segments(job)
+
+
+def tokenized(job: Job) -> list[Draft | Chat]:
+    return extra("extras.sources.marked_rows", "A row of token ids").tokenized(job)
+
+
+# A prompt and its reply
+
+
+def supervised(job: Job) -> list[Draft | Chat]:
+    """Train on the replies of a chat or a prompt. With a label only the last counts, and a false one only in KTO."""
+    row = job.row
+    is_false = "label" in row and not read_label(row["label"])
+    if is_false and job.shape.kind == "sft":
+        raise Dropped("labelled false")
+
+    if is_alpaca(job.shape):
+        drafts = completion(job, _alpaca_prompt(job), row.get("output"))
+    elif "messages" in row:
+        messages = read_messages(row["messages"], job.text("system"))
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        drafts = [Chat(messages, start=max(replies, default=0) if "label" in row else 0)]
+    elif "prompt" in row:
+        drafts = completion(job, row["prompt"], row.get("completion"))
+    else:
+        drafts = completion(job, _with_context(job, "input"), row.get("output"), spaced=True)
+    return [draft._replace(side=1) for draft in drafts] if is_false else drafts
+
+
+def completion(job: Job, prompt: object, reply: object, spaced: bool = False) -> list[Draft | Chat]:
+    """Train on a reply after a prompt. Each is text or messages, and a row that is to be sampled from has no reply.
+
+    `spaced` puts a space between texts that would run together.
+    """
+    # Some tools write a pair of empty texts where there is no history.
+    history = as_list(job.row.get("history", []), "history")
+    history = [item for item in history if not (isinstance(item, list) and all(map(is_blank, item)))]
+
+    if uses_template(job.shape, job.tok, job.options):
+        context = _as_messages(job, prompt, "user")
+        opening = 1 if context and context[0]["role"] == "system" else 0
+        context[opening:opening] = read_messages(history)
+        replies = [] if reply is None else _as_messages(job, reply, "assistant")
+
+        # As in LLaMA-Factory, the replies of a history are trained too, unless the row judges only its last reply.
+        trains_history = history and job.shape.kind == "sft" and "label" not in job.row and "chosen" not in job.row
+        return [Chat(context + replies, start=0 if trains_history else len(context))]
+
+    if history:
+        raise BadRow("it has a history, which only a chat can hold; give --prompt_style chat")
+    prompt = only_text(prompt, "without --prompt_style chat, a prompt")
+    system = job.text("system")
+    if system.strip() and system.strip() not in prompt:
+        prompt = f"{system}\n\n{prompt}"
+        job.notes.append("'system' put before the raw prompt")
+    if reply is None:
+        return [join_texts(job, [(prompt, 0.0)], end=False)]
+
+    reply = only_text(reply, "without --prompt_style chat, a reply")
+    if not reply.strip():
+        job.notes.append("empty reply")
+    if spaced and prompt[-1:].strip() and reply[:1].strip():
+        reply = " " + reply
+    return [join_texts(job, [(prompt, 0.0), (reply, 1.0)])]
+
+
+def is_alpaca(shape: Shape) -> bool:
+    return shape.name.startswith("Alpaca")
+
+
+def uses_template(shape: Shape, tok: Tokenizer, options: EncodingOptions) -> bool:
+    return shape.chat or (is_alpaca(shape) and options.prompt_style == "auto" and bool(tok.template))
+
+
+def _as_messages(job: Job, value: object, role: str) -> list[Message]:
+    """Return messages, given messages or one speaker's content."""
+    if isinstance(value, dict) and "messages" in value:  # OpenAI's preference rows
+        job.row.setdefault("tools", value.get("tools"))
+        value = value["messages"]
+    if not isinstance(value, list | dict) or kinds_of_parts(value):
+        value = [{"role": role, "content": value}]
+    elif role == "assistant" and not all(map(_has_speaker, as_list(value, "a reply"))):
+        raise BadRow(f"a reply should be text or messages, not {value!r:.60}; to train on JSON, write it as a string")
+    return read_messages(value, job.text("system") if role == "user" else "")
+
+
+def _has_speaker(item: object) -> bool:
+    return isinstance(item, dict) and not lower_keys(item).keys().isdisjoint(["role", "from", "type"])
+
+
+def _with_context(job: Job, key: str) -> Any:
+    """Return a question, after the passage that it is about."""
+    if is_blank(job.row.get("context")):
+        return job.row.get(key)
+    job.notes.append("'context' put before the question")
+    return "\n\n".join(filter(None, [job.text("context"), job.text(key)]))
+
+
+def _alpaca_prompt(job: Job) -> str:
+    instruction, given = job.text("instruction"), job.text("input")
+    if not instruction:  # some rows of a source may have only an input
+        instruction, given = given, ""
+    has_input = bool(given.strip())
+    if uses_template(job.shape, job.tok, job.options):
+        return f"{instruction}\n\n{given}" if has_input else instruction
+
+    sections = [
+        job.text("system"),
+        ALPACA.format(", paired with an input that provides further context" if has_input else ""),
+        f"### Instruction:\n{instruction}",
+        f"### Input:\n{given}" if has_input else "",
+        "### Response:\n",
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def read_label(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "false", "1", "0"):
+        raise BadRow(f"a label should be true or false, not {value!r:.60}")
+    return word in ("true", "1")
+
+
+def has_label(row: dict[str, Any]) -> bool:
+    """Return whether the row is labelled true or false. A 0 or a 1 does not count, since it may well be a class."""
+    return str(row.get("label")).strip().lower() in ("true", "false")
+
+
+# Preference pairs
+
+
+def preference(job: Job) -> list[Draft | Chat]:
+    """Train on both replies, or on the chosen one alone if the objective takes no pairs."""
+    if is_alpaca(job.shape):
+        given = _alpaca_prompt(job)
+    else:
+        given = job.row["prompt"] if "prompt" in job.row else _with_context(job, "question")
+    prompt, replies = _split_chats(job, given) if job.shape.chat else _split_texts(job, given)
+
+    takes_both = job.shape.kind == "pairs"
+    if replies[0] == replies[1] and (takes_both or not replies[0]):
+        raise Dropped(IDENTICAL)
+    replies = replies if takes_both else replies[:1]
+    if any(map(is_empty, replies)):
+        raise Dropped("an empty reply")
+    if given is None and not prompt:
+        raise BadRow("it has no prompt, and chosen and rejected have no common start; --columns prompt=KEY names one")
+
+    spaced = "question" in job.row and "prompt" not in job.row
+    drafts = []
+    for side, reply in enumerate(replies):
+        drafts += [draft._replace(side=side) for draft in completion(job, prompt, reply, spaced)]
+    return drafts
+
+
+def _split_texts(job: Job, prompt: object) -> tuple[Any, list[Any]]:
+    """Return the prompt and both replies. If the row gives no prompt, it is the words that both start with."""
+    replies = [job.text("chosen"), job.text("rejected")]
+    if prompt is not None:
+        return prompt, replies
+
+    common = commonprefix(replies)
+    if any(reply.removeprefix(common)[:1].strip() for reply in replies):  # they may part inside a word
+        common = common.removesuffix(_WORD.findall(common[::-1])[0][::-1])
+    # With only the chosen reply trained, the words that both replies open with are worth learning too.
+    if job.shape.kind != "pairs" and _LAST_SPEAKER in common:
+        common = common[: common.rindex(_LAST_SPEAKER) + len(_LAST_SPEAKER)]
+    common = common.rstrip(" ")  # tokenizers join a space to the word after it
+    return common, [reply.removeprefix(common) for reply in replies]
+
+
+def _split_chats(job: Job, prompt: object) -> tuple[Any, list[Any]]:
+    """Return the prompt and both replies. The messages that both start with are part of the prompt."""
+    context = _as_messages(job, prompt or [], "user")
+    chosen = _as_messages(job, job.row["chosen"], "assistant")
+    rejected = _as_messages(job, job.row["rejected"], "assistant")
+
+    common = 0
+    while common < min(len(chosen), len(rejected)) and chosen[common] == rejected[common]:
+        common += 1
+    if common and chosen[0]["role"] != "assistant":  # they are whole chats, which may repeat the prompt
+        context = [message for message in context if message not in chosen]
+
+    replies = [chosen[common:], rejected[common:]]
+    if any(reply and reply[0]["role"] != "assistant" for reply in replies):
+        raise BadRow("chosen and rejected should part at an assistant's message")
+    return context + chosen[:common], replies
+
+
+# The table of shapes
+
+
+class Rule(NamedTuple):
+    """Keys are separated by spaces. In "a|b", a row may spell the key either way, and the function finds it as a."""
+
+    needs: str
+    may_have: str
+    function: Callable[[Job], list[Draft | Chat]]
+
+
+MESSAGES = "messages|conversations|conversation"
+PROMPT = "prompt|context"
+REPLY = "completion|response|target"
+QUESTION = "input|question|query"
+ANSWER = "output|answer"
+_SIDE = "{0}_messages|{0}_conversation|{0}_conversations|{0}_response|{0}_completion"
+PAIR = f"chosen|preferred_output|{_SIDE.format('chosen')} rejected|non_preferred_output|{_SIDE.format('rejected')}"
+MASKS = "completion_mask assistant_masks assistant_tokens_mask loss_mask"  # each is 1 at the targets
+VARIABLES = "documents enable_thinking reasoning_effort chat_template_kwargs"  # the chat template is given these
+CHAT_ONLY_KEYS = frozenset(f"tools functions toolconfig {VARIABLES}".split())  # a raw prompt has no place for these
+SYSTEM = "system|system_prompt|instructions"
+OF_A_CHAT = f"{SYSTEM} tools|functions|toolconfig {VARIABLES}"
+OF_A_PROMPT = f"history {OF_A_CHAT}"
+
+# The first that fits wins.
+SHAPES = {
+    "tokenized": Rule("input_ids", f"labels attention_mask {MASKS} seq_lengths position_ids", tokenized),
+    "Alpaca preference": Rule(f"instruction {PAIR}", f"input|context {OF_A_PROMPT}", preference),
+    "preference": Rule(PAIR, f"prompt|{MESSAGES} question|input|query context {OF_A_PROMPT}", preference),
+    "labelled": Rule(f"{PROMPT} {REPLY} label", OF_A_PROMPT, supervised),
+    "labelled chat": Rule(f"{MESSAGES} label", OF_A_CHAT, supervised),
+    "segments": Rule("segments", "", segments),
+    "chat": Rule(MESSAGES, OF_A_CHAT, supervised),
+    "Alpaca": Rule("instruction output|response", f"input|context|question|query {OF_A_PROMPT}", supervised),
+    "prompt and reply": Rule(f"{PROMPT} {REPLY}", OF_A_PROMPT, supervised),
+    "Alpaca with an answer": Rule(f"instruction {ANSWER}|{REPLY}", f"{QUESTION}|context {OF_A_PROMPT}", supervised),
+    "input and output": Rule(f"{QUESTION} {ANSWER}|{REPLY}", f"context {OF_A_PROMPT}", supervised),
+    "prompt and answer": Rule(f"input|{PROMPT} {ANSWER}", OF_A_PROMPT, supervised),
+    "plain text": Rule("text", "", plain_text),
+    "your own template": Rule("", "", plain_text),
+}
+AS_WRITTEN = dict(SHAPES)  # a worker process knows only these, and none that a program adds as it runs
+
+
+# Detecting a source's shape
+
+
+def find_among(values: list[Any], options: EncodingOptions, takes: str | None = None) -> Shape:
+    """Return the first row's shape. An instruction, a history or a prompt that only later rows have may change it."""
+    first, *later = values
+    shape = find_shape(first, options, takes)
+    if not isinstance(first, dict):
+        return shape
+
+    names = renames(options)
+    filled = {str(key).strip().lower(): value for key, value in first.items()}
+    wanted = {names.get(key, key) for key in ("instruction", "history", "prompt")}
+    for row in later:
+        for key, value in lower_keys(row).items() if isinstance(row, dict) else ():
+            if key in wanted and is_blank(filled.get(key)) and not is_blank(value):
+                filled[key] = value
+
+    # A prompt that only some rows have is no reason to refuse the others.
+    fuller = find_shape(filled, options, takes)
+    if (fuller.name, fuller.chat) == (shape.name, shape.chat):
+        return shape
+    return fuller if fuller.name == shape.name or is_alpaca(fuller) else shape
+
+
+def find_shape(value: Any, options: EncodingOptions, takes: str | None = None) -> Shape:
+    """Return a row's shape. `takes` is the kind of example that is wanted: as "sft", a pair is its chosen reply."""
+    names = renames(options)
+    own_keys = list(value) if isinstance(value, dict) else []
+
+    # A key that is null in this row still says what the source's shape is, so it is put back.
+    row = dict.fromkeys(read_keys(dict.fromkeys(own_keys, ""), names)) | read_keys(value, names)
+    mapped = {known: yours for known, yours in names.items() if yours in row}
+    fits = _fitting_shapes(row, options)
+    if not fits:
+        advice = "as in: --columns prompt=KEY completion=KEY (or text=, messages=, chosen= and rejected=)"
+        if has_prompt(row):
+            advice += ". Rows that have no reply train under --objective grpo, with a --reward"
+        keys = ", ".join(map(str, own_keys))
+        raise BadRow(f"no known row shape has the keys {keys:.500}. Name the ones to use, {advice}")
+
+    # The shape that reads most of the keys that the options name wins.
+    wanted = {*mapped, "text"} if options.response_template else set(mapped)
+    name = max(fits, key=lambda name: len(fits[name] & wanted))
+    used = fits[name]
+    _, _, function = SHAPES[name]
+
+    if function is preference and takes != "sft":
+        kind = "pairs"
+    elif function is supervised and takes == "labelled" and "label" in row:
+        kind = "labelled"
+    elif function is plain_text and not options.response_template:
+        kind = "text"
+    else:
+        kind = "sft"
+    may_be_chat = function not in (plain_text, tokenized, segments)
+    is_chat = may_be_chat and (options.prompt_style == "chat" or _has_messages(row, used))
+    shape = Shape(name, kind, chat=is_chat, mapped=tuple(mapped.values()))
+
+    if is_chat or is_alpaca(shape):
+        used.update(variable_keys(options).split())
+    elif function is not plain_text:
+        used -= CHAT_ONLY_KEYS
+    if kind == "labelled" or (function is supervised and has_label(row)):
+        used.add("label")
+    used = {mapped.get(key, key) for key in used}
+    return shape._replace(ignored=tuple(key for key in map(str, own_keys) if key.strip().lower() not in used))
+
+
+def _fitting_shapes(row: dict[str, Any], options: EncodingOptions) -> dict[str, set[str]]:
+    """Return the name of each shape that fits the row, best first, with the row's keys that it reads."""
+    if options.data_formatter_template:
+        keys = {key.lower() for key in FIELD.findall(options.data_formatter_template)}
+        if not keys:
+            raise UserError("--data_formatter_template names no key. Write them as {{key}}.")
+        if list(row) != ["text"] or "text" in keys:  # a text file may be mixed with the sources that it is meant for
+            return {"your own template": keys}
+
+    # A shape that needs a null key comes last. It is still better than none, since encoding then names that key.
+    fits = {}
+    for available in ([key for key in row if row[key] is not None], list(row)):
+        for name, (needs, may_have, _) in SHAPES.items():
+            if not needs or not all(spellings_in(needs, available).values()):
+                continue
+            if "label" in needs.split() and not has_label(row):
+                continue
+            spellings = spellings_in(f"{needs} {may_have}", row)
+            if spellings.get("prompt") == "context" and any(key in available for key in QUESTION.split("|")):
+                continue  # it is the passage that a question is about
+            fits[name] = set(filter(None, spellings.values()))
+    return fits
+
+
+def _has_messages(row: dict[str, Any], keys: set[str]) -> bool:
+    if keys.intersection(MESSAGES.split("|")):
+        return True
+    if "history" in keys and not is_blank(row["history"]) and row["history"] not in ([[]], [["", ""]]):
+        return True
+    values = [row[key] for key in keys - CHAT_ONLY_KEYS - {"history", "context", *SYSTEM.split("|")}]
+    return any(isinstance(value, list | dict) and kinds_of_parts(value) != {"text"} for value in values)
+
+
+def has_prompt(keys: Container[str]) -> bool:
+    return any(key in keys for key in f"{PROMPT}|{QUESTION}|instruction".split("|"))
+
+
+# A row's keys
+
+
+def spellings_in(keys: str, row: Container[str]) -> dict[str, str | None]:
+    """Return the spelling that the row has, or None, for each of a rule's keys."""
+    choices = [key.split("|") for key in keys.split()]
+    return {spellings[0]: next((one for one in spellings if one in row), None) for spellings in choices}
+
+
+def variable_keys(options: EncodingOptions) -> str:
+    """Return the names in --chat_template_kwargs. A row's key of such a name overrides the variable."""
+    return " ".join(name.lower() for name in template_kwargs(options) if name.isidentifier())
+
+
+def renames(options: EncodingOptions) -> dict[str, str]:
+    """Return the user's own name for each known key that the options map, or "" if it is to be ignored."""
+    known_keys = set()
+    for needs, may_have, _ in SHAPES.values():
+        known_keys.update(re.findall(r"\w+", f"{needs} {may_have}"))
+
+    text_key = options.dataset_text_field.strip().lower()
+    names = {} if text_key == "text" else {"text": text_key}
+    for pair in options.columns:
+        known, equals, yours = map(str.strip, pair.lower().partition("="))
+        is_known = known in known_keys or known in variable_keys(options).split() or options.data_formatter_template
+        if not equals or not is_known:
+            choices = ", ".join(sorted(known_keys))
+            raise UserError(f"--columns takes pairs like prompt=Q completion=A. On the left: {choices}.")
+        names[known] = yours
+    return names
+
+
+def read_keys(value: object, names: dict[str, str], may_be_chat: bool = True) -> dict[str, Any]:
+    """Return a row with its keys in lower case, and also under their known `names`. A bare list is a chat."""
+    row: dict[str, Any] = {"messages": value} if isinstance(value, list) else lower_keys(value)
+    if names:
+        row |= {known: row[yours] for known, yours in names.items() if yours in row}
+        row = {key: item for key, item in row.items() if names.get(key) != ""}
+
+    # A table's cell can hold messages only as text. One reply may just look like messages, so the opening decides,
+    # or else both replies of a pair.
+    if may_be_chat:
+        opening = next(filter(None, map(row.get, _OPENING_KEYS)), None)
+        if _parse_messages(opening) or all(_parse_messages(row.get(key)) for key in ("chosen", "rejected")):
+            row = {key: _parse_messages(cell) or cell for key, cell in row.items()}
+    return row
+
+
+def _parse_messages(cell: object) -> list[Any]:
+    """Return the messages that a cell spells, or none unless the whole cell is a message or a list of them."""
+    if isinstance(cell, str) and _WRITTEN_MESSAGES.match(cell):
+        with suppress(BadRow):
+            found = as_list(cell, "messages")
+            if is_message(found[0]):
+                return found
+    return []
