@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Any
 
 from support import BadRow, extra
-from support.rows.row import MAX_MESSAGES
 
 Message = dict[str, Any]
 
+MAX_MESSAGES = 1000
 SPELLED = "As spelled"  # a row's own keys are in lower case, so none is like this
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 CALL_ROLES = ("function_call", "tool_call", "tool_calls")  # the content of such a message is a call
@@ -256,7 +256,7 @@ def _read_weight(message: Message) -> None:
 
 def read_tools(value: object) -> list[Any]:
     """Return a list of tools in OpenAI's form."""
-    tools = []
+    tools: list[Any] = []
     for tool in as_list(value or [], "tools"):
         fields = lower_keys(tool, "a tool")
         tools += [tool] if "function" in fields and "name" not in fields else _vendors().read_tool(tool)
