@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from support import BadRow
-from support.options import EncodingOptions
+from support.options import Options
 from support.rows import chat, encoding, shapes
 from support.rows.encoding import Drafter, Encoded, Result, Sequence
 from support.rows.messages import REPLY_KEYS, as_text, first_of, is_blank, is_empty, lower_keys, read_messages
@@ -26,9 +26,7 @@ class Prompt(NamedTuple):
     markers: int  # how many were kept as text
 
 
-def ids_of(
-    value: Any, tok: Tokenizer, options: EncodingOptions, system: str = "", shape: Shape | None = None
-) -> Prompt:
+def ids_of(value: Any, tok: Tokenizer, options: Options, system: str = "", shape: Shape | None = None) -> Prompt:
     """Return the prompt of a text, of messages, or of any row with or without its reply.
 
     `system` opens a chat that has none. `shape` is that of the row's source, if the row was trained or evaluated on.
@@ -50,7 +48,7 @@ def ids_of(
     return Prompt(ids or [tok.eos_id], job.notes.count(chat.MARKERS_NOTE))  # an empty prompt starts a document
 
 
-def reply_of(value: Any, tok: Tokenizer, options: EncodingOptions, shape: Shape | None = None) -> list[int]:
+def reply_of(value: Any, tok: Tokenizer, options: Options, shape: Shape | None = None) -> list[int]:
     """Return the ids of the last reply that training would teach, if any. Of a pair, that is the chosen one."""
     options = replace(options, train_on_inputs=False)
     try:
@@ -109,7 +107,7 @@ def _left_open(whole: str, begun: str) -> str:
 # Reading a row that may lack its reply
 
 
-def _job_for(value: Any, shape: Shape | None, tok: Tokenizer, options: EncodingOptions) -> Job:
+def _job_for(value: Any, shape: Shape | None, tok: Tokenizer, options: Options) -> Job:
     if not isinstance(value, str):
         if not shape or _is_text(shape):
             value, shape = _detect(value, options)
@@ -125,11 +123,11 @@ def _is_text(shape: Shape) -> bool:
     return shape.name in ("plain text", "your own template")
 
 
-def _shape_of_text(options: EncodingOptions) -> Shape:
+def _shape_of_text(options: Options) -> Shape:
     return Shape("prompt and reply", "prompts", chat=options.prompt_style == "chat")
 
 
-def _detect(value: Any, options: EncodingOptions) -> tuple[dict[str, Any], Shape]:
+def _detect(value: Any, options: Options) -> tuple[dict[str, Any], Shape]:
     """Return the row without its label or its list of right answers, and its shape if the reply is optional."""
     row: dict[str, Any] = {"messages": value} if isinstance(value, list) else lower_keys(value)
     row.pop("label", None)
@@ -143,7 +141,7 @@ def _detect(value: Any, options: EncodingOptions) -> tuple[dict[str, Any], Shape
         raise
 
 
-def _refuse_null_prompt(value: Any, options: EncodingOptions) -> None:
+def _refuse_null_prompt(value: Any, options: Options) -> None:
     """Name a prompt that is null. Reading drops such a key, so the advice to name the prompt's key would mislead."""
     mapped = {yours for known, yours in shapes.renames(options).items() if known in _PROMPT_KEYS}
     for key, item in value.items() if isinstance(value, dict) else ():
@@ -181,7 +179,7 @@ def _text_before_reply(job: Job) -> str:
 # Sources of prompts alone, whose replies the model is to write
 
 
-def shape_of(value: Any, options: EncodingOptions) -> Shape:
+def shape_of(value: Any, options: Options) -> Shape:
     """Return the shape of such a source. It ignores no key, since a reward may read any."""
     try:
         _, shape = _detect(_without_reply(value, options), options)
@@ -195,7 +193,7 @@ def shape_of(value: Any, options: EncodingOptions) -> Shape:
     return Shape(shape.name, "prompts", chat=shape.chat, mapped=mapped)
 
 
-def has_no_reply(value: Any, options: EncodingOptions) -> bool:
+def has_no_reply(value: Any, options: Options) -> bool:
     """Return whether a row has a prompt, and nothing that could be trained on."""
     row = shapes.read_keys(value, shapes.renames(options))
     try:
@@ -208,12 +206,12 @@ def has_no_reply(value: Any, options: EncodingOptions) -> bool:
     return any(_is_several_answers(row.get(key)) for key in REPLY_KEYS.split())
 
 
-def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: EncodingOptions) -> list[Result]:
+def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: Options) -> list[Result]:
     """Do as `encoding.encode` does, but make each row one sequence with no targets."""
     return [encoding.attempt(_encode_row, row, tok, options) for row in rows]
 
 
-def _encode_row(row: Row, tok: Tokenizer, options: EncodingOptions) -> Encoded:
+def _encode_row(row: Row, tok: Tokenizer, options: Options) -> Encoded:
     value = _without_reply(row.value, options)
     columns = shapes.read_keys(value, shapes.renames(options))
     texts = [columns[key] for key in _PROMPT_KEYS if key in columns]
@@ -233,7 +231,7 @@ def _encode_row(row: Row, tok: Tokenizer, options: EncodingOptions) -> Encoded:
     return Encoded([sequence], (chat.MARKERS_NOTE,) if markers else ())
 
 
-def _without_reply(value: Any, options: EncodingOptions) -> Any:
+def _without_reply(value: Any, options: Options) -> Any:
     """Remove keys such as `answer`, which may hold anything. As in TRL, `prompt` is the prompt if it is there."""
     names = shapes.renames(options)
     known_keys = shapes.read_keys(value, names)

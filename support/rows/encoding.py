@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from support import BadRow
-from support.options import EncodingOptions
+from support.options import Options
 from support.rows import chat, shapes, text_files
 from support.rows.messages import is_blank
 from support.rows.row import Row
@@ -53,7 +53,7 @@ Key = tuple[str, bool, str]  # a part's `text`, `joined` and `after`
 KnownIds = dict[Key, list[int]]
 
 
-def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: EncodingOptions) -> list[Result]:
+def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: Options) -> list[Result]:
     """Return one result for each row. It is safe to call from several threads."""
     drafter = Drafter(shape, tok, options)
     drafted = [attempt(drafter.draft, row) for row in rows]
@@ -86,7 +86,7 @@ class Drafted(NamedTuple):
 class Drafter:
     """Hands each row to its shape's function, under the keys that the function expects."""
 
-    def __init__(self, shape: Shape, tok: Tokenizer, options: EncodingOptions) -> None:
+    def __init__(self, shape: Shape, tok: Tokenizer, options: Options) -> None:
         self.shape = shape
         self.tok = tok
         self.options = options
@@ -294,7 +294,7 @@ def _add_turn(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -
 # Before and after encoding
 
 
-def cut_long_documents(rows: Iterator[Row], shape: Shape, options: EncodingOptions) -> Iterator[Row]:
+def cut_long_documents(rows: Iterator[Row], shape: Shape, options: Options) -> Iterator[Row]:
     """Yield the rows, with each long document in pieces that are cut between words."""
     are_documents = shape.name == "plain text" and shape.kind == "text"
     longest = 2 * text_files.PIECE
@@ -315,7 +315,7 @@ def cut_long_documents(rows: Iterator[Row], shape: Shape, options: EncodingOptio
             return
 
 
-def advice(shape: Shape, tok: Tokenizer, options: EncodingOptions) -> list[str]:
+def advice(shape: Shape, tok: Tokenizer, options: Options) -> list[str]:
     """Return lines for the report, where a shape is read in a way that the user may not mean."""
     lines = []
     if shapes.uses_template(shape, tok, options):

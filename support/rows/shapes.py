@@ -12,7 +12,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from support import BadRow, UserError, extra
-from support.options import EncodingOptions, template_kwargs
+from support.options import Options, template_kwargs
 from support.rows.messages import (
     Message,
     as_list,
@@ -84,7 +84,7 @@ class Job:
     row: dict[str, Any]  # under the first of the names that SHAPES gives each key
     shape: Shape
     tok: Tokenizer
-    options: EncodingOptions
+    options: Options
     first: bool = True  # false in the later pieces of a long document
     last: bool = True  # false in its earlier pieces
     notes: list[str] = field(default_factory=list)  # the report counts the rows that have each
@@ -212,7 +212,7 @@ def is_alpaca(shape: Shape) -> bool:
     return shape.name.startswith("Alpaca")
 
 
-def uses_template(shape: Shape, tok: Tokenizer, options: EncodingOptions) -> bool:
+def uses_template(shape: Shape, tok: Tokenizer, options: Options) -> bool:
     return shape.chat or (is_alpaca(shape) and options.prompt_style == "auto" and bool(tok.template))
 
 
@@ -379,7 +379,7 @@ AS_WRITTEN = dict(SHAPES)  # a worker process knows only these, and none that a 
 # Detecting a source's shape
 
 
-def find_among(values: list[Any], options: EncodingOptions, takes: str | None = None) -> Shape:
+def find_among(values: list[Any], options: Options, takes: str | None = None) -> Shape:
     """Return the first row's shape. An instruction, a history or a prompt that only later rows have may change it."""
     first, *later = values
     shape = find_shape(first, options, takes)
@@ -401,7 +401,7 @@ def find_among(values: list[Any], options: EncodingOptions, takes: str | None = 
     return fuller if fuller.name == shape.name or is_alpaca(fuller) else shape
 
 
-def find_shape(value: Any, options: EncodingOptions, takes: str | None = None) -> Shape:
+def find_shape(value: Any, options: Options, takes: str | None = None) -> Shape:
     """Return a row's shape. `takes` is the kind of example that is wanted: as "sft", a pair is its chosen reply."""
     names = renames(options)
     own_keys = list(value) if isinstance(value, dict) else []
@@ -445,7 +445,7 @@ def find_shape(value: Any, options: EncodingOptions, takes: str | None = None) -
     return shape._replace(ignored=tuple(key for key in map(str, own_keys) if key.strip().lower() not in used))
 
 
-def _fitting_shapes(row: dict[str, Any], options: EncodingOptions) -> dict[str, set[str]]:
+def _fitting_shapes(row: dict[str, Any], options: Options) -> dict[str, set[str]]:
     """Return the name of each shape that fits the row, best first, with the row's keys that it reads."""
     if options.data_formatter_template:
         keys = {key.lower() for key in FIELD.findall(options.data_formatter_template)}
@@ -491,12 +491,12 @@ def spellings_in(keys: str, row: Container[str]) -> dict[str, str | None]:
     return {spellings[0]: next((one for one in spellings if one in row), None) for spellings in choices}
 
 
-def variable_keys(options: EncodingOptions) -> str:
+def variable_keys(options: Options) -> str:
     """Return the names in --chat_template_kwargs. A row's key of such a name overrides the variable."""
     return " ".join(name.lower() for name in template_kwargs(options) if name.isidentifier())
 
 
-def renames(options: EncodingOptions) -> dict[str, str]:
+def renames(options: Options) -> dict[str, str]:
     """Return the user's own name for each known key that the options map, or "" if it is to be ignored."""
     known_keys = set()
     for needs, may_have, _ in SHAPES.values():

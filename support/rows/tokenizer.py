@@ -16,7 +16,7 @@ from typing import Any
 import tokenizers
 
 from support import UserError, read_json, write_json
-from support.options import TokenOptions, template_kwargs
+from support.options import Options, template_kwargs
 
 Spec = dict[str, Any]  # the contents of a tokenizer.json
 
@@ -198,7 +198,7 @@ def _backend_of(spec: Spec) -> Any:
     return backend.compile() if _IS_VERSION_1 else backend
 
 
-def load(folder: Path, config: dict[str, Any], options: TokenOptions) -> Tokenizer:
+def load(folder: Path, config: dict[str, Any], options: Options) -> Tokenizer:
     """Read a folder's tokenizer, and add the tokens that the options ask for. `config` is the model's config.json."""
     if isinstance(config.get("text_config"), dict):  # a model that also sees or hears
         ids = {key: value for key, value in config.items() if key.endswith("_token_id") and value is not None}
