@@ -30,10 +30,10 @@ from huggingface_hub import snapshot_download
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from support import hub, read_json, write_json
+from support import hub, read_json
 from support.command_line import parse
 from support.options import Options
-from support.rows import arrays, cache, sources, tokenizer
+from support.rows import cache, corpus, sources, tokenizer
 
 MAX_LENGTH = 2048
 
@@ -52,7 +52,7 @@ def plaintune(model: Path, path: Path, processes: int, more: dict[str, Any]) -> 
     threading.Thread(target=watch_memory, args=[peaks], daemon=True).start()
     start = time.perf_counter()
     files = sources.locate(str(path), path.parent)
-    prepared = cache.prepare(files, cache.source_shape(files, options, tok.eos_token), tok, options)
+    prepared = cache.prepare(files, corpus.source_shape(files, options, tok.eos_token), tok, options).arrays
     seconds = time.perf_counter() - start
     note_peaks(peaks)
     peak = sum(peaks.values()) / 1024
@@ -218,17 +218,19 @@ def warm(model: Path, arguments: argparse.Namespace) -> None:
         tok = tokenizer.load(model, read_json(model / "config.json"), options)
         path.write_text(text := "".join(f'{{"prompt": "row", "completion": " {n}"}}\n' for n in range(1000)))
         files = sources.locate(str(path), path.parent)
-        shape = cache.source_shape(files, options, tok.eos_token)
-        examples = np.tile(cache.prepare(files, shape, tok, options).examples, copies)
+        shape = corpus.source_shape(files, options, tok.eos_token)
+        small = cache.prepare(files, shape, tok, options)
+        examples = np.tile(small.arrays.examples, copies)
         examples["hash"] = np.random.default_rng(0).integers(0, 2**63, len(examples))
         path.write_text(text * copies)
-        [small] = Path(folder).glob("prepared/*/")
-        large = small.rename(small.with_name(cache.key(files, shape, tok, options)))
-        about = read_json(large / "about.json") | {"read": len(examples)}
-        examples.tofile(large / "examples")
-        about["sizes"]["examples"] = examples.nbytes
-        about["checksums"]["examples"] = arrays.checksum(large / "examples")
-        write_json(large / "about.json", about)
+
+        def write(large: Path) -> dict[str, Any]:
+            shutil.copytree(small.folder, large, dirs_exist_ok=True)
+            examples.tofile(large / "examples")
+            return read_json(large / "about.json") | {"read": len(examples)}
+
+        key = cache.key(small.recipe._replace(contents=cache.identify([path])))
+        cache.build_once(Path(folder, "prepared", key, small.folder.name), "repeating the cache", write)
         seconds = ", ".join(f"{alone(data_work, model, path):.2f}" for _ in range(3))
     print(f"{len(examples):,} examples, three warm starts: {seconds} s")
 

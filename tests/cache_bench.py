@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from support.options import Options
-from support.rows import cache, sources, tokenizer
+from support.rows import cache, detection, sources, tokenizer
 
 END, ROOT = "<|endoftext|>", Path(__file__).resolve().parent.parent
 TEXT = "The quick brown fox, aged 12, jumps  over\nthe lazy dog's café.\n\n"
@@ -36,10 +36,25 @@ class Bench:
         return prepare(self.folder, name, **options)
 
     def caches(self):
-        return sorted(path.name for path in (self.folder / "cache" / "prepared").iterdir() if path.is_dir())
+        return sorted(self.folder.glob("cache/prepared/*/arrays"))
+
+    def temporaries(self):
+        return sorted(self.folder.glob("cache/prepared/*/.partial*"))
 
 
 def prepare(folder, name="a.jsonl", **options):
-    options = replace(Options(cache_dir=str(folder / "cache"), max_seq_length=64), **options)
-    tok, files = tokenizer.load(folder, {}, options), sources.locate(str(folder / name), folder)
-    return cache.prepare(files, cache.source_shape(files, options, tok.eos_token), tok, options)
+    from support.rows import corpus  # it imports torch, which the processes that tests start can do without
+
+    options = replace(
+        Options(data=(str(folder / name),), cache_dir=str(folder / "cache"), max_seq_length=64), **options
+    )
+    [source] = corpus.choose_sources(options, tokenizer.load(folder, {}, options), None, None).training
+    return source.prepared
+
+
+def prepare_pairs(folder, name="a.jsonl"):
+    """Prepare rows like PAIRS as `prepare` does, but with no import of torch."""
+    options = Options(cache_dir=f"{folder}/cache", max_seq_length=64)
+    files = sources.locate(f"{folder}/{name}", Path(options.cache_dir))
+    shape = detection.find_shape(PAIRS[0], options)
+    return cache.prepare(files, shape, tokenizer.load(Path(folder), {}, options), options)

@@ -9,15 +9,11 @@ import sys
 import numpy as np
 import pytest
 
-from cache_bench import END, PAIRS, ROOT, TEXT, Bench
+from cache_bench import END, PAIRS, ROOT, TEXT
+from extras.sources import dump
 from support import UserError
 from support.options import Options
-from support.rows import corpus, data_report, formats, readers, text_files, tokenizer
-
-
-@pytest.fixture
-def bench(tmp_path):
-    return Bench(tmp_path)
+from support.rows import corpus, data_report, formats, readers, tokenizer
 
 
 def options_for(folder, name, **options):
@@ -71,7 +67,7 @@ def test_a_negative_weight_makes_a_target(bench, scored, limit):
     report = data_report.summary(selection, tokenizer.load(bench.folder, {}, options), options, show=1)
     assert f"{3 * len(reply)} targets" in report and "The[[ " in report and "duplicates (removed): 1" in report
 
-    data_report.dump(*selection, bench.folder / "dump", limit)
+    dump.write(selection, options_for(bench.folder, "a.jsonl", dump=str(bench.folder / "dump")))
     labels = [-100] * len(prompt) + reply
     expected = [{"row": row, "input_ids": prompt + reply, "labels": labels} for row in (0, 1, 3)]
     assert (bench.folder / "dump").read_text() == "".join(json.dumps(line) + "\n" for line in expected)
@@ -84,12 +80,12 @@ def test_the_weighted_loss_patch_takes_any_finite_importance(bench):
     bench.write([PAIRS[0] | {"importance": value} for value in (-1.5, 2, 0, 1e39, "high")])
     script = """
 import json, pathlib
-from support import corpus, tokenizer
+from support.rows import corpus, tokenizer
 from support.options import Options
 
 options = Options(data=("../a.jsonl",), cache_dir="cache", skip_bad_rows=True)
 [source] = corpus.choose_sources(options, tokenizer.load(pathlib.Path(".."), {}, options), None, None).training
-print(json.dumps([sorted(set(map(str, source.prepared.weights))), source.prepared.dropped]))
+print(json.dumps([sorted(set(map(str, source.prepared.arrays.weights))), source.prepared.dropped]))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=copy, stdout=subprocess.PIPE, check=True)
     assert json.loads(done.stdout) == [["-1.5", "0.0", "2.0"], {"no target": 1, "bad row": 2}]
@@ -125,10 +121,9 @@ def test_rows_are_read_again_only_once_and_only_if_asked_for(bench, monkeypatch)
 
 
 def test_text_and_token_files_have_no_columns(bench, monkeypatch):
-    monkeypatch.setattr(text_files, "BLOCK", 3000)
-    monkeypatch.setattr(text_files, "PIECE", 300)
-    long = {"text": TEXT * 100, "id": 1}
-    bench.write(f"{TEXT * 100}{END}short", "part1.txt")
+    monkeypatch.setattr(readers, "BLOCK", 70_000)
+    long = {"text": TEXT * 2000, "id": 1}
+    bench.write(f"{TEXT * 2000}{END}short", "part1.txt")
     bench.write([long, {"text": "b", "id": 2}], "part2.jsonl")
     bench.write("text\tcontext\nc\t3\n", "part3.txt")
     [source] = choose(bench.folder, "part*").training
@@ -164,32 +159,31 @@ def test_a_damaged_copy_of_the_rows_is_written_again(bench, size):
     bench.write(PAIRS)
     [source] = choose(bench.folder).training
     source.row(0)
-    [path] = bench.folder.glob("cache/prepared/*/rows")
+    [path] = bench.folder.glob("cache/prepared/*/rows/texts")
     path.write_bytes(path.read_bytes()[:size])
-    path.with_suffix(".draft-of-a-killed-process").touch()
-    assert rows_of(source) == PAIRS and not list(path.parent.glob("*draft*"))
+    (path.parents[1] / ".partial-0123456789abcdef").mkdir()  # as a killed process leaves it
+    assert rows_of(choose(bench.folder).training[0]) == PAIRS and not bench.temporaries()
 
 
 RANK = """
-import errno, fcntl, json, pathlib, sys
-from support import corpus, tokenizer
-from support.options import Options
+import errno, fcntl, json, sys
+sys.path.append("tests")
+import cache_bench
+from extras.sources import row_store
 
 def no_locks(*_):
     raise OSError(errno.ENOLCK, "no locks here")
 
-folder = pathlib.Path(sys.argv[1])
-options = Options(data=(str(folder / "a.jsonl"),), cache_dir=str(folder / "cache"), max_seq_length=64)
-[source] = corpus.choose_sources(options, tokenizer.load(folder, {}, options), None, None).training
+prepared = cache_bench.prepare_pairs(sys.argv[1])
 if sys.argv[2] == "none":
     fcntl.flock = no_locks
 print("ready", flush=True)
 sys.stdin.read()
-print(json.dumps([source.row(index) for index in source.kept]))
+print(json.dumps([row_store.read(prepared, index) for index in range(prepared.read)]))
 """
 
 
-@pytest.mark.parametrize("locks", ["some", "none"])
+@pytest.mark.parametrize("locks", ["some", pytest.param("none", marks=pytest.mark.slow)])
 def test_several_ranks_ask_for_their_first_row_at_once(bench, locks):
     rows = [row | {"more": "x" * 100_000} for row in PAIRS]
     bench.write(rows)
@@ -204,4 +198,4 @@ def test_several_ranks_ask_for_their_first_row_at_once(bench, locks):
         for rank in ranks:
             with rank:
                 rank.kill()
-    assert not list(bench.folder.glob("cache/prepared/*/*draft*"))
+    assert not bench.temporaries()

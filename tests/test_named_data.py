@@ -12,6 +12,7 @@ from extras.sources import named_data
 from stand_in_hub import jsonl
 from support import UserError
 from support.options import Options
+from support.rows.corpus import Selection
 
 CARD = """---
 license: mit
@@ -37,7 +38,7 @@ def folder_with(folder, names):
 
 
 def located(name, **options):
-    return named_data.locate(Options(dataset_name=(name,), **options))
+    return Selection(*named_data.locate(Options(dataset_name=(name,), **options)))
 
 
 @pytest.mark.parametrize(
@@ -199,11 +200,8 @@ def test_an_adapter_alone_is_uploaded_as_the_repository(hub, tmp_path, monkeypat
     ("pattern", "message"), [("train-*", "train has train-1.jsonl.bz2"), ("[train-0.jsonl, gone.jsonl]", "gone.jsonl")]
 )
 def test_a_split_loses_no_file_in_silence(tmp_path, pattern, message):
-    from extras.sources import named_data
-    from support.options import Options
-
     (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files: {pattern}\n---\n")
     for name in ("train-0.jsonl", "train-1.jsonl.bz2"):
         (tmp_path / name).write_text('{"text": "a"}')
     with pytest.raises(UserError, match=message):
-        named_data.locate(Options(dataset_name=(str(tmp_path),)))
+        located(str(tmp_path))

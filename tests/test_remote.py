@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import tiny
+from extras.sources import remote
 from support import UserError
 from support.rows import sources
 
@@ -44,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def loopback(monkeypatch):
-    monkeypatch.setattr(sources, "WAITS", (0, 0, 0, 0))
+    monkeypatch.setattr(remote, "WAITS", (0, 0, 0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
@@ -116,7 +117,7 @@ def test_with_no_version_stamp_a_copy_that_is_being_read_is_left_alone(server, t
 def test_a_name_keeps_its_type_and_loses_its_signature(server, tmp_path):
     server.files["/my dätä.csv"] = b"text\na\n"
     [file] = sources.locate(server.url + "/my dätä.csv?signature=secret", tmp_path)
-    assert sources.container(file) == "csv" and "secret" not in file.name
+    assert file.kind == "csv" and "secret" not in file.name
 
 
 def test_a_web_page_is_not_taken_for_the_file(server, tmp_path):
@@ -136,8 +137,10 @@ def locate_elsewhere(urls, cache, blocked=(), **environment):
     script = f"""
 import json, pathlib, sys
 sys.modules.update(dict.fromkeys({blocked!r}))
-from support import UserError, sources
-sources.WAITS = (0,)
+from extras.sources import remote
+from support import UserError
+from support.rows import sources
+remote.WAITS = (0,)
 for url in {urls!r}:
     try:
         print(json.dumps([file.path.read_text() for file in sources.locate(url, pathlib.Path({str(cache)!r}))]))

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from support import BadRow, UserError
 from support.options import Options
-from support.rows import readers, sources, text_files
+from support.rows import readers, sources
 
 END = "<|endoftext|>"
 ROWS = [{"prompt": "Café, “naïve”; €5", "completion": 'He said "hi"\nand left'}, {"prompt": "007", "completion": "NA"}]
@@ -60,7 +60,7 @@ CONTAINERS = {
     "lines.json": jsonl(ROWS),
     "array.json": json.dumps(ROWS, ensure_ascii=False, indent=2),
     "array.jsonl": json.dumps(ROWS, ensure_ascii=False),
-    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "indented.jsonl": "\n".join(json.dumps(row, ensure_ascii=False, indent=2) for row in ROWS),
     "commas.csv": table(ROWS),
     "semicolons.CSV": table(ROWS, delimiter=";"),
     "quoted.csv": table(ROWS, quoting=csv.QUOTE_ALL),
@@ -71,10 +71,6 @@ SAVES = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
-    "cp1252": lambda text: text.encode("cp1252"),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
@@ -109,20 +105,32 @@ def test_a_bare_chat_is_one_row(tmp_path):
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_rows_and_characters_may_straddle_blocks(tmp_path, monkeypatch, name):
     for block in range(40, 60):
-        monkeypatch.setattr(text_files, "BLOCK", block)
+        monkeypatch.setattr(readers, "BLOCK", block)
         assert values(tmp_path, name, SAVES["crlf"](CONTAINERS[name])) == ROWS
 
 
-def test_the_first_accent_may_come_late(tmp_path):
-    rows, notes = [{"text": "a" * 2 * text_files.BLOCK}, {"text": "déjà vu"}], Counter()
-    assert values(tmp_path, "a.jsonl", jsonl(rows).encode("cp1252"), notes) == rows
-    assert "cp1252" in str(notes)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_another_encoding_is_read_only_when_it_is_named(tmp_path, name, encoding):
+    assert values(tmp_path, name, CONTAINERS[name].encode(encoding), encoding=encoding) == ROWS
+    with pytest.raises(UserError, match=rf"{name}, line \d: .*--encoding"):
+        values(tmp_path, name, skip_bad_rows=True)
 
 
-@pytest.mark.parametrize("text, encoding", [("Привет, мир", "cp1251"), ("안녕하세요", "cp949"), ("你好世界", "gbk")])
-def test_an_encoding_that_cannot_be_told_is_not_read_as_western(tmp_path, text, encoding):
-    with pytest.raises(UserError, match="Save it as UTF-8"):
-        values(tmp_path, "a.csv", f"text\n{text}\n".encode(encoding))
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
+@pytest.mark.parametrize("word, encoding", [("Dziękuję", "cp1250"), ("Привет", "cp1251"), ("안녕하세요", "cp949")])
+def test_a_late_byte_that_does_not_decode_is_named_by_its_line(tmp_path, name, word, encoding):
+    rows = [{"text": "a" * 1000}] * 1100 + [{"text": word}]
+    text = jsonl(rows) if name == "a.jsonl" else table(rows)
+    with pytest.raises(UserError, match=f"{name}, line {len(text.splitlines())}: .*--encoding"):
+        values(tmp_path, name, text.encode(encoding))
+    assert word in values(tmp_path, name, encoding=encoding)[-1]["text"]
+
+
+def test_a_bom_is_no_text_and_an_unknown_encoding_is_named(tmp_path):
+    assert values(tmp_path, "a.txt", "\ufeffword".encode("utf-16-be"), encoding="utf-16-be") == [{"text": "word"}]
+    with pytest.raises(UserError, match="--encoding klingon is unknown"):
+        values(tmp_path, "a.txt", encoding="klingon")
 
 
 @pytest.mark.parametrize(
@@ -131,7 +139,6 @@ def test_an_encoding_that_cannot_be_told_is_not_read_as_western(tmp_path, text, 
         (b'{"text": "cut of', "not valid JSON"),
         (b'{"text": "\\ud83d"}', "surrogate"),
         (b'{"a": [{"\\ud83d": 1}]}', "surrogate"),
-        (b'{"text": "\xff"}', "encoding"),
         (b'"a string"', "a row is an object"),
         (b'{"a": ' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
         (b"[" * 100_000, "64 levels"),
@@ -196,8 +203,8 @@ def test_the_csv_modules_own_limit_is_left_as_it_was(tmp_path):
         assert row.value == rows[0] and csv.field_size_limit() == limit < 200_000
 
 
-@pytest.mark.parametrize("title", ["My data\n", "My data;\n;\n", "sep=;\n", "Data, March; draft\nBy me\n\n", "Text\n"])
-def test_a_title_is_skipped_and_the_guesses_are_noted(tmp_path, title):
+@pytest.mark.parametrize("title", ["My data\n", "My data;\n;\n", "sep=;\n", "Data, March; draft\nBy me\n\n"])
+def test_a_title_is_skipped_and_noted(tmp_path, title):
     notes = Counter()
     assert values(tmp_path, "a.csv", title + table(ROWS, delimiter=";") + ";\n", notes) == ROWS
     assert title.split("\n")[0] in str(notes) and "';'" in str(notes)
@@ -217,7 +224,21 @@ def test_a_title_is_skipped_and_the_guesses_are_noted(tmp_path, title):
     ],
 )
 def test_headers_and_dialects(tmp_path, content, rows):
-    assert values(tmp_path, "a.csv", content) == rows
+    assert values(tmp_path, "a.csv", content, columns=("prompt=Q",)) == rows
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        ("Q,A\na,b\n", "no known column name .*'Q,A'.*--columns"),
+        ("Text\nprompt;completion\na;b\n", "line 1 may be its header, or a title"),
+        ("Q,kind\na,text\nb,question\n", "may be line 1 or 2.*--columns"),
+        ("prompt,id;completion\na,b;c\n", "under both ',' and ';'"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, content, cause):
+    with pytest.raises(UserError, match=f"a.csv cannot be read: .*{cause}"):
+        values(tmp_path, "a.csv", content)
 
 
 PIECES = [
@@ -304,14 +325,14 @@ def test_a_save_to_disk_folder(tmp_path):
 def test_pieces_add_up_to_the_documents(tmp_path_factory, parts, split, block):
     text, documents = "".join(parts), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_files, "BLOCK", block)
-        patch.setattr(text_files, "PIECE", 300)
+        patch.setattr(readers, "BLOCK", block)
+        patch.setattr(readers, "PIECE", 600)  # half a piece must cover the 256 characters in which a separator waits
         rows = list(stream(tmp_path_factory.getbasetemp(), "pieces.txt", text, text_split=split))
     for row in rows:
         documents += [""] * row.first
         documents[-1] += row.value["text"]
     assert [row.first for row in rows] + [True] == [True] + [row.last for row in rows]
-    assert all(len(row.value["text"]) <= block + 600 for row in rows)
+    assert all(len(row.value["text"]) <= block + 2 * 600 for row in rows)
     pattern = {"file": "", "line": "|\n", "paragraph": r"|\n( *\n)+|\n\Z"}[split].replace("(", "(?:")
     assert documents == [part for part in re.split(re.escape(END) + pattern, text) if part.strip()]
 
@@ -357,4 +378,6 @@ def test_public_files_read_as_the_standard_library_reads_them():
     for path in [*(SHARED / "formats").iterdir(), *(SHARED / "bench").iterdir()]:
         if path.suffix in readers:
             with path.open(encoding="utf-8-sig") as file:
-                assert values(path.parent, path.name) == list(readers[path.suffix](file)), path.name
+                assert values(path.parent, path.name, columns=("prompt=Q",)) == list(readers[path.suffix](file)), (
+                    path.name
+                )

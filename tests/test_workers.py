@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -10,19 +11,27 @@ import numpy as np
 import pytest
 
 from chats import bot, user
+from extras.sources import workers
 from support import UserError
-from support.rows import batches, formats, workers
+from support.rows import cache, formats
 
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_ROWS", 7)
+    monkeypatch.setattr(cache, "BATCH_ROWS", 7)
+    monkeypatch.setattr(cache, "SMALL_SOURCE", 1000)
 
 
 @pytest.fixture
 def started(monkeypatch):
-    processes, start = [], workers.Workers._start
-    monkeypatch.setattr(workers.Workers, "_start", lambda self: processes.append(start(self)) or processes[-1])
+    processes = []
+
+    class Watched(subprocess.Popen):
+        def __init__(self, *arguments, **settings):
+            super().__init__(*arguments, **settings)
+            processes.append(self)
+
+    monkeypatch.setattr(subprocess, "Popen", Watched)
     return processes
 
 
@@ -45,7 +54,7 @@ def test_any_number_of_workers_gives_the_same_arrays(bench, started, content, na
     shared = bench.prepare(name=name, dataset_num_proc=3, cache_dir=str(bench.folder / "other"), **options)
     assert len(started) == 3 and all(process.poll() is not None for process in started)
     for part in ("tokens", "weights", "sequences", "examples"):
-        assert np.array_equal(getattr(alone, part), getattr(shared, part))
+        assert np.array_equal(getattr(alone.arrays, part), getattr(shared.arrays, part))
     assert (alone.notes, alone.dropped, alone.read) == (shared.notes, shared.dropped, 90)
 
 
@@ -56,9 +65,9 @@ def test_a_bad_row_is_named_and_ends_the_workers(bench, started):
 
 
 def test_a_small_source_and_a_programs_own_shape_start_none(bench, started, monkeypatch):
-    bench.prepare(CHATS[:21], chat_template="chatml", dataset_num_proc=2, overlong="drop")
+    bench.prepare(CHATS[:3], chat_template="chatml", dataset_num_proc=2, overlong="drop")
     monkeypatch.setitem(formats.SHAPES, "mine", ("say", "", lambda job: [formats.join_texts(job, [("a fox", 1.0)])]))
-    assert bench.prepare([{"say": 1}] * 90, dataset_num_proc=2).read == 90 and not started
+    assert bench.prepare([{"say": 1}] * 900, dataset_num_proc=2).read == 900 and not started
 
 
 def test_a_workers_error_its_death_and_its_prints(tmp_path, monkeypatch, capfd):

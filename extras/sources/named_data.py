@@ -1,4 +1,4 @@
-"""--dataset_name: a data set on the hub or in a folder, to the files of its training and evaluation splits."""
+"""--dataset_name: find the files of the training and evaluation splits of a data set, on the hub or in a folder."""
 
 import os
 from collections.abc import Callable
@@ -6,24 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from extras.sources import splits
+from extras.sources import folders, remote, splits
 from support import UserError, first_line, log, read_json, write_json
-from support.option_checks import HUB_ID
-from support.options import NO_SPLIT, DataOptions, cache_folder
+from support.options import HUB_ID, NO_SPLIT, Options, cache_folder
 from support.rows import sources
+from support.rows.cache import short_hash
+from support.rows.corpus import Located
 from support.rows.sources import File
 
 _CARD = "README.md"
-
-
-class Split(NamedTuple):
-    name: str  # as the report shows it
-    files: list[File]
-
-
-class Named(NamedTuple):
-    training: list[Split]
-    evaluation: list[Split]
 
 
 class _DataSet(NamedTuple):
@@ -32,18 +23,13 @@ class _DataSet(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def locate(options: DataOptions) -> Named:
-    """Only the files of the splits that are used are downloaded."""
-    named = Named([], [])
-    for name in options.dataset_name:
-        training, evaluation = _files_of(name, options)
-        named.training.append(training)
-        if evaluation:
-            named.evaluation.append(evaluation)
-    return named
+def locate(options: Options) -> tuple[list[Located], list[Located]]:
+    """Return the splits to train on, and those to evaluate on. Only their files are downloaded."""
+    pairs = [_splits_of(name, options) for name in options.dataset_name]
+    return [training for training, _ in pairs], [evaluation for _, evaluation in pairs if evaluation]
 
 
-def _files_of(name: str, options: DataOptions) -> tuple[Split, Split | None]:
+def _splits_of(name: str, options: Options) -> tuple[Located, Located | None]:
     cache = cache_folder(options)
     path = Path(name).expanduser()
     if os.path.isdir(path):
@@ -55,7 +41,7 @@ def _files_of(name: str, options: DataOptions) -> tuple[Split, Split | None]:
         splits.config_in("", options.dataset_config, name)
         _choose([options.dataset_train_split], ["train"], name, "--dataset_train_split")
         is_evaluated = _evaluation_split(options, ["train"], name)
-        return Split(name, files), Split(name, files) if is_evaluated else None
+        return Located(name, files), Located(name, files) if is_evaluated else None
 
     card = data_set.get(_CARD).path.read_text("utf-8-sig", "replace") if _CARD in data_set.paths else ""
     config = splits.config_in(card, options.dataset_config, name)
@@ -64,18 +50,24 @@ def _files_of(name: str, options: DataOptions) -> tuple[Split, Split | None]:
         raise UserError(f"{name} has no data files ({sources.KINDS}) to read. A loading script is never run.")
     training = _choose([options.dataset_train_split], list(found), name, "--dataset_train_split")
     evaluation = _evaluation_split(options, list(found), name)
-    notes = data_set.notes + _notes_on(data_set.paths, config, found)
 
-    def fetched(split: str) -> Split:
+    notes = data_set.notes
+    if settings := splits.unread_settings(config):
+        notes += (f"not read: {', '.join(settings)} in the config of its {_CARD}",)
+    if not config:  # with one, the other files are those of other configs
+        others = set(data_set.paths).difference(*found.values())
+        notes += folders.not_read(list(filter(folders.is_data, others)))
+
+    def fetched(split: str) -> Located:
         for path in filter(splits.PACKED.search, found[split]):
             raise UserError(f"{name}: of packed files only .gz is read, and {split} has {path}. Unpack a copy of it.")
-        return Split(f"{name}:{split}", [data_set.get(path)._replace(notes=notes) for path in found[split]])
+        return Located(f"{name}:{split}", [data_set.get(path)._replace(notes=notes) for path in found[split]])
 
     return fetched(training), fetched(evaluation) if evaluation else None
 
 
-def _evaluation_split(options: DataOptions, there: list[str], name: str) -> str:
-    """Empty where there is to be none."""
+def _evaluation_split(options: Options, there: list[str], name: str) -> str:
+    """Return the name of the split to evaluate on, which is empty where there is to be none."""
     wanted = options.dataset_test_split
     split = _choose(list(wanted), [*there, NO_SPLIT], name, "--dataset_test_split")
     if split != NO_SPLIT:
@@ -97,32 +89,18 @@ def _choose(wanted: list[str], there: list[str], name: str, option: str) -> str:
     raise UserError(message)
 
 
-def _notes_on(paths: list[str], config: splits.Config, found: splits.Splits) -> tuple[str, ...]:
-    notes = []
-    settings = splits.unread_settings(config)
-    if settings:
-        notes.append(f"not read: {', '.join(settings)} in the config of its {_CARD}")
-
-    # With a config, the other files are those of other configs.
-    in_a_split = {path for files in found.values() for path in files}
-    others = sorted(path for path in paths if sources.is_data(path) and path not in in_a_split)
-    if others and not config:
-        notes.append(f"not read: {', '.join(others[:5])} ({len(others)} in all)")
-    return tuple(notes)
-
-
 def _in_folder(folder: Path, cache: Path) -> _DataSet:
     def get(path: str) -> File:
-        return File(str(folder / path), folder / path)
+        return File(str(folder / path), folder.absolute() / path)
 
-    return _DataSet([Path(file).relative_to(folder).as_posix() for file in sources.files_in(folder, cache)], get)
+    return _DataSet([Path(file).relative_to(folder).as_posix() for file in folders.files_in(folder, cache)], get)
 
 
 def _on_hub(name: str, cache: Path) -> _DataSet:
-    """The listing is kept as a download is, so that it serves without a network. The files go in the hub's cache."""
+    """List a data set of the hub. The listing is kept as a download is, so that it serves without a network."""
     from huggingface_hub import hf_hub_download  # slow to import
 
-    [kept] = sources.fetch(name, cache / "downloads" / sources.short_hash(f"listing of {name}"), _fetch_listing)
+    [kept] = remote.fetch(name, cache / "downloads" / short_hash(f"listing of {name}"), _fetch_listing)
     listing = read_json(kept.path)
 
     def get(path: str) -> File:
@@ -151,4 +129,4 @@ def _fetch_listing(name: str, folder: Path) -> list[File]:
 
     # An old name, such as wikitext, leads to the present one, which is what `id` holds.
     listing = {"id": about.id, "commit": about.sha, "paths": [file.rfilename for file in about.siblings or []]}
-    return [File(name, sources.store(folder / "listing", str(about.sha), partial(write_json, value=listing)))]
+    return [File(name, remote.keep(folder, str(about.sha), partial(write_json, value=listing)))]

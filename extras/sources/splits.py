@@ -1,12 +1,14 @@
-"""Which files of a data set make up each split, by the rules of the `datasets` library. Only names are looked at."""
+"""Give each split of a data set its files, by the rules of the `datasets` library. Only names are looked at."""
 
 import re
 from collections import Counter
 from posixpath import join, normpath
 from typing import Any
 
+import yaml
 from fsspec.utils import glob_translate
 
+from extras.sources.folders import is_data
 from support import UserError, first_line
 from support.rows import sources
 
@@ -27,7 +29,7 @@ _CONFIG_KEYS = {"config_name", "data_files", "data_dir", "default", "features", 
 
 
 def config_in(card: str, wanted: str, name: str) -> Config:
-    """`card` is the text of README.md, and `name` is the data set's. With no configs in the card, it is empty."""
+    """Return the wanted config of the data set's card, which is its README.md. It is empty if the card has none."""
     configs = _configs_of(card, name)
     if not configs and wanted in ("", "default"):
         return {}
@@ -45,8 +47,6 @@ def config_in(card: str, wanted: str, name: str) -> Config:
 
 
 def _configs_of(card: str, name: str) -> list[Config]:
-    import yaml  # here, so that a run without such a data set does not wait for it
-
     front_matter = _FRONT_MATTER.match(card)
     try:
         about = yaml.safe_load(front_matter[1]) if front_matter else None
@@ -61,16 +61,16 @@ def _configs_of(card: str, name: str) -> list[Config]:
 
 
 def unread_settings(config: Config) -> list[str]:
-    """Such as a CSV file's delimiter. Our readers find those for themselves."""
+    """Return the settings that are ignored, such as a CSV file's delimiter, which its reader finds by itself."""
     return sorted(map(str, config.keys() - _CONFIG_KEYS))
 
 
 def of(paths: list[str], config: Config, name: str) -> Splits:
-    """`paths` are all the files of the data set."""
+    """Return the files of each split. `paths` are all the files of the data set."""
     folder = normpath(str(config.get("data_dir") or "."))
     prefix = "" if folder == "." else f"{folder}/"
     inside = [path.removeprefix(prefix) for path in sorted(paths) if path.startswith(prefix)]
-    data = [path for path in inside if sources.is_data(PACKED.sub("", path)) and not _is_hidden(path)]
+    data = [path for path in inside if is_data(PACKED.sub("", path)) and not _is_hidden(path)]
 
     if config.get("data_files"):
         splits = _as_declared(data, config["data_files"], name)
@@ -87,7 +87,7 @@ def _is_hidden(path: str) -> bool:
 
 
 def _as_declared(paths: list[str], data_files: Any, name: str) -> Splits:
-    """A card gives patterns for each split, or patterns alone, which are for training."""
+    """Return the splits that a card declares. Patterns that it gives with no split are for training."""
     splits: Splits = {}
     for entry in _as_list(data_files):
         if isinstance(entry, str):
@@ -110,7 +110,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _by_their_names(paths: list[str]) -> Splits:
-    """The first of these that finds anything: data/SPLIT-00000-of-00002, a word in a folder's name, or in a file's."""
+    """Split by data/SPLIT-00000-of-00002, or else by a word in a folder's name, or else by one in a file's."""
     shards = _grouped(paths, _SHARD)
     if shards:
         return shards
@@ -127,7 +127,7 @@ def _by_their_names(paths: list[str]) -> Splits:
 
 
 def _grouped(paths: list[str], pattern: re.Pattern[str]) -> Splits:
-    """By what the pattern's first group matches."""
+    """Group the paths by what the pattern's first group matches."""
     splits: Splits = {}
     for path in paths:
         match = pattern.fullmatch(path)
@@ -137,7 +137,7 @@ def _grouped(paths: list[str], pattern: re.Pattern[str]) -> Splits:
 
 
 def _of_one_kind(paths: list[str]) -> list[str]:
-    """A data set may hold the same rows in two formats, or notes beside its rows. The most common format is read."""
+    """Return the files of the most common format. A data set may hold the same rows in two, or notes beside them."""
     counts = Counter(map(_kind, paths))
 
     def merit(kind: str) -> tuple[int, int]:

@@ -1,54 +1,80 @@
-"""A .tokens file: bare ids in padded rows of one width. Training maps the file itself, so only an index is cached."""
+"""Read a .tokens file: bare ids in padded rows of one width. Only an index is cached, and the ids stay in the file."""
+
+import sys
+from collections import Counter
+from hashlib import blake2b
 
 import numpy as np
 
 from support import BadRow, UserError
-from support.options import EncodingOptions
+from support.options import Options
+from support.rows import cache
+from support.rows.cache import Prepared, Recipe
 from support.rows.encoding import Encoded, Result, Results, Sequence
-from support.rows.row import Row
+from support.rows.job import Shape
+from support.rows.readers import Row
 from support.rows.sources import File
 from support.rows.tokenizer import Tokenizer
 
-_UINT16 = np.dtype("<u2")
-_UINT32 = np.dtype("<u4")
 _ADVICE = "Check --context_size and --token_dtype"
-_IDS_SAMPLED = 4096
-_FEW_IDS = 8  # with no more distinct ids than this, a pattern may be chance
 
 
-def token_type(tokenizer: Tokenizer, options: EncodingOptions) -> np.dtype:
-    if options.token_dtype == "auto":
-        return _UINT32 if tokenizer.size > 1 << 16 else _UINT16
-    return _UINT32 if options.token_dtype == "uint32" else _UINT16
+class TokenFile(Prepared):
+    def example(self, index: int, limit: int = sys.maxsize) -> list[Sequence]:
+        """Read an example from the user's file, which may have changed since it was indexed. `limit` cuts no row."""
+        [file] = self.recipe.files
+        example = self.arrays.examples[index]
+        row_type = _row_type(self.recipe)
+        offset = int(example["row"]) * row_type.itemsize
+        ids = np.fromfile(file.path, row_type.base, example["tokens"], offset=offset) if file.path.exists() else []
+        lengths = self.arrays.sequences["length"][example["first"] :][: example["count"]]
+        documents = np.split(np.array(ids, "<u4"), np.cumsum(lengths[:-1]))
+        sequences = list(map(cache.all_targets, documents))
+
+        hashed = b"".join(cache.start_mark(sequence) + sequence.ids.tobytes() for sequence in sequences)
+        if blake2b(hashed, digest_size=8).digest() != example["hash"].tobytes():
+            advice = "Restore it to resume; or touch it, and start a new run."
+            raise UserError(f"{file.name} has changed since it was prepared. {advice}")
+        return sequences
 
 
-def token_rows(files: list[File], tokenizer: Tokenizer, options: EncodingOptions) -> Results:
-    """The documents in each row of the one file, less the padding."""
-    [file] = files
-    dtype = token_type(tokenizer, options)
-    width = options.max_seq_length or 0
-    row_size = width * dtype.itemsize
+def prepare(files: list[File], shape: Shape, tokenizer: Tokenizer, options: Options) -> list[Prepared]:
+    """Index each file as a source of its own."""
+    for file in files:
+        if file.kind != "tokens":
+            raise UserError(f"{file.name} lies among .tokens files. Give the two kinds as separate sources.")
+    return [TokenFile(**vars(cache.prepare([file], shape, tokenizer, options, _encode))) for file in files]
+
+
+def _row_type(recipe: Recipe) -> np.dtype:
+    chosen = recipe.options.token_dtype
+    is_wide = recipe.tokenizer.size > 1 << 16 if chosen == "auto" else chosen == "uint32"
+    return np.dtype(("<u4" if is_wide else "<u2", (recipe.options.max_seq_length,)))
+
+
+def _encode(recipe: Recipe, notes: Counter[str]) -> Results:
+    """Yield the documents in each row of the file, less the padding."""
+    [file], _, _, tokenizer, options = recipe
+    row_type = _row_type(recipe)
 
     # The file has no header, so a wrong width or type can only be told from its signs.
     size = file.path.stat().st_size
-    if not size or size % row_size:
-        raise UserError(f"{file.name}: its {size:,} bytes are not whole rows of {width} {dtype} ids. {_ADVICE}.")
-    if options.token_dtype == "auto" and dtype == _UINT16 and _seems_wide(file):
+    if not size or size % row_type.itemsize:
+        rows = f"rows of {options.max_seq_length} {row_type.base} ids"
+        raise UserError(f"{file.name}: its {size:,} bytes are not whole {rows}. {_ADVICE}.")
+    if options.token_dtype == "auto" and row_type.base == "<u2" and _seems_wide(file):
         raise UserError(f"{file.name}: every second id is 0, so it seems to be 32 bits wide. Give --token_dtype.")
 
     with file.path.open("rb") as stream:
-        line = 0
-        while data := stream.read(row_size):
-            line += 1
-            ids = _without_padding(np.frombuffer(data, dtype), tokenizer)
-            yield Row(file.name, line, None), _documents(ids, tokenizer, options)
+        for line in range(1, size // row_type.itemsize + 1):
+            ids = np.frombuffer(stream.read(row_type.itemsize), row_type.base)
+            yield Row(file.name, line, None), _documents(_without_padding(ids, tokenizer), tokenizer, options)
 
 
 def _seems_wide(file: File) -> bool:
-    """Read as two uint16, the upper half of a uint32 is 0 for a small id, and all ones for padding."""
-    sample = np.fromfile(file.path, _UINT16, _IDS_SAMPLED)
-    upper_halves = set(sample[1::2])
-    return len(set(sample)) > _FEW_IDS and upper_halves <= {0, 0xFFFF}
+    """Return whether every second uint16 is 0 or all ones, as the upper half of a small id or a pad would be."""
+    sample = np.fromfile(file.path, "<u2", 4096)
+    return len(set(sample)) > 8 and set(sample[1::2]) <= {0, 0xFFFF}  # among very few ids, that may be chance
 
 
 def _without_padding(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
@@ -63,7 +89,7 @@ def _without_padding(ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
     return ids[:length]
 
 
-def _documents(ids: np.ndarray, tokenizer: Tokenizer, options: EncodingOptions) -> Result:
+def _documents(ids: np.ndarray, tokenizer: Tokenizer, options: Options) -> Result:
     if len(ids) and ids.max() >= tokenizer.size:
         return BadRow(f"id {ids.max()} is beyond the vocabulary of {tokenizer.size:,}. {_ADVICE}")
     if tokenizer.pad_id != tokenizer.eos_id and (ids == tokenizer.pad_id).any():

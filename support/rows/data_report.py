@@ -1,34 +1,26 @@
-"""Show what a run will train on: the report that every run starts with, and --dump."""
+"""Show what a run will train on. Every run starts with this report."""
 
-import json
 import os
-import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from support import UserError, printable
-from support.options import DataOptions, EncodingOptions
+from support import extra, printable
+from support.options import Options
 from support.rows import detection
 from support.rows.corpus import ALL_BLOCKS, Selection, Source
 from support.rows.encoding import Sequence
-from support.rows.formats import NO_LABEL
 from support.rows.tokenizer import Tokenizer
 
-_SIDES = ("chosen", "rejected")
-_LABELS = ("true", "false")
-_FILES_NAMED = 8
+_SIDES = {"pairs": (", chosen", ", rejected"), "labelled": (", labelled true", ", labelled false")}
 # Of a long stretch of tokens, only these many at each end are printed.
 _HEAD = 300
 _TAIL = 100
-_GREEN = ("\033[32m", "\033[0m")
-_BRACKETS = ("[[", "]]")
 
 
-def summary(selection: Selection, tokenizer: Tokenizer, options: DataOptions, show: int) -> str:
-    """Each source's counts, and then `show` examples of each with their targets marked. It is safe to print."""
+def summary(selection: Selection, tokenizer: Tokenizer, options: Options, show: int) -> str:
+    """Return each source's counts, and then `show` examples of each with their targets marked. It is safe to print."""
     lines = []
     for source in selection.training:
         title, *details = describe(source, tokenizer, options)
@@ -36,25 +28,25 @@ def summary(selection: Selection, tokenizer: Tokenizer, options: DataOptions, sh
 
     for source in selection.evaluation:
         title, counts, *details = describe(source, tokenizer, options)
-        lines.append(f"Evaluation data {title}")
         # What --val_size held out was described with its source, above. Only its counts are new, if it is whole rows.
-        if not options.val_size:
-            lines += [counts, *details]
-            continue
-        if source.blocks == ALL_BLOCKS:
-            lines.append(counts)
-        lines += [f"  {note}: {count:,}" for note, count in source.notes.items() if count]
+        if options.val_size:
+            details = _counted(source.notes)
+        is_counted = source.blocks == ALL_BLOCKS or not options.val_size
+        lines += [f"Evaluation data {title}", *([counts] if is_counted else []), *details]
 
     lines = list(map(printable, lines))
     for source in selection.training or selection.evaluation:
+        sides = _SIDES.get(source.shape.kind, ("", ""))
+        what = "the model writes what follows" if source.shape.kind == "prompts" else "targets are marked"
         for index in source.kept[:show]:
-            lines += _shown_example(source, index, tokenizer, options.max_seq_length or 0)
-    text = "\n".join(lines)
-    return text + "\n" if show else text
+            for sequence in source.prepared.example(index, options.max_seq_length or 0):
+                lines.append(f"--- {printable(source.place(index))}{sides[sequence.side]}; {what} ---")
+                lines.append(with_targets_marked(sequence, tokenizer))
+    return "\n".join(lines) + ("\n" if show else "")
 
 
-def describe(source: Source, tokenizer: Tokenizer, options: EncodingOptions) -> list[str]:
-    """A title, a line of counts, and whatever else there is to say."""
+def describe(source: Source, tokenizer: Tokenizer, options: Options) -> list[str]:
+    """Return a title, a line of counts, and whatever else there is to say about a source."""
     prepared = source.prepared
     title = f"{source.name}: {source.shape.name}"
     if source.repeat != 1:
@@ -63,130 +55,46 @@ def describe(source: Source, tokenizer: Tokenizer, options: EncodingOptions) -> 
         title += f"; ignored keys: {', '.join(source.shape.ignored)}"
 
     lengths = source.column("tokens")
-    targets = source.column("targets").sum()
-    rows = f"{prepared.read:,} read, {len(source.kept):,} kept"
-    trained = "prompts alone" if source.shape.kind == "prompts" else f"{targets:,} targets"
-    lines = [title, f"  rows: {rows}; {lengths.sum():,} tokens, {trained}"]
+    trained = "prompts alone" if source.shape.kind == "prompts" else f"{source.column('targets').sum():,} targets"
+    lines = [title, f"  rows: {prepared.read:,} read, {len(lengths):,} kept; {lengths.sum():,} tokens, {trained}"]
     if source.shape.kind == "labelled":
-        false = int(prepared.sequences["side"][source.column("first")].sum())
-        lines.append(f"  labels: {len(source.kept) - false:,} true, {false:,} false")
-        if false in (0, len(source.kept)):
+        false = int(prepared.arrays.sequences["side"][source.column("first")].sum())
+        lines.append(f"  labels: {len(lengths) - false:,} true, {false:,} false")
+        if false in (0, len(lengths)):
             lines.append("  note: all its labels are alike, and KTO learns from the difference between the two")
 
     if len(prepared.files) > 1:
-        names = [Path(name).name for name in prepared.files[:_FILES_NAMED]]
+        names = [Path(name).name for name in prepared.files[:8]]
         lines.append(f"  {len(prepared.files):,} files: {', '.join(names)}")
-    for reason, count in prepared.dropped.items():
-        lines.append(f"  dropped, {reason}: {count:,}")
-    for note, count in (prepared.notes | source.notes).items():
-        if count:
-            lines.append(f"  {note}: {count:,}")
+    lines += [f"  dropped, {reason}: {count:,}" for reason, count in prepared.dropped.items()]
+    lines += _counted(prepared.notes | source.notes)
     if len(lengths):
-        percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest")
-        low, median, p90, p99, high = percentiles
+        low, median, p90, p99, high = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest")
         lines.append(f"  tokens in a row: min {low:,}, median {median:,}, 90% {p90:,}, 99% {p99:,}, max {high:,}")
-    for advice in detection.advice(source.shape, tokenizer, options):
-        lines.append(f"  note: {advice}")
-    return lines
+    return lines + [f"  note: {advice}" for advice in detection.advice(source.shape, tokenizer, options)]
 
 
-def _shown_example(source: Source, index: int, tokenizer: Tokenizer, limit: int) -> list[str]:
-    lines = []
-    for sequence in source.prepared.example(index, limit):
-        place = source.place(index)
-        if source.shape.kind == "pairs":
-            place += f", {_SIDES[sequence.side]}"
-        elif source.shape.kind == "labelled":
-            place += f", labelled {_LABELS[sequence.side]}"
-        what = "the model writes what follows" if source.shape.kind == "prompts" else "targets are marked"
-        lines.append(f"--- {printable(place)}; {what} ---")
-        lines.append(with_targets_marked(sequence, tokenizer))
-    return lines
+def _counted(notes: dict[str, int]) -> list[str]:
+    return [f"  {note}: {count:,}" for note, count in notes.items() if count]
 
 
 def with_targets_marked(sequence: Sequence, tokenizer: Tokenizer) -> str:
+    """Return a sequence's text, with its targets in green, or in brackets where there is no terminal."""
     has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    opener, closer = _GREEN if has_colour else _BRACKETS
+    opener, closer = ("\033[32m", "\033[0m") if has_colour else ("[[", "]]")
 
     # Each stretch is all targets, or has none.
     is_target = sequence.weights != 0
     edges = np.flatnonzero(is_target[1:] != is_target[:-1]) + 1
     text = ""
     for start, ids in zip([0, *edges], np.split(sequence.ids, edges)):
-        token_before = sequence.ids[:start][-1:]
-        stretch = _printable(ids, token_before, tokenizer)
+        stretch = tokenizer.decode(ids[:_HEAD], after=sequence.ids[:start][-1:])
+        if len(ids) > _HEAD + _TAIL:
+            stretch += f" ... {len(ids) - _HEAD - _TAIL:,} tokens ... "
+        stretch = printable(stretch + tokenizer.decode(ids[_HEAD:][-_TAIL:]))
         text += opener + stretch + closer if is_target[start] else stretch
     return text
 
 
-def _printable(ids: np.ndarray, after: np.ndarray, tokenizer: Tokenizer) -> str:
-    text = tokenizer.decode(ids[:_HEAD], after=after)
-    left_out = len(ids) - _HEAD - _TAIL
-    if left_out > 0:
-        text += f" ... {left_out:,} tokens ... "
-    text += tokenizer.decode(ids[_HEAD:][-_TAIL:])
-    return printable(text)
-
-
 def dump(training: list[Source], evaluation: list[Source], path: Path, block: int, split: str = "train") -> None:
-    """Each sequence's ids and labels, as `transformers` takes them. `block` is plain text's block size."""
-    for source in training + evaluation:
-        if path.exists() and _reads(source, path):
-            raise UserError(f"--dump would overwrite {path}, which this run reads. Name another file.")
-    if path.is_file() and not _is_a_dump(path):
-        raise UserError(f"--dump would overwrite {path}, which is not an earlier dump. Name another file.")
-    if split == "eval" and not evaluation:
-        raise UserError("--dump_split eval needs held-out rows. Give --eval_data or --val_size.")
-
-    with path.open("w", encoding="utf-8") as file:
-        for name, chosen in (("train", training), ("eval", evaluation)):
-            if split not in (name, "all"):
-                continue
-            mark = {} if split == "train" else {"split": name}
-            for source in chosen:
-                for line in _dumped_lines(source, block):
-                    print(json.dumps(line | mark), file=file)
-
-
-def _is_a_dump(path: Path) -> bool:
-    """Or an empty file, which is what a shell makes of `--dump /dev/stdout > file`."""
-    with path.open("rb") as file:
-        start = file.read(64)
-    return not start or re.match(rb'\{"row": \d+, "input_ids": \[', start) is not None
-
-
-def _reads(source: Source, path: Path) -> bool:
-    inputs = [Path(name).expanduser() for name in source.prepared.files]
-    return any(other.exists() and path.samefile(other) for other in inputs)
-
-
-def _dumped_lines(source: Source, block: int) -> Iterator[dict[str, object]]:
-    # Text whose last blocks are held out is cut where they start. The token after a block is its last target.
-    first_block, stop_block = source.blocks
-    skip = first_block * block
-    room = sys.maxsize if stop_block is None else stop_block * block + 1
-
-    for index in source.kept:
-        if room <= 1:  # a lone token has no target
-            return
-        for ids, weights, side in source.prepared.example(index, limit=room):
-            room -= len(ids)
-            if skip:
-                skipped = min(skip, len(ids))
-                skip -= skipped
-                ids = ids[skipped:]
-                weights = weights[skipped:]
-                weights[:1] = 0
-                if len(ids) <= 1:
-                    continue
-            labels = np.where(weights != 0, ids, np.int64(NO_LABEL))
-            line: dict[str, object] = {
-                "row": int(source.prepared.examples[index]["row"]),
-                "input_ids": ids.tolist(),
-                "labels": labels.tolist(),
-            }
-            if source.shape.kind == "pairs":
-                line["side"] = _SIDES[side]
-            elif source.shape.kind == "labelled":
-                line["label"] = side == 0
-            yield line
+    extra("extras.sources.dump", "--dump").write_to(training, evaluation, path, block, split)  # OLD

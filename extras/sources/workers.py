@@ -1,7 +1,7 @@
-"""One function, called in other processes. Rendering chats is Python, and so takes only one core in each.
+"""Encode a large source on all cores. Rendering chats is Python, and so takes only one core in each process.
 
-They are not made by `multiprocessing`. To fork is unsafe where torch or the tokenizer has threads, and to spawn would
-run the user's script again in each. A worker is a plain `python` that reads arguments from a pipe and writes results to
+No worker is made by `multiprocessing`. To fork is unsafe where torch or the tokenizer has threads, and to spawn would
+run the user's script again. A worker is a plain `python` that reads arguments from a pipe and writes results to
 another, so it ends by itself when the run does, however that ends.
 """
 
@@ -11,25 +11,53 @@ import pickle
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from queue import SimpleQueue
 from typing import Any, BinaryIO
 
 from support import UserError
+from support.rows import cache, formats
+from support.rows.encoding import Result, Results
+from support.rows.job import Shape
+from support.rows.readers import Row
 
 _MOST = 16  # by default. The process that reads and writes the rows cannot feed many more
 _START = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer)()"
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
-def default_count() -> int:
+def encode_all(
+    encode: Callable[[list[Row]], list[Result]], batches: Iterator[list[Row]], shape: Shape, processes: int | None
+) -> Results:
+    """Yield each row with its result, in order, with only a few batches in memory."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST)
+    processes = processes or min(cores or 1, _MOST)
+    threads = max(processes, 2)  # even in one process, a batch is rendered while another is in the tokenizer
+
+    # A worker reads formats.py anew, and so would lack a shape that a program has added to SHAPES as it ran.
+    is_ours = formats.SHAPES[shape.name] == formats.AS_WRITTEN.get(shape.name)
+    pending: deque[tuple[list[Row], Future[list[Result]]]] = deque()
+    with ExitStack() as stack:
+        pool = ThreadPoolExecutor(threads)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        if processes > 1 and is_ours:
+            encode = stack.enter_context(closing(Workers(encode, processes)))
+
+        for batch in batches:
+            pending.append((batch, pool.submit(encode, batch)))
+            is_huge = sum(row.size for row in batch) >= 2 * cache.BATCH_SIZE  # two such are never in memory at once
+            while len(pending) > (0 if is_huge else 2 * threads):
+                oldest, future = pending.popleft()
+                yield from zip(oldest, future.result())
+        for batch, future in pending:
+            yield from zip(batch, future.result())
 
 
 class Workers:
-    """Call it as you would `function`, from up to `count` threads. Close it when they are done."""
+    """Runs `function` in other processes. Call it from up to `count` threads, and close it when they are done."""
 
     def __init__(self, function: Callable[[Any], Any], count: int) -> None:
         self.greeting = b"".join(map(pickle.dumps, (sys.path, _serve, function)))

@@ -1,0 +1,87 @@
+"""--dump: write each sequence's ids and labels, as `transformers` takes them."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+
+import numpy as np
+
+from extras.sources.folders import is_data
+from support import UserError
+from support.files import refuse_to_overwrite
+from support.options import Options
+from support.rows.corpus import Selection, Source
+from support.rows.formats import NO_LABEL
+from support.rows.sources import split_repeat
+from support.runs import output_folder
+
+
+def write(selection: Selection, options: Options) -> None:
+    """Write the split that --dump_split names. It must not replace an input, nor become one at the next start."""
+    path = Path(options.dump).expanduser()
+    refuse_to_overwrite("--dump", [path], output_folder.inputs_of(options))
+    for given in options.data + options.eval_data + options.dataset_name:
+        if would_read(split_repeat(given).name, path):
+            raise UserError(f"--dump {path} would be read as part of {given} next time. Put it elsewhere.")
+    write_to(*selection, path, options.max_seq_length or 0, options.dump_split)
+
+
+def would_read(source: str, file: Path) -> bool:
+    """Return whether a folder or a glob would take in a file that is yet to be written."""
+    pattern = os.path.abspath(os.path.expanduser(source.removeprefix("file://")))
+    path = Path(os.path.abspath(file))
+    if not is_data(path.name):
+        return False
+    if os.path.isdir(pattern):
+        return path.is_relative_to(pattern)
+    return path.match(pattern) or ("**" in pattern and fnmatch(str(path), pattern.replace("**/", "*")))
+
+
+def write_to(training: list[Source], evaluation: list[Source], path: Path, block: int, split: str) -> None:
+    """Write the lines, over an earlier dump but no other file. `block` is the size of plain text's blocks."""
+    if path.is_file():
+        with path.open("rb") as earlier:
+            start = earlier.read(64)  # it is empty under `--dump /dev/stdout > file`
+        if start and not re.match(rb'\{"row": \d+, "input_ids": \[', start):
+            raise UserError(f"--dump would overwrite {path}, which is not an earlier dump. Name another file.")
+    if split == "eval" and not evaluation:
+        raise UserError("--dump_split eval needs held-out rows. Give --eval_data or --val_size.")
+
+    with path.open("w", encoding="utf-8") as file:
+        for name, chosen in (("train", training), ("eval", evaluation)):
+            mark = {} if split == "train" else {"split": name}
+            for source in chosen if split in (name, "all") else []:
+                for line in _lines(source, block):
+                    print(json.dumps(line | mark), file=file)
+
+
+def _lines(source: Source, block: int) -> Iterator[dict[str, object]]:
+    # Text whose last blocks are held out is cut where they start. The token after a block is its last target.
+    first_block, stop_block = source.blocks
+    skip = first_block * block
+    room = sys.maxsize if stop_block is None else stop_block * block + 1
+
+    for index, row in zip(source.kept, source.column("row")):
+        if room <= 1:  # a lone token has no target
+            return
+        for ids, weights, side in source.prepared.example(index, limit=room):
+            room -= len(ids)
+            if skip:
+                skipped = min(skip, len(ids))
+                skip -= skipped
+                ids = ids[skipped:]
+                weights = weights[skipped:]
+                weights[:1] = 0
+                if len(ids) <= 1:
+                    continue
+            labels = np.where(weights != 0, ids, np.int64(NO_LABEL))
+            line: dict[str, object] = {"row": int(row), "input_ids": ids.tolist(), "labels": labels.tolist()}
+            if source.shape.kind == "pairs":
+                line["side"] = "rejected" if side else "chosen"
+            elif source.shape.kind == "labelled":
+                line["label"] = side == 0
+            yield line

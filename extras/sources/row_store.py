@@ -1,0 +1,64 @@
+"""Give back the row that an example came from, for a loss or a reward that needs its other columns.
+
+Most runs never ask, so preparation keeps no rows. The first call reads the source again, and writes its rows as JSON
+beside the cache's arrays. Each later call reads only its own row.
+"""
+
+import json
+import struct
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from support import UserError
+from support.rows import cache, readers
+from support.rows.cache import Prepared, Recipe
+
+
+def read(prepared: Prepared, index: int) -> dict[str, Any]:
+    """Return an example's row. A bare chat is {"messages": ...}, and text and .tokens files have no columns."""
+    if prepared.recipe.shape.name == "tokens":
+        return {}
+    number = int(prepared.arrays.examples[index]["row"])
+    try:
+        folder = _rows_folder(prepared)
+        start, stop = np.fromfile(folder / "offsets", "<i8", count=2, offset=8 * number)
+        with (folder / "texts").open("rb") as texts:
+            texts.seek(start)
+            return json.loads(texts.read(stop - start))
+    except OSError as error:
+        name = prepared.files[0]
+        raise UserError(f"Cannot keep the rows of {name}: {error}. --cache_dir names where they go.") from None
+
+
+@lru_cache(maxsize=1024)  # the folder is checked for damage once, and not for each row
+def _rows_folder(prepared: Prepared) -> Path:
+    folder = prepared.folder.with_name("rows")
+    cache.build_once(folder, f"keeping the rows of {prepared.files[0]}", partial(_write, prepared.recipe))
+    return folder
+
+
+def _write(recipe: Recipe, folder: Path) -> dict[str, Any]:
+    with (folder / "offsets").open("wb") as offsets, (folder / "texts").open("wb") as texts:
+        offsets.write(struct.pack("<q", 0))
+        for row in _rows(recipe):
+            # Parquet has dates and decimals, which JSON has not.
+            texts.write(json.dumps(row, ensure_ascii=False, default=str).encode())
+            offsets.write(struct.pack("<q", texts.tell()))
+
+    # The rows of a changed file would be kept for good, beside the tokens of the old one.
+    if cache.identify([file.path for file in recipe.files]) != recipe.contents:
+        raise UserError(f"{recipe.files[0].name} has changed since it was prepared, so its rows are gone. Run again.")
+    return {}
+
+
+def _rows(recipe: Recipe) -> Iterator[object]:
+    for file in recipe.files:
+        has_columns = readers.kind_of(file, recipe.options) != "text"
+        for row in readers.rows([file], recipe.options, recipe.tokenizer.eos_token):
+            if row.last:  # the pieces of a long document count as one row
+                value = {"messages": row.value} if isinstance(row.value, list) else row.value
+                yield value if has_columns else {}
