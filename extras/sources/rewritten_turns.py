@@ -24,7 +24,8 @@ def find_turn(template: Template, prompts: list[tuple[str, Variables]], message:
     errors = []
     for prompt, switched in reversed(prompts) if chat.has_reasoning(message) else prompts:
         try:
-            return Turn(prompt, *_reply_after_stub(template, prompt, message, variables | switched), switched)
+            reply, end = _reply_after_stub(template, prompt, message, variables | switched)
+            return Turn(prompt, reply, end, switched)
         except BadRow as error:
             errors.append(error)
     if str(errors[0]) != SECOND_BLOCK:

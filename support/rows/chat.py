@@ -11,7 +11,7 @@ import math
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, lru_cache
@@ -60,49 +60,57 @@ class Turn(NamedTuple):
     reply: str  # without `end`
     end: str  # the token that ends the turn
     switched: Variables  # those that had to be set for it
+    continues: bool = False  # `prompt` is only what it adds to the prompt of the turn before
 
 
 def draft_turns(job: Job, chat: Chat) -> list[Draft]:
     """Return a draft for each turn that is trained. encoding.py joins those that continue one another."""
     template, messages, variables = prepare(job, chat.messages)
-
-    # A long chat's turns come from excerpts, for as long as their prompts agree with a render of the whole chat.
-    whole = _transcript(template, messages, variables) if len(messages) - chat.start > LONG_CHAT else ""
-    last = 0  # the index of the last trained turn
-    prompt = ""  # and its prompt
     drafts: list[Draft] = []
-    for index, message in enumerate(messages):
-        if not _is_trained(job, message, index) or index < chat.start:
-            continue
-        if not drafts:
-            template.require_documents(messages[:index], variables)
-        turn = _turn_from_excerpt(template, messages, last, index, prompt, variables) if whole else None
-        if not turn or not whole.startswith(turn.prompt, len(prompt)):
-            turn = find_turn(template, messages[:index], message, variables)
-            whole = prompt = ""
-        prompt += turn.prompt
-        last = index
-        for name, is_on in turn.switched.items():
-            job.notes.append(f"a turn that needs {name} {as_json(is_on)}, and was given it")
-
-        # A turn from an excerpt has only the end of its prompt, and so goes on from the draft before it.
-        replaces = tuple(drafts[-1].parts[-2:]) if drafts and whole else ()
+    for turn, weight in _trained_turns(job, template, messages, chat.start, variables):
+        # A turn that has only the end of its prompt goes on from the last part of the prompt before it.
+        replaces = tuple(drafts[-1].parts[-2:]) if turn.continues else ()
         tail = replaces[0] if replaces else Part("")
         parts = _prompt_parts(f"{tail.text}{turn.prompt}", template)[tail.skip :]
-        weight = message.get("weight", 1.0)
+
         after = str(parts[-1].text)[-CONTEXT:]
         if template.splits:
             parts.append(Part(turn.reply + turn.end, weight, joined=True, after=after))
         else:
             parts += [Part(turn.reply, weight, joined=True, after=after), Part([job.tok.added[turn.end]], weight)]
         drafts.append(Draft(parts, bos=False, side=chat.side, replaces=replaces))
-        if _is_far_too_long(job, prompt):
-            break  # this turn cannot fit, so the later ones need not be rendered
 
     if messages and messages[-1]["role"] != "assistant":
         job.notes.append("messages after the last reply left out")
     _note_unwritten_keys(job, template, messages, variables)
     return drafts
+
+
+def _trained_turns(
+    job: Job, template: "Template", messages: list[Message], start: int, variables: Variables
+) -> Iterator[tuple[Turn, float]]:
+    """Yield each turn that is trained, and its weight."""
+    # A long chat's turns come from excerpts, for as long as their prompts agree with a render of the whole chat.
+    whole = _transcript(template, messages, variables) if len(messages) - start > LONG_CHAT else ""
+    last = 0  # the index of the last trained turn
+    prompt = ""  # and its prompt
+    for index, message in enumerate(messages):
+        if not _is_trained(job, message, index) or index < start:
+            continue
+        if not last:
+            template.require_documents(messages[:index], variables)
+        turn = _turn_from_excerpt(template, messages, last, index, prompt, variables) if whole else None
+        if not turn or not whole.startswith(turn.prompt, len(prompt)):
+            turn = find_turn(template, messages[:index], message, variables)
+            whole = prompt = ""
+        for name, is_on in turn.switched.items():
+            job.notes.append(f"a turn that needs {name} {as_json(is_on)}, and was given it")
+        yield turn, message.get("weight", 1.0)
+
+        last = index
+        prompt += turn.prompt
+        if _is_far_too_long(job, prompt):
+            return  # this turn cannot fit, so the later ones need not be rendered
 
 
 def prepare(job: Job, messages: list[Message]) -> tuple["Template", list[Message], Variables]:
@@ -271,7 +279,7 @@ def _transcript(template: "Template", messages: list[Message], variables: Variab
 def _turn_from_excerpt(
     template: "Template", messages: list[Message], last: int, index: int, last_prompt: str, variables: Variables
 ) -> Turn | None:
-    """Find the turn at `index` from an excerpt. Its prompt is only what it adds to that of the turn at `last`."""
+    """Find the turn at `index` from an excerpt of the chat. `last` is the index of the turn before it, or 0."""
     gap = max(last - 2 * _EXCERPT, 0) // 2 * 2  # even, since a template may check that roles alternate
     excerpt = messages[: min(_EXCERPT, last)] + messages[_EXCERPT + gap : last]
     with suppress(BadRow):
@@ -280,7 +288,7 @@ def _turn_from_excerpt(
         added = turn.prompt.removeprefix(before)
         has_same_seam = turn.prompt[-SEAM:] == (last_prompt[-SEAM:] + added)[-SEAM:]
         if turn.prompt.startswith(before) and has_same_seam and not turn.switched:
-            return turn._replace(prompt=added)
+            return turn._replace(prompt=added, continues=last > 0)
     return None
 
 
