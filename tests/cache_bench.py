@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from support.options import Options
-from support.rows import cache, detection, sources, tokenizer
+from support.rows import cache, shapes, sources, tokenizer
 
 END, ROOT = "<|endoftext|>", Path(__file__).resolve().parent.parent
 TEXT = "The quick brown fox, aged 12, jumps  over\nthe lazy dog's café.\n\n"
@@ -56,5 +56,5 @@ def prepare_pairs(folder, name="a.jsonl"):
     """Prepare rows like PAIRS as `prepare` does, but with no import of torch."""
     options = Options(cache_dir=f"{folder}/cache", max_seq_length=64)
     files = sources.locate(f"{folder}/{name}", Path(options.cache_dir))
-    shape = detection.find_shape(PAIRS[0], options)
+    shape = shapes.find_shape(PAIRS[0], options)
     return cache.prepare(files, shape, tokenizer.load(Path(folder), {}, options), options)

@@ -13,7 +13,7 @@ from cache_bench import END, PAIRS, ROOT, TEXT
 from extras.sources import dump
 from support import UserError
 from support.options import Options
-from support.rows import corpus, data_report, formats, readers, tokenizer
+from support.rows import corpus, data_report, readers, shapes, tokenizer
 
 
 def options_for(folder, name, **options):
@@ -45,9 +45,9 @@ def scored(monkeypatch):
     """A shape whose reply has the row's score as its weight."""
 
     def draft(job):
-        return [formats.join_texts(job, [(job.text("ask"), 0.0), (job.text("say"), job.row["score"])])]
+        return [shapes.join_texts(job, [(job.text("ask"), 0.0), (job.text("say"), job.row["score"])])]
 
-    monkeypatch.setitem(formats.SHAPES, "scored", ("ask say score", "", draft))
+    monkeypatch.setitem(shapes.SHAPES, "scored", ("ask say score", "", draft))
 
 
 @pytest.mark.parametrize("limit", [64, 3])

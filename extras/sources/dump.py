@@ -15,7 +15,7 @@ from support import UserError
 from support.files import refuse_to_overwrite
 from support.options import Options
 from support.rows.corpus import Selection, Source
-from support.rows.formats import NO_LABEL
+from support.rows.shapes import NO_LABEL
 from support.rows.sources import split_repeat
 from support.runs import output_folder
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from support import BadRow
 from support.options import Options
-from support.rows import detection, formats, readers
+from support.rows import readers, shapes
 from support.rows.readers import MAX_ROW, TOO_BIG, Row
 from support.rows.sources import File
 
@@ -106,9 +106,9 @@ def _column_names(cells: list[str] | BadRow) -> list[str]:
 
 def _known_names(options: Options) -> set[str]:
     """Return the keys that some row shape needs, and those that the options name."""
-    names = re.findall(r"\w+", " ".join(needs for needs, *_ in formats.SHAPES.values()))
-    names += detection.renames(options).values()
-    names += formats.FIELD.findall(options.data_formatter_template)
+    names = re.findall(r"\w+", " ".join(needs for needs, *_ in shapes.SHAPES.values()))
+    names += shapes.renames(options).values()
+    names += shapes.FIELD.findall(options.data_formatter_template)
     return {name.lower() for name in names if name}
 
 

@@ -11,8 +11,8 @@ from support.options import Options
 from support.rows import cache
 from support.rows.cache import Prepared, Recipe
 from support.rows.encoding import Encoded, Result, Results, Sequence
-from support.rows.job import Shape
 from support.rows.readers import Row
+from support.rows.shapes import Shape
 from support.rows.sources import File
 from support.rows.tokenizer import Tokenizer
 

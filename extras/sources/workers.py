@@ -19,10 +19,10 @@ from queue import SimpleQueue
 from typing import Any, BinaryIO
 
 from support import UserError
-from support.rows import cache, formats
+from support.rows import cache, shapes
 from support.rows.encoding import Result, Results
-from support.rows.job import Shape
 from support.rows.readers import Row
+from support.rows.shapes import Shape
 
 _MOST = 16  # by default. The process that reads and writes the rows cannot feed many more
 _START = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer)()"
@@ -37,8 +37,8 @@ def encode_all(
     processes = processes or min(cores or 1, _MOST)
     threads = max(processes, 2)  # even in one process, a batch is rendered while another is in the tokenizer
 
-    # A worker reads formats.py anew, and so would lack a shape that a program has added to SHAPES as it ran.
-    is_ours = formats.SHAPES[shape.name] == formats.AS_WRITTEN.get(shape.name)
+    # A worker reads shapes.py anew, and so would lack a shape that a program has added to SHAPES as it ran.
+    is_ours = shapes.SHAPES[shape.name] == shapes.AS_WRITTEN.get(shape.name)
     pending: deque[tuple[list[Row], Future[list[Result]]]] = deque()
     with ExitStack() as stack:
         pool = ThreadPoolExecutor(threads)

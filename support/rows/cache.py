@@ -17,13 +17,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from support import BadRow, UserError, extra, printable, read_json, write_json
+from support import BadRow, UserError, extra, has_extra, printable, read_json, write_json
 from support.files import atomic_write, checksum, locked, remove
 from support.options import Options, cache_folder
 from support.rows import encoding, readers
 from support.rows.encoding import Result, Results, Sequence
-from support.rows.job import Shape
 from support.rows.readers import Row
+from support.rows.shapes import Shape
 from support.rows.sources import File
 from support.rows.tokenizer import Tokenizer
 
@@ -232,7 +232,7 @@ def encode_files(recipe: Recipe, notes: Counter[str], processes: int | None) -> 
     with closing(readers.rows(files, options, tokenizer.eos_token, notes)) as rows:
         batches = _batches(encoding.cut_long_documents(rows, shape, options))
         is_large = sum(file.path.stat().st_size for file in files) > SMALL_SOURCE
-        if is_large and (_ROOT / "extras/sources/workers.py").exists():  # they add only speed, so a copy may lack them
+        if is_large and has_extra("extras.sources.workers"):  # they add only speed, so a copy may lack them
             yield from extra("extras.sources.workers", "A large source").encode_all(encode, batches, shape, processes)
         else:
             for batch in batches:

@@ -10,8 +10,8 @@ import numpy as np
 
 from support import BadRow, UserError, extra, log
 from support.options import Options, cache_folder
-from support.rows import cache, chat, detection, formats, readers, sources
-from support.rows.job import Shape
+from support.rows import cache, chat, readers, shapes, sources
+from support.rows.shapes import Shape
 from support.rows.sources import File
 from support.rows.sources import split_repeat as split_repeat  # SHIM
 from support.rows.tokenizer import Tokenizer
@@ -106,10 +106,10 @@ def choose_sources(
     # Every source is looked at before any is encoded: a mistake shows at once, and ChatML may change the tokenizer.
     to_train = [(source, shape_of(source, has_reward and not trains)) for source in for_training]
     to_evaluate = [(source, shape_of(source, has_reward)) for source in for_evaluation]
-    shapes = {source.name: shape for source, shape in to_train + to_evaluate}
-    _check_kinds(shapes, objective, takes)
-    _warn_of_idle_options(list(shapes.values()), options)
-    if not tokenizer.template and any(shape.chat for shape in shapes.values()):
+    by_name = {source.name: shape for source, shape in to_train + to_evaluate}
+    _check_kinds(by_name, objective, takes)
+    _warn_of_idle_options(list(by_name.values()), options)
+    if not tokenizer.template and any(shape.chat for shape in by_name.values()):
         tokenizer.use_chatml()
 
     training = [one for source, shape in to_train for one in prepare(source, shape, tokenizer, options)]
@@ -155,31 +155,31 @@ def source_shape(
                 prompt_rows = extra("extras.sampling.prompt_rows", "Rows with no reply")
                 if takes == "prompts" or prompt_rows.has_no_reply(row.value, options):
                     return prompt_rows.shape_of(row.value, options)
-            return detection.find_among([later.value for later in rows[index:]], options, takes)
+            return shapes.find_among([later.value for later in rows[index:]], options, takes)
         except UserError as error:
             problems.append(f"{row.file}, line {row.line}: {error}")
     raise UserError(problems[0] if problems else f"{files[0].name} has no rows: it is empty, or only a header.")
 
 
-def _check_kinds(shapes: dict[str, Shape], objective: str | None, takes: str | None) -> None:
+def _check_kinds(by_name: dict[str, Shape], objective: str | None, takes: str | None) -> None:
     """Check that each source has what the objective needs, and that either all have pairs or none has."""
-    for name, shape in shapes.items():
+    for name, shape in by_name.items():
         if takes in _NEEDS and shape.kind not in (takes, "prompts"):
             needs = _NEEDS[takes]
             raise UserError(f"--objective {objective} needs {needs} in each row, but {name} has {shape.name} rows.")
 
-    with_pairs = [name for name in shapes if shapes[name].kind == "pairs"]
-    without = [name for name in shapes if shapes[name].kind not in ("pairs", "prompts")]
+    with_pairs = [name for name in by_name if by_name[name].kind == "pairs"]
+    without = [name for name in by_name if by_name[name].kind not in ("pairs", "prompts")]
     if without and with_pairs:
         advice = "Train on them apart, or give --objective sft to use only the chosen replies."
         raise UserError(f"{with_pairs[0]} has preference pairs and {without[0]} has not. {advice}")
 
 
-def _warn_of_idle_options(shapes: list[Shape], options: Options) -> None:
-    found = {key for shape in shapes for key in shape.mapped}
-    for key in sorted(set(detection.renames(options).values()) - found - {""}):
+def _warn_of_idle_options(found: list[Shape], options: Options) -> None:
+    mapped = {key for shape in found for key in shape.mapped}
+    for key in sorted(set(shapes.renames(options).values()) - mapped - {""}):
         log.warn(f"No source's first row has the key '{key}', which --columns or --dataset_text_field names.")
-    if options.response_template and not any(shape.name in ("plain text", "your own template") for shape in shapes):
+    if options.response_template and not any(shape.name in ("plain text", "your own template") for shape in found):
         log.warn("--response_template acts on plain text, and no source is plain text.")
 
 
@@ -292,6 +292,6 @@ def in_proportion(sizes: list[int], count: int) -> list[int]:
 
 def marker_ids(chosen: list[Source], tokenizer: Tokenizer, options: Options, added_tokens: Iterable[str]) -> list[int]:
     """Return the special tokens that the data relies on: those that its template writes, and those the user added."""
-    uses_template = any(formats.uses_template(source.shape, tokenizer, options) for source in chosen)
+    uses_template = any(shapes.uses_template(source.shape, tokenizer, options) for source in chosen)
     ids = chat.marker_ids(tokenizer) if uses_template else []
     return ids + [tokenizer.added[token] for token in added_tokens]

@@ -8,9 +8,8 @@ import numpy as np
 
 from support import extra, printable
 from support.options import Options
-from support.rows import detection
 from support.rows.corpus import ALL_BLOCKS, Selection, Source
-from support.rows.encoding import Sequence
+from support.rows.encoding import Sequence, advice
 from support.rows.tokenizer import Tokenizer
 
 _SIDES = {"pairs": (", chosen", ", rejected"), "labelled": (", labelled true", ", labelled false")}
@@ -71,7 +70,7 @@ def describe(source: Source, tokenizer: Tokenizer, options: Options) -> list[str
     if len(lengths):
         low, median, p90, p99, high = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest")
         lines.append(f"  tokens in a row: min {low:,}, median {median:,}, 90% {p90:,}, 99% {p99:,}, max {high:,}")
-    return lines + [f"  note: {advice}" for advice in detection.advice(source.shape, tokenizer, options)]
+    return lines + [f"  note: {note}" for note in advice(source.shape, tokenizer, options)]
 
 
 def _counted(notes: dict[str, int]) -> list[str]:

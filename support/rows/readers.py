@@ -11,8 +11,8 @@ from typing import IO, Any, NamedTuple
 
 from support import BadRow, UserError, extra
 from support.options import Options
+from support.rows.messages import MAX_MESSAGES, Number
 from support.rows.sources import KINDS, File
-from support.rows.values import Number
 
 # For each other kind of file, the extra that has its `read(file, options, notes)`.
 READERS = {
@@ -27,7 +27,6 @@ PIECE = 1 << 15  # how much of a document is encoded at a time
 
 # These limits keep one row from taking all the memory.
 MAX_ROW = 16 << 20
-MAX_MESSAGES = 1000
 MAX_DEPTH = 64
 TOO_BIG = "the row is over 16 MiB"
 TOO_DEEP = "the row is nested over 64 levels deep"
