@@ -18,7 +18,6 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,13 +25,12 @@ import torch
 
 import masks
 from losses import OBJECTIVES
-from support import UserError, hub, log, ranks
+from support import UserError, extra, hub, log, ranks
 from support.batch import FILLER, Batch, Example, Totals
 from support.options import Options
 from support.rows import corpus, data_report, tokenizer
 from support.rows.corpus import Source
 from support.rows.encoding import Sequence
-from support.runs import output_folder
 
 # What a shared token costs, beside 1 for any other. It is computed once, but each branch still attends to it.
 _COST_OF_A_SHARED_TOKEN = 1 / 8
@@ -567,9 +565,7 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
         if dataset.has_replies:
             log.say(f"Prefix sharing saves {saved:.0%} of the first steps' tokens")
     if options.dump:
-        path = Path(options.dump).expanduser()
-        output_folder.refuse_as_dump(path, options)
-        ranks.on_first(lambda: data_report.dump(training, evaluation, path, dataset.size, options.dump_split))
+        ranks.on_first(lambda: extra("extras.sources.dump", "--dump").write(selection, options))
     return PreparedData(options, tok, dataset, held_out, plan)
 
 

@@ -22,7 +22,6 @@ import model_utils
 from extras.sampling import next_token, sampler, sampling_copy
 from extras.sampling.sampler import Reply, Request
 from extras.sampling.samples import Line, encode, line_of, read_prompts, request_for, shared_out, text_of
-from extras.weights import four_bit_options
 from model import Decoder
 from support import UserError, files, hardware, hub, printable, process, ranks
 from support.models import model_files
@@ -128,7 +127,7 @@ def main() -> None:
 
     with process.keeping_freed_memory(device), ExitStack() as stack:
         largest_id = max(map(max, prompts), default=0)
-        base_as = four_bit_options.given_by(options)
+        base_as = hub.four_bit_options(options)
         model = model_utils.load_frozen(origin, tok, options, device, least_vocab=largest_id + 1, **base_as)
         if device.type == "cuda" or not options.compile:
             sampling_copy.pack(model, device)

@@ -36,12 +36,11 @@ import data
 import losses
 import masks
 import model_utils
-from extras.weights import carried, four_bit_options
 from model import Decoder
 from run import Evaluator, Interrupted, Run, StepResult, read_results, start_clock
 from support import Stop, UserError, budget, extra, hardware, has_extra, hub, log, process, ranks
 from support.batch import FILLER, Batch, Totals
-from support.models import model_files, weights
+from support.models import model_files, tensor_names, weights
 from support.options import Options, longest_reply
 from support.rows import corpus, tokenizer
 from support.runs import checkpoint, manifest, output_folder, saving
@@ -331,7 +330,6 @@ def read_data(options: Options, device: torch.device) -> Run:
     commits = ranks.on_first(lambda: hub.locate(options, False, earlier.get("hub_commits")).commits)
     origin = hub.locate(options, weights=False, commits=commits)
 
-    four_bit_options.require_lora(hub.options_for(options, origin))
     options, tok, dataset, held_out, plan = data.prepare(hub.options_for(options, origin), origin)
     run = Run(options, device, origin, tok, dataset, held_out, plan, build_optimizer)
 
@@ -446,7 +444,7 @@ def fit_hardware(run: Run) -> None:
     if run.plan.steps:
         saves = run.plan.times_due(run.options.save_strategy, run.options.save_steps)
         dtype = saving.export_dtype(run.blueprint, run.options)
-        budget.check_disk(model, run.options, saves, dtype.itemsize, carried.size(run.blueprint.carried))
+        budget.check_disk(model, run.options, saves, dtype.itemsize, run.blueprint.carried_bytes)
     if compile:
         log.say("The blocks and the loss are compiled at their first use, which may take a minute or two.")
         log.say("Later steps are faster for it. --compile false starts sooner.")
@@ -477,7 +475,7 @@ def _describe(run: Run) -> None:
     log.say(f"Model: {options.model}, {trained + frozen:,} parameters, {trained:,} of them trained")
     for note in model_files.notes(run.blueprint, options):
         log.say(f"  {note}")
-    added = [name for name in run.model.state_dict() if model_files.is_added(run.blueprint.config, name)]
+    added = [name for name in run.model.state_dict() if tensor_names.is_added(run.blueprint.config, name)]
     new = {re.sub(r"^blocks\.\d+", "blocks.N", name) for name in added if name not in run.blueprint.stored}
     if new:
         log.say(f"  not in the model's files, so they start as model.py makes them: {', '.join(sorted(new))}")

@@ -419,7 +419,9 @@ def _empty_slots(model: Decoder, count: int, length: int, device: torch.device) 
     zeros = partial(torch.zeros, device=device)
     configs = [model.config.at(layer) for layer in model.config.layers]
     shapes = [(count, config.kv_heads, length, config.head_size) for config in configs]
-    state_shapes = [config.delta.state_shapes if config.delta else [] for config in configs]
+    state_shapes: list[list[tuple[int, ...]]] = [
+        config.delta.state_shapes if config.delta else [] for config in configs
+    ]
     return Slots(
         tokens=zeros(count, length, dtype=torch.int64),
         position=zeros(count, dtype=torch.int64),
