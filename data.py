@@ -302,9 +302,9 @@ def _one_epoch(dataset: Dataset, seed: int) -> np.ndarray:
         count = stop - first
         if count:
             wanted = max(round(source.repeat * count), 1)
-            times, extra = divmod(wanted, count)
+            times, remainder = divmod(wanted, count)
             generator = np.random.default_rng([seed, 2])
-            lucky = generator.choice(count, extra, replace=False)
+            lucky = generator.choice(count, remainder, replace=False)
             parts.append(np.tile(np.arange(first, stop), times))
             parts.append(first + np.sort(lucky))
     return np.concatenate(parts)

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +50,17 @@ def write_run(folder: Path, shape: dict[str, Any], lengths: Sequence[int], devic
     with model_utils.no_init():
         tensors: Any = {tensor_names.stored_name(config, name): p for name, p in Decoder(config).named_parameters()}
 
-    def draw(name: str) -> torch.Tensor:
+    def draw(name: str, _: torch.Tensor) -> torch.Tensor:
         return 0.02 * torch.randn(tensors[name].shape, device=device) + name.endswith("norm.weight")
 
     if device.type == "meta":
         _write_zeros(folder / "model.safetensors", tensors)
     else:
-        weights.write(folder, "model", tensors, torch.bfloat16, draw)
+        outputs = {
+            name: weights.output(one, torch.bfloat16)._replace(finish=partial(draw, name))
+            for name, one in tensors.items()
+        }
+        weights.write_outputs(folder, "model", outputs)
     write_json(folder / "config.json", raw)
 
     vocab = {"<|endoftext|>": 0} | {f"t{index}": index for index in range(1, config.vocab)}

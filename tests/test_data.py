@@ -246,9 +246,14 @@ TRANSCRIPTS = r'{"chosen": "\n\nHuman: hi\n\nAssistant: I am fine", "rejected": 
         ("a.jsonl", PLAIN, {"response_template": "A:"}, "no source is plain text"),
         ("a.jsonl", CHAT + '{"role": "assistant", "content": "b"}]}', {}, "\na<|im_end|>\n<|im_start|>assistant\n[[b"),
         ("a.jsonl", TRANSCRIPTS, {"objective": "sft"}, "Assistant:[[ I am fine"),
-        ("a.txt", "Prompt\tCompletion\r\nsun\tset\r\n".encode("utf-16"), {}, "sun[[set<|endoftext|>]]"),
+        (
+            "a.txt",
+            "Prompt\tCompletion\r\nsun\tset\r\n".encode("utf-16"),
+            {"encoding": "utf-16"},
+            "sun[[set<|endoftext|>]]",
+        ),
         ("a.txt", PLAIN, {}, "name it .jsonl"),
-        ("a.csv", "text\nDziękuję\n".encode("cp1250"), {}, "if 'Dziêkujê' is misspelt"),
+        ("a.csv", "text\nDziękuję\n".encode("cp1250"), {"encoding": "cp1250"}, "ziękuję"),
     ],
 )
 def test_nothing_is_misread_in_silence(tmp_path, capsys, llama, name, content, options, shown):

@@ -118,10 +118,10 @@ def be_slow_once(place):
 @pytest.mark.parametrize(
     ("place", "more"),
     [
-        ("support.written:discard", {"save_steps": 1, "save_total_limit": 1}),  # then a step
+        ("support.runs.manifest:discard", {"save_steps": 1, "save_total_limit": 1}),  # then a step
         ("support.log:_rounded", {"logging_steps": 1, "val_size": 2, "eval_steps": 1}),  # then an evaluation
-        ("export:_with_adapter", {"lora_rank": 2}),
-        pytest.param("support.rewards:score", GRPO, marks=pytest.mark.slow),
+        ("support.runs.saving:_merged", {"lora_rank": 2}),
+        pytest.param("extras.methods.rewards:score", GRPO, marks=pytest.mark.slow),
     ],
     ids=["deleting a checkpoint", "logging", "merging the export", "a reward"],
 )
