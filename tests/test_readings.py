@@ -9,7 +9,7 @@ from chats import TWO, base, bot, encode, instruct, marked, user  # noqa: F401
 from extras.sampling import prompt_rows
 from support import BadRow
 from support.options import Options
-from support.rows import json_files, shapes
+from support.rows import readers, shapes
 from tiny_tokenizers import load, write_tokenizer
 
 ALPACA = {"instruction": "a", "output": "b"}
@@ -233,7 +233,7 @@ def test_a_key_that_the_first_row_lacks_still_decides_the_shape(first):
 
 @pytest.mark.parametrize("written", ["1.10", "true", "1e3", "-0.50", "12"])
 def test_a_number_is_trained_as_it_is_written(instruct, written):
-    value = json_files.JSON.decode(written)
+    value = readers.JSON.decode(written)
     assert read(instruct, {"prompt": "a", "completion": value}) == [f"a«{written}</s>»"]
     assert read(instruct, [user("q"), bot(value)]) == [f"u:q<e>a:«{written}<e>»"]
 

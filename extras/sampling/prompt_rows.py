@@ -12,7 +12,7 @@ from support.options import Options
 from support.rows import chat, encoding, shapes
 from support.rows.encoding import Drafter, Encoded, Result, Sequence
 from support.rows.messages import REPLY_KEYS, as_text, first_of, is_blank, is_empty, lower_keys, read_messages
-from support.rows.row import Row
+from support.rows.readers import Row
 from support.rows.shapes import Chat, Draft, Dropped, Job, Part, Shape
 from support.rows.tokenizer import Tokenizer
 

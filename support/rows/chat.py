@@ -35,7 +35,7 @@ from support.rows.messages import (
     read_tools,
     with_booleans,
 )
-from support.rows.row import NOT_UNICODE, is_unicode
+from support.rows.readers import NOT_UNICODE, is_unicode
 from support.rows.shapes import CONTEXT, VARIABLES, Chat, Draft, Job, Part
 from support.rows.tokenizer import CHATML, ESCAPE, Tokenizer
 

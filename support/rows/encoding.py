@@ -15,9 +15,9 @@ import numpy as np
 
 from support import BadRow
 from support.options import Options
-from support.rows import chat, shapes, text_files
+from support.rows import chat, readers, shapes
 from support.rows.messages import is_blank
-from support.rows.row import Row
+from support.rows.readers import Row
 from support.rows.shapes import Chat, Draft, Dropped, Job, Part, Shape
 from support.rows.tokenizer import ESCAPE, Tokenizer
 
@@ -155,7 +155,7 @@ class Drafter:
 def tokenize(parts: Iterable[Part], tok: Tokenizer, limit: int | None = None) -> KnownIds:
     """Return the ids of each distinct text. A very long one is cut soon after `limit` ids."""
     keys = {(part.text, part.joined, part.after) for part in parts if isinstance(part.text, str)}
-    known = {key: _tokenize_long(key, tok, limit) for key in keys if len(key[0]) > 2 * text_files.PIECE}
+    known = {key: _tokenize_long(key, tok, limit) for key in keys if len(key[0]) > 2 * readers.PIECE}
 
     # A text's ids depend on what is before it: a marker may swallow a space, or a word get one. So it is tokenized
     # together with the end of that. If this changes the end's ids, as in sun + set, it is tokenized separately.
@@ -194,7 +194,7 @@ def _tokenize_long(key: Key, tok: Tokenizer, limit: int | None) -> list[int]:
     ids: list[int] = []
     start = 0
     while start < len(text) and not (limit and len(ids) > limit + 1):  # one id may be skipped
-        stop = text_files.between_words(text, start + text_files.PIECE)
+        stop = readers.between_words(text, start + readers.PIECE)
         [piece_ids] = tokenize([Part(text[start:stop], joined=joined, after=after)], tok).values()
         ids += piece_ids
         joined = True
@@ -297,16 +297,16 @@ def _add_turn(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -
 def cut_long_documents(rows: Iterator[Row], shape: Shape, options: Options) -> Iterator[Row]:
     """Yield the rows, with each long document in pieces that are cut between words."""
     are_documents = shape.name == "plain text" and shape.kind == "text"
-    longest = 2 * text_files.PIECE
+    longest = 2 * readers.PIECE
     for row in rows:
         text = None
         if are_documents and row.size > longest and isinstance(row.value, dict):
             text = shapes.read_keys(row.value, shapes.renames(options)).get("text")
         start = 0
         while isinstance(text, str) and len(text) - start > longest:
-            stop = text_files.between_words(text, start + text_files.PIECE)
-            yield row._replace(value={"text": text[start:stop]}, last=False, size=text_files.PIECE)
-            row = row._replace(first=False, size=text_files.PIECE)
+            stop = readers.between_words(text, start + readers.PIECE)
+            yield row._replace(value={"text": text[start:stop]}, last=False, size=readers.PIECE)
+            row = row._replace(first=False, size=readers.PIECE)
             start = stop
         yield row._replace(value={"text": str(text)[start:]}) if start else row
 

@@ -23,7 +23,7 @@ from support.rows.messages import (
     only_text,
     read_messages,
 )
-from support.rows.row import NOT_UNICODE, is_message, is_unicode
+from support.rows.readers import NOT_UNICODE, is_message, is_unicode
 from support.rows.tokenizer import Tokenizer
 
 ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
