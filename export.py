@@ -29,9 +29,6 @@ from support.models.model_files import Blueprint, Source
 from support.options import Options
 from support.rows import tokenizer
 from support.runs import checkpoint, manifest, output_folder, saving
-from support.runs.saving import model_folder as model_folder  # SHIM
-from support.runs.saving import publish as publish  # SHIM
-from support.runs.saving import save as save  # SHIM
 
 _FLAGS = ("model", "revision", "output_dir", "save_dtype", "overwrite_output_dir", "tokenizer", "config")
 

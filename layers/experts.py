@@ -68,13 +68,13 @@ def sizes_in(given: Settings, index: int) -> Sizes | None:
 
 def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Multiply each stretch of `x` (visits, inputs) by its own of `matrices` (E, inputs, outputs)."""
-    if _has_grouped_kernel(x, matrices):
+    if has_grouped_kernel(x, matrices):
         return F.grouped_mm(x, matrices, offs=ends)
     stretches = x.tensor_split(ends[:-1].tolist())  # here the host does wait
     return torch.cat([stretch @ matrix for stretch, matrix in zip(stretches, matrices)])
 
 
-def _has_grouped_kernel(x: Tensor, matrices: Tensor) -> bool:
+def has_grouped_kernel(x: Tensor, matrices: Tensor) -> bool:
     if x.dtype == torch.float64 or any(size * x.itemsize % _ALIGNMENT for size in matrices.shape[1:]):
         return False
     if torch.compiler.is_compiling() and x.dtype != torch.bfloat16:
@@ -177,7 +177,7 @@ def sort_visits(chosen: Tensor, weights: Tensor, count: int, multiple: int = 1) 
     )
 
 
-def _stretch_multiple(x: Tensor) -> int:
+def stretch_multiple(x: Tensor) -> int:
     """A CPU builds a half-precision kernel for each new count of rows, which takes longer than to run it."""
     is_decoding = len(x) <= 64  # then the counts are small, and come again
     return 16 if x.is_cpu and x.itemsize == 2 and not is_decoding else 1
@@ -249,7 +249,7 @@ class Experts(Block):
         return chosen, weights
 
     def run_experts(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        visits = sort_visits(chosen, weights.to(x.dtype), self.sizes.count, _stretch_multiple(x))
+        visits = sort_visits(chosen, weights.to(x.dtype), self.sizes.count, stretch_multiple(x))
         if self.training:
             self.visits += visits.counts
 

@@ -111,7 +111,7 @@ def test_a_matrix_is_packed_as_bitsandbytes_packs_it(bnb, scheme, shape, dtype):
     assert torch.equal(packed.scales, state.absmax)
     plainly = packed.blocks().flatten()[: matrix.numel()].view(shape)
     torch.testing.assert_close(plainly, wanted, atol=0, rtol=1e-6)
-    assert torch.equal(four_bit._unpack(packed, shape, dtype), plainly.to(dtype))
+    assert torch.equal(four_bit.unpack(packed, shape, dtype), plainly.to(dtype))
 
 
 def test_nested_scales_cost_under_a_fifth_of_a_bit():
@@ -178,8 +178,8 @@ def test_a_matrix_is_unpacked_once_for_each_pass(llama, monkeypatch):
 
     model, *_ = tiny.loaded(llama, lora_rank=2, load_in_4bit=True)
     calls = []
-    unpack = four_bit._unpack
-    monkeypatch.setattr(four_bit, "_unpack", lambda *given: calls.append(1) or unpack(*given))
+    unpack = four_bit.unpack
+    monkeypatch.setattr(four_bit, "unpack", lambda *given: calls.append(1) or unpack(*given))
     logits = tiny.logits_of(model, IDS)[0]
     assert len(calls) == 14
     logits.sum().backward()

@@ -282,7 +282,7 @@ def test_a_micro_batch_never_waits_for_the_device(tmp_path, monkeypatch, case):
     lora = {"lora_rank": 2, "target_parameters": "experts", "precision": "bf16"}
     _, blueprint, options = tiny.loaded(made(tmp_path, case), objective="sft", **lora)
     monkeypatch.setattr(torch, "autocast", lambda *arguments, **settings: nullcontext())  # it refuses this device
-    monkeypatch.setattr("layers.experts._has_grouped_kernel", lambda *_: True)
+    monkeypatch.setattr("layers.experts.has_grouped_kernel", lambda *_: True)
     with model_utils.no_init():
         model = model_utils.build(blueprint, options, torch.device("meta")).bfloat16()
     figures = step_of(model, blueprint, options, [20, 150], "meta")()
@@ -324,7 +324,7 @@ def test_the_real_compiler_gives_the_grouped_matmul_a_layout_that_it_takes():
 def test_idle_visits_change_no_logit_and_no_gradient(tmp_path, monkeypatch):
     model, results = tiny.loaded(made(tmp_path, "gpt_oss"))[0], []
     for multiple in (1, 16):
-        monkeypatch.setattr(experts, "_stretch_multiple", lambda x, multiple=multiple: multiple)
+        monkeypatch.setattr(experts, "stretch_multiple", lambda x, multiple=multiple: multiple)
         logits = tiny.logits_of(model, SEQUENCES)
         gradients = torch.autograd.grad(loss_of(logits), list(model.parameters()))
         results.append([logits, gradients, experts.load_figures(model)])
@@ -412,7 +412,7 @@ def test_the_estimates_follow_what_torch_counts(tmp_path, monkeypatch, family):
     assert output.requires_grad and estimate == pytest.approx(sum(kept.values()) / (4 * 256), rel=0.35)
 
     # The matmuls of one forward pass are a third of a step's. Attention is left out on both sides.
-    monkeypatch.setattr("layers.experts._has_grouped_kernel", lambda *_: False)  # torch does not count that kernel
+    monkeypatch.setattr("layers.experts.has_grouped_kernel", lambda *_: False)  # torch does not count that kernel
     with FlopCounterMode(display=False) as counter:
         tiny.logits_of(model, [list(range(256))])
     counted = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))

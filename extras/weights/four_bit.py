@@ -184,7 +184,7 @@ def _pieces(blocks: int, block: int, device: torch.device) -> Iterator[slice]:
 # Unpacking
 
 
-def _unpack(packed: Packed, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+def unpack(packed: Packed, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
     # The compiler would make a kernel for each shape of a Parameter, and makes one for all plain tensors.
     blocks = _blocks(packed._replace(codes=packed.codes.detach()), dtype)
     return blocks.flatten()[: math.prod(shape)].view(shape)
@@ -217,14 +217,14 @@ class _AddProduct(torch.autograd.Function):
         ctx.packed = packed
         ctx.shape = shape
         ctx.mark_dirty(total)
-        return total.addmm_(x.to(total.dtype), _unpack(packed, shape, total.dtype).T)
+        return total.addmm_(x.to(total.dtype), unpack(packed, shape, total.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         [gradient] = gradients
         for_x = None
         if ctx.needs_input_grad[1]:
-            for_x = gradient @ _unpack(ctx.packed, ctx.shape, gradient.dtype)
+            for_x = gradient @ unpack(ctx.packed, ctx.shape, gradient.dtype)
         return gradient, for_x, None, None
 
 
@@ -260,7 +260,7 @@ class FourBitLinear(Linear):
             return _AddProduct.apply(total, x, packed, shape)
 
         # The compiler would notice that both passes unpack the same matrix, and keep it. This forbids that.
-        matrix = recomputed(lambda: _unpack(packed, shape, x.dtype))
+        matrix = recomputed(lambda: unpack(packed, shape, x.dtype))
         return torch.addmm(total, x, matrix.T)
 
 
@@ -334,5 +334,5 @@ def rounded(blueprint: Blueprint, name: str, layer: Linear, codes: Tensor) -> Te
         packed = _read(blueprint, name, torch.device("cpu"))
     else:
         packed = Packed._make(part if part is None else part.cpu() for part in _packed_in(layer, codes))
-    matrix = _unpack(packed, (layer.outputs, layer.inputs), torch.float32)
+    matrix = unpack(packed, (layer.outputs, layer.inputs), torch.float32)
     return matrix.T if layer.transposed else matrix

@@ -48,8 +48,6 @@ def inner_config(raw: Settings) -> Settings:
 
 def text_config(raw: Settings) -> Settings:
     """Return the language model's config as the wrapper's class applies it."""
-    if not families.is_wrapper(raw):
-        return raw
     text = inner_config(raw) | {key: raw[key] for key in _FROM_OUTSIDE.split() if raw.get(key) is not None}
     if raw["model_type"] == "gemma3":  # that class does not read this key
         text["final_logit_softcapping"] = None
