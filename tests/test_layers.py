@@ -16,6 +16,7 @@ import masks
 import model_utils
 import tiny
 from comparing import dense, padded, step_of
+from extras import flex
 from extras.sampling import sampler
 from extras.sampling.next_token import Rule
 from layers import delta_net, experts
@@ -359,7 +360,7 @@ def test_an_adapter_on_the_router_is_refused_with_the_way_out(tmp_path):
 def test_sinks_on_both_back_ends_equal_a_dense_softmax(monkeypatch, window):
     from torch.nn.attention.flex_attention import flex_attention
 
-    monkeypatch.setattr(masks, "flex_kernel", lambda: flex_attention)
+    monkeypatch.setattr(flex, "flex_kernel", lambda: flex_attention)
     monkeypatch.setattr(masks, "TILE", 16)
     forest = masks.lay_out([np.arange(70), np.append(np.arange(30), np.arange(20))], multiple=128)
     q, k, v = (torch.randn(128, heads, size) for heads, size in ((4, 17), (2, 16), (2, 16)))
@@ -367,7 +368,7 @@ def test_sinks_on_both_back_ends_equal_a_dense_softmax(monkeypatch, window):
     scores = scores.masked_fill(~torch.from_numpy(dense(forest, window)), -torch.inf)
     chances = torch.cat([scores, q[..., 16].T[..., None]], dim=2).softmax(2)[..., :-1]
     wanted = torch.einsum("hqk,khs->qhs", chances, v.repeat_interleave(2, 1))
-    for back_end in (masks.flex, masks.portable):
+    for back_end in (flex.flex, masks.portable):
         torch.testing.assert_close(back_end(forest, CPU)(q, k, v, Layer(0, window, 0.3, 0.0, None, "sinks")), wanted)
 
 

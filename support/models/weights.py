@@ -4,9 +4,9 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -148,19 +148,11 @@ def output(tensor: Tensor, dtype: torch.dtype) -> Output:
 
 
 def write(
-    folder: Path,
-    stem: str,
-    tensors: Tensors,
-    dtype: torch.dtype | None = None,
-    make: Any = None,  # OLD
-    stored_as: Tensors | None = None,  # OLD
+    folder: Path, stem: str, tensors: Tensors, dtype: torch.dtype | None = None, stored_as: Tensors | None = None
 ) -> list[str]:
     """Write the tensors, by default in their own types, and return the files' names. Every rank must call it."""
-    dtype = None if stored_as else dtype  # OLD
-    outputs = {key: output(tensor, dtype or tensor.dtype) for key, tensor in tensors.items()}
-    if make:  # OLD
-        outputs = {key: one._replace(finish=partial(lambda key, _: make(key), key)) for key, one in outputs.items()}
-    return write_outputs(folder, stem, outputs)
+    dtype = None if stored_as else dtype  # OLD: leave out both instead
+    return write_outputs(folder, stem, {key: output(tensor, dtype or tensor.dtype) for key, tensor in tensors.items()})
 
 
 def write_outputs(
