@@ -7,9 +7,10 @@ beside the cache's arrays. Each later call reads only its own row.
 import json
 import struct
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -17,28 +18,26 @@ from support import UserError
 from support.rows import cache, readers
 from support.rows.cache import Prepared, Recipe
 
+_checked: WeakSet[Prepared] = WeakSet()  # a source's rows are checked for damage once, and not for each row
+
 
 def read(prepared: Prepared, index: int) -> dict[str, Any]:
     """Return an example's row. A bare chat is {"messages": ...}, and text and .tokens files have no columns."""
     if prepared.recipe.shape.name == "tokens":
         return {}
     number = int(prepared.arrays.examples[index]["row"])
+    folder = prepared.folder.with_name("rows")
+    name = prepared.recipe.files[0].name
     try:
-        folder = _rows_folder(prepared)
+        if prepared not in _checked:
+            cache.build_once(folder, f"keeping the rows of {name}", partial(_write, prepared.recipe))
+            _checked.add(prepared)
         start, stop = np.fromfile(folder / "offsets", "<i8", count=2, offset=8 * number)
         with (folder / "texts").open("rb") as texts:
             texts.seek(start)
             return json.loads(texts.read(stop - start))
     except OSError as error:
-        name = prepared.files[0]
         raise UserError(f"Cannot keep the rows of {name}: {error}. --cache_dir names where they go.") from None
-
-
-@lru_cache(maxsize=1024)  # the folder is checked for damage once, and not for each row
-def _rows_folder(prepared: Prepared) -> Path:
-    folder = prepared.folder.with_name("rows")
-    cache.build_once(folder, f"keeping the rows of {prepared.files[0]}", partial(_write, prepared.recipe))
-    return folder
 
 
 def _write(recipe: Recipe, folder: Path) -> dict[str, Any]:

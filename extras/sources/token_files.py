@@ -26,9 +26,12 @@ class TokenFile(Prepared):
         example = self.arrays.examples[index]
         row_type = _row_type(self.recipe)
         offset = int(example["row"]) * row_type.itemsize
-        ids = np.fromfile(file.path, row_type.base, example["tokens"], offset=offset) if file.path.exists() else []
+        try:
+            ids = np.fromfile(file.path, row_type.base, example["tokens"], offset=offset)
+        except (OSError, ValueError):  # it is gone, or ends before this row
+            ids = np.empty(0)
         lengths = self.arrays.sequences["length"][example["first"] :][: example["count"]]
-        documents = np.split(np.array(ids, "<u4"), np.cumsum(lengths[:-1]))
+        documents = np.split(ids.astype("<u4"), np.cumsum(lengths[:-1]))
         sequences = list(map(cache.all_targets, documents))
 
         hashed = b"".join(cache.start_mark(sequence) + sequence.ids.tobytes() for sequence in sequences)

@@ -63,6 +63,7 @@ class Prepared:
     """A source in the cache."""
 
     folder: Path
+    built_at: int  # a folder that was built again needs new maps
     recipe: Recipe
     read: int  # the count of rows
     dropped: dict[str, int]  # by reason
@@ -75,7 +76,7 @@ class Prepared:
 
     @property
     def arrays(self) -> Arrays:
-        return _map_arrays(self)
+        return _map_arrays(self.folder, self.built_at)
 
     def example(self, index: int, limit: int = sys.maxsize) -> list[Sequence]:
         """Return an example's sequences, each cut to `limit` tokens, since a document may be of any length."""
@@ -96,11 +97,11 @@ def all_targets(ids: np.ndarray) -> Sequence:
 
 
 @lru_cache(maxsize=32)
-def _map_arrays(prepared: Prepared) -> Arrays:
+def _map_arrays(folder: Path, built_at: int) -> Arrays:
     """Map a source's arrays. Each map holds a file descriptor, so only the sources that were used last stay mapped."""
     arrays = []
     for name, dtype in _TYPES.items():
-        path = prepared.folder / name
+        path = folder / name
         arrays.append(np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype))
     return Arrays(*arrays)
 
@@ -136,7 +137,7 @@ def prepare(
         raise UserError(f"{name}: none of its {read:,} rows is left to train on ({'; '.join(reasons)}).")
 
     notes |= {note: 1 for file in files for note in file.notes}
-    return Prepared(folder, recipe, read, dropped, notes, about["largest_id"])
+    return Prepared(folder, folder.stat().st_mtime_ns, recipe, read, dropped, notes, about["largest_id"])
 
 
 # The key, and building a folder once
@@ -210,6 +211,7 @@ def short_hash(text: str) -> str:
 
 
 def _contents(folder: Path) -> list[Any]:
+    """Identify the folder's arrays, which are its files with no suffix."""
     return identify(sorted(path for path in folder.iterdir() if not path.suffix))
 
 
@@ -279,6 +281,8 @@ def start_mark(sequence: Sequence) -> bytes:
 
 
 class _Writer:
+    """Appends examples to the four arrays, and counts the rows that make none."""
+
     def __init__(self, recipe: Recipe, streams: dict[str, BinaryIO]) -> None:
         self.streams = streams
         self.skips_bad_rows = recipe.options.skip_bad_rows
@@ -286,7 +290,10 @@ class _Writer:
         self.keeps_ids = recipe.shape.name != "tokens"  # those stay in the user's file
         self.keeps_weights = self.keeps_ids and recipe.shape.kind != "text"
 
-        self.rows = self.tokens = self.sequences = self.largest_id = 0
+        self.rows = 0
+        self.tokens = 0
+        self.sequences = 0
+        self.largest_id = 0
         self.dropped: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
 
