@@ -21,13 +21,32 @@ from support.runs import output_folder
 
 
 def write(selection: Selection, options: Options) -> None:
-    """Write the split that --dump_split names. It must not replace an input, nor become one at the next start."""
+    """Write the split that --dump_split names."""
     path = Path(options.dump).expanduser()
+    _check_path(path, options)
+    split = options.dump_split
+    if split == "eval" and not selection.evaluation:
+        raise UserError("--dump_split eval needs held-out rows. Give --eval_data or --val_size.")
+
+    with path.open("w", encoding="utf-8") as file:
+        for name, chosen in zip(("train", "eval"), selection):
+            mark = {} if split == "train" else {"split": name}
+            for source in chosen if split in (name, "all") else []:
+                for line in _lines(source, options.max_seq_length or 0):
+                    print(json.dumps(line | mark), file=file)
+
+
+def _check_path(path: Path, options: Options) -> None:
+    """Check that the dump replaces no file but an earlier dump, and will not be read as data at the next start."""
     refuse_to_overwrite("--dump", [path], output_folder.inputs_of(options))
     for given in options.data + options.eval_data + options.dataset_name:
         if would_read(split_repeat(given).name, path):
             raise UserError(f"--dump {path} would be read as part of {given} next time. Put it elsewhere.")
-    write_to(*selection, path, options.max_seq_length or 0, options.dump_split)
+    if path.is_file():
+        with path.open("rb") as earlier:
+            start = earlier.read(64)  # it is empty under `--dump /dev/stdout > file`
+        if start and not re.match(rb'\{"row": \d+, "input_ids": \[', start):
+            raise UserError(f"--dump would overwrite {path}, which is not an earlier dump. Name another file.")
 
 
 def would_read(source: str, file: Path) -> bool:
@@ -39,24 +58,6 @@ def would_read(source: str, file: Path) -> bool:
     if os.path.isdir(pattern):
         return path.is_relative_to(pattern)
     return path.match(pattern) or ("**" in pattern and fnmatch(str(path), pattern.replace("**/", "*")))
-
-
-def write_to(training: list[Source], evaluation: list[Source], path: Path, block: int, split: str) -> None:
-    """Write the lines, over an earlier dump but no other file. `block` is the size of plain text's blocks."""
-    if path.is_file():
-        with path.open("rb") as earlier:
-            start = earlier.read(64)  # it is empty under `--dump /dev/stdout > file`
-        if start and not re.match(rb'\{"row": \d+, "input_ids": \[', start):
-            raise UserError(f"--dump would overwrite {path}, which is not an earlier dump. Name another file.")
-    if split == "eval" and not evaluation:
-        raise UserError("--dump_split eval needs held-out rows. Give --eval_data or --val_size.")
-
-    with path.open("w", encoding="utf-8") as file:
-        for name, chosen in (("train", training), ("eval", evaluation)):
-            mark = {} if split == "train" else {"split": name}
-            for source in chosen if split in (name, "all") else []:
-                for line in _lines(source, block):
-                    print(json.dumps(line | mark), file=file)
 
 
 def _lines(source: Source, block: int) -> Iterator[dict[str, object]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import extra, printable
+from support import printable
 from support.options import Options
 from support.rows.corpus import ALL_BLOCKS, Selection, Source
 from support.rows.encoding import Sequence, advice
@@ -93,7 +93,3 @@ def with_targets_marked(sequence: Sequence, tokenizer: Tokenizer) -> str:
         stretch = printable(stretch + tokenizer.decode(ids[_HEAD:][-_TAIL:]))
         text += opener + stretch + closer if is_target[start] else stretch
     return text
-
-
-def dump(training: list[Source], evaluation: list[Source], path: Path, block: int, split: str = "train") -> None:
-    extra("extras.sources.dump", "--dump").write_to(training, evaluation, path, block, split)  # OLD
