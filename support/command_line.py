@@ -317,13 +317,3 @@ def _refuse(mistakes: list[str]) -> None:
         raise UserError(distinct[0])
     if distinct:
         raise UserError("\n  ".join([f"There are {len(distinct)} things to change:", *distinct]))
-
-
-def before_torch(about: str | None, list_options: bool = True, first: Any = "train") -> None:  # OLD: call `start`
-    gc.set_threshold(100_000)
-    if about:
-        start(about, first if list_options else "export")
-
-
-def stop_at_mistakes(reads_data: bool, checks_paths: bool = True) -> None:  # OLD: `start` does this too
-    pass

@@ -45,7 +45,3 @@ def _entry(option: Option) -> str:
     if option.aliases:
         title += f"  (or --{', --'.join(option.aliases.split())})"
     return "\n      ".join([title, *textwrap.wrap(description(option), 94, break_on_hyphens=False)])
-
-
-FOR_DATA = "data"  # OLD
-FOR_SAMPLING = "generate"  # OLD

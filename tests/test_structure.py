@@ -48,7 +48,6 @@ def import_graph():
     return graph
 
 
-@pytest.mark.xfail(strict=True, reason="the circles are not broken yet")
 def test_there_is_no_import_circle():
     try:
         TopologicalSorter(import_graph()).prepare()
@@ -57,7 +56,6 @@ def test_there_is_no_import_circle():
         raise AssertionError(f"Each of these imports the next: {' -> '.join(circle)}") from None
 
 
-@pytest.mark.xfail(strict=True, reason="the extras have not moved out yet")
 def test_imports_run_one_way():
     graph = import_graph()
     depth_of_top = {top: depth for depth, level in enumerate(LEVELS) for top in level}
@@ -98,7 +96,6 @@ def write_chats(path):
     return tiny.write_rows(path, chats)
 
 
-@pytest.mark.xfail(strict=True, reason="the core still imports the scripts")
 @pytest.mark.parametrize("lora_rank", [2, 0], ids=["lora", "full"])
 def test_the_core_alone_trains_evaluates_resumes_and_exports(tmp_path, core, llama, lora_rank):
     recipe = {"model": llama, "data": write_chats(tmp_path / "chats.jsonl"), "lora_rank": lora_rank, "val_size": 2}
@@ -116,7 +113,6 @@ def test_the_core_alone_trains_evaluates_resumes_and_exports(tmp_path, core, lla
         torch.testing.assert_close(weights_in(alone / export), weights_in(whole / export), atol=0, rtol=0)
 
 
-@pytest.mark.xfail(strict=True, reason="KTO is not an extra yet")
 def test_a_missing_extra_is_one_clear_error(tmp_path, core, llama):
     rows = [row | {"label": number % 2 == 0} for number, row in enumerate(tiny.make_rows(8))]
     recipe = {"model": llama, "data": tiny.write_rows(tmp_path / "labelled.jsonl", rows), "objective": "kto"}

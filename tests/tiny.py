@@ -315,8 +315,8 @@ def encodings(folders, rows, added, exports):
     import tokenizers
 
     from support.options import Options
-    from support.rows import detection, encoding, tokenizer
-    from support.rows.row import Row
+    from support.rows import encoding, shapes, tokenizer
+    from support.rows.readers import Row
 
     found = []
     for number, folder in enumerate(folders):
@@ -330,7 +330,7 @@ def encodings(folders, rows, added, exports):
             settings = dict(settings)
             takes = settings.pop("takes", None)
             options = Options(max_seq_length=9999, **settings)
-            shape = detection.find_shape(row, options, takes)
+            shape = shapes.find_shape(row, options, takes)
             [result] = encoding.encode([Row("", 1, row)], shape, tok, options)
             found[-1].append([(s.ids.tolist(), s.weights.tolist(), tok.decode(s.ids)) for s in result.sequences])
     return tokenizers.__version__, found

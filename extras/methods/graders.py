@@ -5,8 +5,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from support.rows.messages import REPLY_KEYS
-from support.rows.values import as_text, is_blank
+from support.rows.messages import REPLY_KEYS, as_text, is_blank
 
 Check = Callable[[str, str], bool | None]
 

@@ -12,7 +12,7 @@ from extras.sampling import prompt_rows, sampler
 from run import Interrupted, Run, short_names
 from support import BadRow, UserError, log, ranks
 from support.options import Options
-from support.rows import detection, formats
+from support.rows import shapes
 from support.rows.corpus import Source
 from support.rows.messages import read_messages
 from support.rows.tokenizer import Tokenizer
@@ -142,9 +142,9 @@ def question_of(dataset: data.Dataset, number: int, tok: Tokenizer, options: Opt
     def own_reply() -> str:
         return tok.plain_text(prompt_rows.reply_of(row, tok, options, None if shape.kind == "prompts" else shape))
 
-    names = detection.renames(options)
-    known = detection.read_keys(row, names)
-    is_false = example.sequences[0].side == 1 or (formats.has_label(known) and not formats.read_label(known["label"]))
+    names = shapes.renames(options)
+    known = shapes.read_keys(row, names)
+    is_false = example.sequences[0].side == 1 or (shapes.has_label(known) and not shapes.read_label(known["label"]))
     text = tok.decode(ids)
     return Question(
         place=place,
@@ -158,14 +158,14 @@ def question_of(dataset: data.Dataset, number: int, tok: Tokenizer, options: Opt
 
 def _own_prompt(row: dict[str, Any]) -> Any:
     """Return a chat up to its last reply, or else the row's prompt or question as it stands."""
-    for key in formats.MESSAGES.split("|"):
+    for key in shapes.MESSAGES.split("|"):
         with suppress(KeyError, BadRow):
             messages = read_messages(row[key])
             while messages and messages[-1]["role"] == "assistant":
                 messages.pop()
             return messages
     if "prompt" in row or not row.keys() & {"instruction", "context"}:
-        given = next((row[key] for key in ("prompt", *formats.QUESTION.split("|")) if key in row), None)
+        given = next((row[key] for key in ("prompt", *shapes.QUESTION.split("|")) if key in row), None)
         return given if isinstance(given, str | list) else None
     return None
 

@@ -147,11 +147,8 @@ def output(tensor: Tensor, dtype: torch.dtype) -> Output:
     return Output(tensor, tensor.shape, dtype if tensor.is_floating_point() else tensor.dtype)
 
 
-def write(
-    folder: Path, stem: str, tensors: Tensors, dtype: torch.dtype | None = None, stored_as: Tensors | None = None
-) -> list[str]:
+def write(folder: Path, stem: str, tensors: Tensors, dtype: torch.dtype | None = None) -> list[str]:
     """Write the tensors, by default in their own types, and return the files' names. Every rank must call it."""
-    dtype = None if stored_as else dtype  # OLD: leave out both instead
     return write_outputs(folder, stem, {key: output(tensor, dtype or tensor.dtype) for key, tensor in tensors.items()})
 
 

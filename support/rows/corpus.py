@@ -13,7 +13,6 @@ from support.options import Options, cache_folder
 from support.rows import cache, chat, readers, shapes, sources
 from support.rows.shapes import Shape
 from support.rows.sources import File
-from support.rows.sources import split_repeat as split_repeat  # SHIM
 from support.rows.tokenizer import Tokenizer
 
 FEW_DOCUMENTS = 20  # text with fewer holds out its last blocks, not whole documents

@@ -70,7 +70,3 @@ def local_files(source: str) -> list[str]:
 
 def _is_folder_or_glob(name: str) -> bool:
     return os.path.isdir(os.path.expanduser(name)) or (glob.has_magic(name) and not os.path.isfile(name))
-
-
-def would_read(source: str, file: Path) -> bool:  # OLD: it goes with output_folder.refuse_as_dump
-    return extra("extras.sources.dump", "--dump").would_read(source, file)

@@ -41,7 +41,7 @@ def save(folder: Path, state: State, optimizer_tensors: Tensors, write_model: Wr
     def write(path: Path) -> list[str]:
         planned = write_model(path) or []
         if optimizer_tensors:
-            planned += weights.write(path, "optimizer", optimizer_tensors, torch.float32, stored_as=optimizer_tensors)
+            planned += weights.write(path, "optimizer", optimizer_tensors)
 
         # A node's listing of a shared folder may be out of date, so the planned files are named too.
         seen = ranks.on_first(lambda: [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()])
@@ -313,12 +313,3 @@ def _note_changed_code(old: Record, new: Record, path: Path) -> None:
     elif changed := _differing_keys(old["code"]["files"], new["code"]["files"]):
         names = ", ".join(changed[:5]) + (" and more" if len(changed) > 5 else "")
         log.warn(f"The code has changed since {path} was saved ({names}). The run goes on with the new code.")
-
-
-# OLD STYLE: all from here on goes once its users have their own copies.
-
-
-def refuse_if_damaged(path: Path) -> None:
-    altered = altered_files(path, lambda name: name.startswith(("model", "adapter_model")))
-    if altered:
-        raise UserError(f"{path} is damaged: {altered[0]} is missing or altered. Use an earlier checkpoint.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from support import UserError, files, ranks, read_json, write_json
 from support.options import PER_DEVICE, Options
-from support.rows import corpus, sources
+from support.rows import sources
 from support.runs import manifest
 
 Record = dict[str, Any]  # what run.json holds: see `checkpoint.record_of`
@@ -80,7 +80,7 @@ def inputs_of(options: Options) -> list[str]:
     base_model = adapter_config.get("base_model_name_or_path")
     names = [options.model, base_model, options.tokenizer, options.chat_template, options.config]
 
-    given = [corpus.split_repeat(source).name for source in options.data + options.eval_data + options.dataset_name]
+    given = [sources.split_repeat(source).name for source in options.data + options.eval_data + options.dataset_name]
     for source in filter(None, [*given, options.prompt_file]):
         names += [source.removeprefix("file://"), *sources.local_files(source)]
     return [name for name in names if name]
@@ -236,47 +236,3 @@ def _move_model(temporary: Path, folder: Path) -> None:
     for name in sorted(os.listdir(temporary), key=manifest.is_key_file):
         manifest.put(folder, temporary / name, name)
     temporary.rmdir()
-
-
-# OLD STYLE: all from here on goes once the scripts have their own copies.
-
-
-@contextmanager
-def claim_for_model(options: Options, inputs: list[Path]) -> Iterator[Path]:
-    folder = Path(options.output_dir).expanduser()
-    ranks.on_first(lambda: _check_output(folder, options.overwrite_output_dir, inputs))
-    with locked(folder):
-        ranks.on_first(lambda: manifest.tidy(folder))
-        yield folder
-
-
-def _check_output(folder: Path, overwrite: bool, inputs: list[Path]) -> None:
-    files.refuse_to_overwrite("--output_dir", [folder], inputs)
-    is_run = bool(record_in(folder))
-    if is_run and not inputs[0].resolve().is_relative_to(folder.resolve()):
-        raise UserError(f"{folder} holds a run whose logs are not of {inputs[0]}. Choose another --output_dir.")
-    has_model = (folder / "config.json").exists()
-    if is_run and has_model and not overwrite:
-        advice = "Choose another --output_dir, or add --overwrite_output_dir to replace only that model."
-        raise UserError(f"{folder} holds a run and its finished model. {advice}")
-    if not overwrite and (has_model or not manifest.is_output(folder)):
-        require_empty(folder, "files already")
-
-
-def refuse_as_dump(path: Path, options: Options) -> None:
-    files.refuse_to_overwrite("--dump", [path], inputs_of(options))
-    for given in options.data + options.eval_data + options.dataset_name:
-        source = corpus.split_repeat(given).name
-        if sources.would_read(source, path):
-            raise UserError(f"--dump {path} would be read as part of {source} next time. Put it elsewhere.")
-
-
-def refuse_as_samples(path: Path, options: Options) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise UserError(f"--output_file {path} should be a file in a folder that exists.")
-    if not path.is_file() or not path.stat().st_size:
-        return
-    files.refuse_to_overwrite("--output_file", [path], inputs_of(options))
-    with path.open("rb") as file:
-        if not re.fullmatch(rb'\{"prompt": ".*", "stopped": (true|false)\}', file.readline().strip()):
-            raise UserError(f"--output_file would overwrite {path}, which generate.py did not write. Name another.")

@@ -1,1 +1,0 @@
-from support.options import HUB_ID  # noqa: F401  # SHIM

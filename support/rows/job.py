@@ -1,1 +1,0 @@
-from support.rows.shapes import Shape as Shape  # SHIM

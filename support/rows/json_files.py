@@ -1,1 +1,0 @@
-from support.rows.readers import JSON as JSON  # SHIM
