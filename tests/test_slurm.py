@@ -58,7 +58,7 @@ def test_at_the_time_limit_the_job_saves_and_is_requeued(tmp_path, llama, rows):
 def test_a_job_that_was_still_preparing_is_not_requeued(tmp_path, llama):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.make_rows(1000) * 500)
     with job(tmp_path, {"model": llama, "data": rows, "cache_dir": tmp_path / "cache"}) as process:
-        wait_until(lambda: list(tmp_path.glob("cache/prepared/*.draft-*")), lambda: process.poll() is None)
+        wait_until(lambda: list(tmp_path.glob("cache/prepared/*/.partial-*")), lambda: process.poll() is None)
         process.send_signal(signal.SIGUSR1)
         assert process.wait(200) == 1
     assert not (tmp_path / "asked").exists() and "is not requeued" in (tmp_path / "log").read_text()
