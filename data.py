@@ -1,5 +1,7 @@
 """Examples to batches: the packer, the step plan and the collate. As a script, prepare the data and show it.
 
+A row has become an example's tokens before it gets here, in support/rows/encoding.py.
+
 python data.py --model M --data F [--show N] [--dump F] [--download]
 """
 
@@ -29,6 +31,7 @@ from support import UserError, extra, hub, log, ranks
 from support.batch import FILLER, Batch, Example, Totals
 from support.options import Options
 from support.rows import corpus, data_report, tokenizer
+from support.rows.cache import all_targets
 from support.rows.corpus import Source
 from support.rows.encoding import Sequence
 
@@ -69,12 +72,7 @@ def pack(
     else:
         pieces = [np.concatenate(pieces)]
 
-    sequences = []
-    for ids in pieces:
-        weights = np.ones(len(ids), np.float32)
-        weights[0] = 0
-        sequences.append(Sequence(np.array(ids, np.uint32), weights))
-    return sequences
+    return [all_targets(np.array(ids, np.uint32)) for ids in pieces]
 
 
 class _Found(NamedTuple):

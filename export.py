@@ -25,7 +25,7 @@ import torch
 import model_utils
 from support import UserError, files, hub, log, ranks, read_json
 from support.models import model_files
-from support.models.model_files import Blueprint, Source
+from support.models.model_files import Blueprint, ExportInfo
 from support.options import Options
 from support.rows import tokenizer
 from support.runs import checkpoint, manifest, output_folder, saving
@@ -33,7 +33,7 @@ from support.runs import checkpoint, manifest, output_folder, saving
 _FLAGS = ("model", "revision", "output_dir", "save_dtype", "overwrite_output_dir", "tokenizer", "config")
 
 
-def trained_from(folder: Path, blueprint: Blueprint) -> Source:
+def trained_from(folder: Path, blueprint: Blueprint) -> ExportInfo:
     """Return what is known of the weights that a saved model or adapter started from, which decide the rounding."""
     kept = read_json(folder / model_files.SOURCE_FILE)
     if blueprint.origin.adapter:
@@ -43,7 +43,7 @@ def trained_from(folder: Path, blueprint: Blueprint) -> Source:
                 raise UserError(f"The base model has changed since {folder} was trained ({name} differs). {advice}")
         return blueprint.source
     if "exact" in kept:
-        return Source(kept["dtype"], kept["exact"], wide=kept.get("wide", []))
+        return ExportInfo(kept["dtype"], kept["exact"], wide=kept.get("wide", []))
 
     # A checkpoint of format 1 has only its source's config to go by.
     run = read_json(folder / "state.json").get("run")
@@ -52,7 +52,7 @@ def trained_from(folder: Path, blueprint: Blueprint) -> Source:
     dtype = run["model_config"].get("dtype") or run["model_config"].get("torch_dtype") or "float32"
     was_exact = dtype != "float32" and not run["options"]["from_scratch"]
     kinds = {"bfloat16": ["bf16", "fp16"], "float16": ["fp16"]}[dtype] if was_exact else []
-    return Source(dtype, dict.fromkeys(kinds, list(blueprint.stored)))
+    return ExportInfo(dtype, dict.fromkeys(kinds, list(blueprint.stored)))
 
 
 def check_output(folder: Path, overwrite: bool, inputs: list[Path]) -> None:

@@ -42,7 +42,7 @@ def sum_over_batches(results: list[Figures]) -> dict[str, Any]:
 def target_log_probs(batch: Batch, options: Options, head: Table, hidden: Tensor) -> Tensor:
     """Return each target's log-probability, (N,), in fp32. Any loss can be built on it."""
     parameters = trainable(head).values()
-    return -Scores.apply(head, surprise(batch, options), hidden, *parameters)
+    return -Scores.apply(head, negative_log_likelihood(batch, options), hidden, *parameters)
 
 
 # Supervised tuning
@@ -50,7 +50,7 @@ def target_log_probs(batch: Batch, options: Options, head: Table, hidden: Tensor
 
 def sft(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> Figures:
     """The loss is -(target_log_probs * batch.weights).sum() / totals.weight, by a faster road."""
-    score = surprise(batch, options)
+    score = negative_log_likelihood(batch, options)
     if torch.is_grad_enabled():
         total = weighted_sum(head, hidden, score, batch.weights)
         return {"loss": total / totals.weight}
@@ -202,7 +202,7 @@ def compiled_cross_entropy() -> Callable[..., Tensor]:
     return hardware.compiled(cross_entropy)
 
 
-def surprise(batch: Batch, options: Options, temperature: float = 1.0) -> Score:
+def negative_log_likelihood(batch: Batch, options: Options, temperature: float = 1.0) -> Score:
     """Return the score that is a target's negative log-likelihood."""
     function = compiled_cross_entropy() if options.compile else cross_entropy
     return lambda head, projected, part: function(head, projected, batch.targets[part], temperature)

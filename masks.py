@@ -45,11 +45,8 @@ class Branch(NamedTuple):
     """What one sequence adds to the row: `D` above, whose path is `A B D`. Or else a stretch of pads."""
 
     path: np.ndarray  # where the sequence's tokens are in the row
-    new: int  # how many of the last of them are its own; for pads, minus their count
-
-    @property
-    def is_padding(self) -> bool:
-        return self.new < 0
+    new: int  # how many of the last of them are its own
+    is_padding: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,12 +83,12 @@ def lay_out(
     sequences: list[np.ndarray],
     share: bool = True,
     pad_id: int = 0,
-    row: int = 0,
+    pad_to: int = 0,
     multiple: int = 1,
 ) -> Forest:
-    """Pads fill each sequence to `row` tokens (classic padding), and then the whole to a `multiple`."""
+    """Pads fill each sequence to `pad_to` tokens (classic padding), and then the whole to a `multiple`."""
     # The row starts out as all pads, and longer than it can need to be.
-    room = sum(max(len(ids), row) for ids in sequences) + multiple
+    room = sum(max(len(ids), pad_to) for ids in sequences) + multiple
     tokens = np.full(room, pad_id)
     position = np.zeros(room, np.int64)
     stop = np.arange(1, room + 1)
@@ -107,7 +104,7 @@ def lay_out(
     for index in order:
         ids = sequences[index]
         shared = 0
-        if share and not row:
+        if share and not pad_to:
             shared = shared_length(tokens[path], ids)
 
         # Write out only what follows the common start. All of the path is an ancestor of that, so its stop moves.
@@ -121,11 +118,11 @@ def lay_out(
         if len(new):
             branches.append(Branch(path, len(new)))
 
-        pads = max(row - len(ids), 0)
+        pads = max(pad_to - len(ids), 0)
         if index == order[-1]:
             pads += -(end + pads) % multiple
         if pads:
-            branches.append(Branch(np.arange(end, end + pads), -pads))
+            branches.append(Branch(np.arange(end, end + pads), pads, is_padding=True))
         end += pads
 
     in_order = [paths[index] for index in sorted(paths)]

@@ -1,7 +1,8 @@
-"""`Run` holds everything that a run works with, and the functions that it calls. The held-out loss is here too.
+"""`Run` holds everything that a run works with, and the functions that train.py's loop calls.
 
 There is no Trainer, so there are no callbacks or base classes. To change what a run does, put another plain function
-in one of its seams, as `train.add_extras` does. Every rank calls each of them.
+in one of its seams, as `train.add_extras` does. Every rank calls each of them. This file also has the
+default evaluator, the held-out loss.
 """
 
 import math
@@ -107,8 +108,8 @@ class Run:
     # These change while it trains.
     log: Log = field(init=False)
     progress: Progress = field(default_factory=Progress)
-    unread: list[StepResult] = field(default_factory=list)  # see `read_results`
-    unread_since: float = 0.0
+    pending: list[StepResult] = field(default_factory=list)  # of steps that were queued: see `read_results`
+    pending_since: float = 0.0
     started_at: float | None = None  # as if there had been no break before a resume
     saved_at: float = 0.0
     grad_norm: float = math.nan  # of the latest step that was read
@@ -120,7 +121,7 @@ class Run:
     @property
     def step(self) -> int:
         """The number of steps that have been taken."""
-        return self.progress.step + len(self.unread)
+        return self.progress.step + len(self.pending)
 
     @property
     def objective(self) -> losses.Objective:
@@ -152,7 +153,7 @@ class Run:
         return saving.save(self.model, self.blueprint, self.options, folder)
 
     def export(self) -> None:
-        saving.publish(self.model, self.blueprint, self.options, self.folder)
+        saving.export(self.model, self.blueprint, self.options, self.folder)
 
     def export_last_step(self) -> None:
         """Call it before the last evaluation and samples, so that a failure in them costs no training."""
@@ -174,10 +175,10 @@ class Run:
 
 def start_clock(run: Run) -> None:
     """Call it before a step. The time since the last results were read, such as an evaluation's, is not counted."""
-    if not run.unread:
-        run.unread_since = time.monotonic()
+    if not run.pending:
+        run.pending_since = time.monotonic()
     if run.started_at is None:
-        run.started_at = run.unread_since - run.progress.elapsed
+        run.started_at = run.pending_since - run.progress.elapsed
 
 
 def read_results(run: Run) -> None:
@@ -185,13 +186,13 @@ def read_results(run: Run) -> None:
 
     It comes before anything is logged, evaluated or saved, so weights that have diverged never reach the disk.
     """
-    results, run.unread = run.unread, []
+    results, run.pending = run.pending, []
     if not results:
         return
     all_sums = [ranks.sum_over_ranks(result.figures, run.device) for result in results]
     now = time.monotonic()
-    seconds = (now - run.unread_since) / len(results)
-    run.unread_since = now
+    seconds = (now - run.pending_since) / len(results)
+    run.pending_since = now
     assert run.started_at is not None
 
     for result, sums in zip(results, all_sums):

@@ -45,7 +45,7 @@ from support.options import Options, longest_reply
 from support.rows import corpus, tokenizer
 from support.runs import checkpoint, manifest, output_folder, saving
 
-_MOST_UNREAD_STEPS = 100  # on a GPU, so that a run that seldom logs still stops soon after it has diverged
+_MOST_PENDING_STEPS = 100  # on a GPU, so that a run that seldom logs still stops soon after it has diverged
 
 
 # The loop
@@ -74,7 +74,7 @@ def train(run: Run) -> None:
             if run.step and isinstance(stop, UserError):
                 run.log.say(f"Saved after step {run.step}. Mend the error, and {_how_to_resume(run)}")
             raise
-        finish(run)
+        mark_finished(run)
 
 
 def take_steps(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
@@ -88,10 +88,10 @@ def take_steps(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
 
             start_clock(run)
             batches, totals = next(steps)
-            run.unread.append(train_step(run, optimizer, scaler, batches, totals))
+            run.pending.append(train_step(run, optimizer, scaler, batches, totals))
 
             # A GPU runs behind its host, which waits for the results only when something needs them.
-            if run.device.type != "cuda" or len(run.unread) == _MOST_UNREAD_STEPS or run.step == run.plan.steps:
+            if run.device.type != "cuda" or len(run.pending) == _MOST_PENDING_STEPS or run.step == run.plan.steps:
                 read_results(run)
             run.log.bar.update()
             log_if_due(run)
@@ -263,7 +263,7 @@ def evaluate_if_due(run: Run) -> None:
             react(run, figures)
 
 
-def finish(run: Run) -> None:
+def mark_finished(run: Run) -> None:
     if not run.plan.steps:
         log.say("There are no steps to take, so no model was written.")
         return

@@ -98,7 +98,7 @@ def trace(journal: Path) -> None:
         tiny.WATCHERS.append(lambda run, step: note("step"))
         checkpoint.save = partial(noted, checkpoint.save, "save", "step")
         output_folder.write_together = partial(noted_if_best, output_folder.write_together)
-        saving.publish = partial(noted, saving.publish, "export", "exit")
+        saving.export = partial(noted, saving.export, "export", "exit")
 
 
 def read(journal: Path) -> list[Entry]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -20,20 +20,15 @@ from support.options import Options
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What a device gets through in a second while it trains, roughly. Only --compile auto uses these, so they are round.
-_FLOPS_OF_A_GPU = 2e14
-_FLOPS_OF_A_CORE = 5e10
+FLOPS_OF_A_GPU = 2e14
+FLOPS_OF_A_CORE = 5e10
 # Compiling takes about a minute, and saves a tenth of each step or more. So it pays in a run of ten minutes.
 _SECONDS_THAT_REPAY_COMPILING = 600
 # Rows of the head's gradient that are made at a time, where a product cannot be added in place.
-_ROWS_AT_A_TIME = 4096
+ROWS_AT_A_TIME = 4096
 
 
-class Settled(NamedTuple):
-    device: torch.device
-    options: Options
-
-
-def settle(options: Options) -> Settled:
+def settle(options: Options) -> tuple[torch.device, Options]:
     """Return this rank's device, and the options with --device and --precision filled in."""
     device = choose_device(options.device, options.tf32)
     precision = options.precision
@@ -42,7 +37,7 @@ def settle(options: Options) -> Settled:
 
     if options.shard_size and ranks.size() % options.shard_size:
         raise UserError(f"--shard_size is {options.shard_size}, which does not divide the {ranks.size()} ranks.")
-    return Settled(device, replace(options, device=device.type, precision=precision))
+    return device, replace(options, device=device.type, precision=precision)
 
 
 def choose_device(wanted: str, tf32: bool) -> torch.device:
@@ -138,7 +133,7 @@ def repays_compiling(flops: float, device: torch.device) -> bool:
     """
     if device.type == "mps":  # its compiler is a prototype
         return False
-    rate = _FLOPS_OF_A_GPU if device.type == "cuda" else _FLOPS_OF_A_CORE * torch.get_num_threads()
+    rate = FLOPS_OF_A_GPU if device.type == "cuda" else FLOPS_OF_A_CORE * torch.get_num_threads()
     return flops / sum(ranks.gather(rate)) > _SECONDS_THAT_REPAY_COMPILING
 
 
@@ -246,7 +241,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     elif _sums_into_fp32(total.device, a.dtype):
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
-        for rows, part in zip(total.split(_ROWS_AT_A_TIME), a.split(_ROWS_AT_A_TIME)):
+        for rows, part in zip(total.split(ROWS_AT_A_TIME), a.split(_ROWS_AT_A_TIME)):
             rows += part @ b
 
 

@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 def on_a_core_of(flops):
-    hardware._FLOPS_OF_A_CORE = flops
+    hardware.FLOPS_OF_A_CORE = flops
     hardware.compiler_works = lambda device: True
     torch.compile = lambda function, **settings: function
 
@@ -90,7 +90,7 @@ class Allocations(TorchDispatchMode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_heads_gradient_exists_once_and_in_fp32(monkeypatch, llama, dtype):
     monkeypatch.setattr(budget, "chunk_size", lambda *_: 7)
-    monkeypatch.setattr(hardware, "_ROWS_AT_A_TIME", 100)
+    monkeypatch.setattr(hardware, "ROWS_AT_A_TIME", 100)
     head, hidden, targets = tiny.loaded(llama)[0].embed, torch.randn(30, 32), torch.randint(tiny.VOCAB, (30,))
 
     def score(head, projected, part):

@@ -55,7 +55,7 @@ def test_the_forest_holds_each_sequence_and_nothing_else(sequences, share, padde
 @settings(max_examples=60)
 @given(sequence_lists(20), st.sampled_from([0, 1, 6]), st.sampled_from([0.0, 1.5]), st.booleans())
 def test_the_portable_back_end_equals_a_dense_mask(sequences, window, softcap, padded):
-    forest = masks.lay_out(sequences, row=max(map(len, sequences)) * padded, multiple=8)
+    forest = masks.lay_out(sequences, pad_to=max(map(len, sequences)) * padded, multiple=8)
     q, k, v = (torch.randn(len(forest.tokens), heads, 8, dtype=torch.float32).requires_grad_() for heads in (4, 2, 2))
     scores = torch.einsum("qhs,khs->hqk", q, k.repeat_interleave(2, 1)) * 0.3
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
@@ -147,7 +147,7 @@ def flash_on_the_cpu():
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(sequences=sequence_lists(20), window=st.sampled_from([0, 1, 6]), padded=st.booleans())
 def test_the_varlen_back_end_equals_a_dense_mask(flash_on_the_cpu, sequences, window, padded):
-    forest = masks.lay_out(sequences, row=max(map(len, sequences)) * padded)
+    forest = masks.lay_out(sequences, pad_to=max(map(len, sequences)) * padded)
     q, k, v = (torch.randn(len(forest.tokens), heads, 8).requires_grad_() for heads in (4, 2, 2))
     scores = torch.einsum("qhs,khs->hqk", q, k.repeat_interleave(2, 1)) * 0.3
     chances = scores.masked_fill(~torch.from_numpy(dense(forest, window)), -torch.inf).softmax(-1)

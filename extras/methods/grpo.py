@@ -45,12 +45,12 @@ def loss(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Te
     """Each sampled token is made likelier by its reply's advantage."""
     assert batch.advantages is not None
     advantages = batch.advantages
-    surprise_at = losses.surprise(batch, options, options.temperature)
+    nll = losses.negative_log_likelihood(batch, options, options.temperature)
     divergences = torch.zeros_like(batch.weights)
 
     def loss_of_each(head: Table, projected: Tensor, part: slice) -> Tensor:
         # The policy that sampled is the one being trained, so the ratio of the two is 1, and only its gradient counts.
-        logps = -surprise_at(head, projected, part)
+        logps = -nll(head, projected, part)
         ratio = (logps - logps.detach()).exp()
         if batch.target_reference is None:
             return -advantages[part] * ratio
@@ -242,8 +242,8 @@ def _starting_weights(run: Run) -> dict[str, Tensor]:
 
 def _with_reference(run: Run, batches: list[Batch], starting_weights: dict[str, Tensor]) -> list[Batch]:
     def log_probs(batch: Batch, head: Table, hidden: Tensor) -> Tensor:
-        surprise = losses.surprise(batch, run.options, run.options.temperature)
-        return -losses.in_chunks(head, hidden, surprise).scores
+        nll = losses.negative_log_likelihood(batch, run.options, run.options.temperature)
+        return -losses.in_chunks(head, hidden, nll).scores
 
     _swap(run, starting_weights)
     with model_utils.evaluating(run.model, run.device):

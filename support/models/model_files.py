@@ -24,7 +24,7 @@ from support.options import Options
 from support.rows import chat
 from support.rows.tokenizer import Tokenizer
 
-SOURCE_FILE = "source.json"  # checkpoints and adapters keep their Source, so that export.py rounds as the run would
+SOURCE_FILE = "source.json"  # checkpoints and adapters keep their ExportInfo, so that export.py rounds as the run would
 
 _FIRST_ROWS = 4  # of each tensor, which stand for all of it
 _MOSTLY = 0.9  # of a tensor's numbers must be exact, since bf16's few smallest are not exact in fp16
@@ -33,7 +33,7 @@ _TOKENS_SHOWN = 20  # in a note
 
 
 @dataclass(frozen=True)
-class Source:
+class ExportInfo:
     """What an export must know of the base model. It is found before step 1, as the files may be gone by the end."""
 
     dtype: str = "float32"  # the export's, by default
@@ -55,7 +55,7 @@ class Blueprint:
     rows: dict[str, list[int]] = field(default_factory=dict)  # for "embed" and "head", the tokens that LoRA trains
     scale: float = 0.0  # LoRA's alpha / rank
     first_rows: Tensors = field(default_factory=dict)  # of each stored tensor, as they were at the start
-    source: Source = field(default_factory=Source)
+    source: ExportInfo = field(default_factory=ExportInfo)
     makes_new_rows: bool = True  # false leaves an added token with the row that its slot had
     carried: Index = field(default_factory=dict)  # the tensors that are not the language model's, by their keys
     four_bit: Any = None  # how the blocks' frozen matrices are rounded to 4 bits, if they are
@@ -148,9 +148,9 @@ def _first_rows(stored: Index) -> Tensors:
     return rows
 
 
-def _survey(rows: Tensors, text: dict[str, Any]) -> Source:
+def _survey(rows: Tensors, text: dict[str, Any]) -> ExportInfo:
     if not rows:  # from scratch
-        return Source(text.get("dtype") or text.get("torch_dtype") or "float32")
+        return ExportInfo(text.get("dtype") or text.get("torch_dtype") or "float32")
     exact = {kind: [name for name in rows if _is_exact(rows[name], weights.DTYPES[kind])] for kind in ("bf16", "fp16")}
     checksums = {name: zlib.crc32(rows[name].float().numpy().tobytes()) for name in rows}
 
@@ -158,7 +158,7 @@ def _survey(rows: Tensors, text: dict[str, Any]) -> Source:
     probes = ["embed.weight"] if text.get("quantization_config") else ["blocks.0.down.weight", "blocks.0.out.weight"]
     dtype = next((rows[name].dtype for name in probes if name in rows), torch.float32)
     wide = [name for name in rows if rows[name].ndim == 1 and rows[name].dtype == torch.float32 != dtype]
-    return Source(str(dtype).removeprefix("torch."), exact, checksums, wide)
+    return ExportInfo(str(dtype).removeprefix("torch."), exact, checksums, wide)
 
 
 def _is_exact(values: Tensor, dtype: torch.dtype) -> bool:

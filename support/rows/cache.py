@@ -227,8 +227,10 @@ def _is_complete(folder: Path) -> bool:
 def encode_files(recipe: Recipe, notes: Counter[str], processes: int | None) -> Results:
     """Yield each row with what it becomes, in order. That does not depend on the number of processes."""
     files, _, shape, tokenizer, options = recipe
-    module = extra("extras.sampling.prompt_rows", "Rows with no reply") if shape.kind == "prompts" else encoding
-    encode = partial(_encode_batch, partial(module.encode, shape=shape, tok=tokenizer, options=options))
+    rows_to_tokens = encoding.encode
+    if shape.kind == "prompts":
+        rows_to_tokens = extra("extras.sampling.prompt_rows", "Rows with no reply").encode
+    encode = partial(_encode_batch, partial(rows_to_tokens, shape=shape, tok=tokenizer, options=options))
 
     # An error's traceback would keep these generators alive, with their open file and their threads.
     with closing(readers.rows(files, options, tokenizer.eos_token, notes)) as rows:

@@ -15,13 +15,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, lru_cache
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import jinja2.sandbox
 from jinja2 import nodes
 
-from support import BadRow, UserError, extra
+from support import BadRow, UserError, extra, has_extra
 from support.rows.messages import (
     REASONING_KEYS,
     SPELLED,
@@ -48,7 +47,6 @@ THINKING = ("enable_thinking", "thinking")  # the variables that switch it
 SEAM = 80  # characters on each side of where a prompt and its reply meet
 LONG_CHAT = 32  # messages. With no more, it is faster to render each turn's whole context than excerpts
 
-_EXCERPT = 4  # messages that are kept on each side of an excerpt's gap
 _KEYS_NOTED = 8  # of one row
 _READ_KEYS = {"role", "content", "tool_calls", "reasoning_content", "weight", SPELLED}  # of a message
 _OF_A_RESULT = {"tool_call_id", "name"}  # these only pair a tool's result with its call
@@ -91,7 +89,11 @@ def _trained_turns(
 ) -> Iterator[tuple[Turn, float]]:
     """Yield each turn that is trained, and its weight."""
     # A long chat's turns come from excerpts, for as long as their prompts agree with a render of the whole chat.
-    whole = _transcript(template, messages, variables) if len(messages) - start > LONG_CHAT else ""
+    whole = ""
+    if len(messages) - start > LONG_CHAT and has_extra("extras.sources.long_chats"):
+        long_chats = extra("extras.sources.long_chats", "A long chat")
+        whole = long_chats.transcript(template, messages, variables)
+
     last = 0  # the index of the last trained turn
     prompt = ""  # and its prompt
     for index, message in enumerate(messages):
@@ -99,7 +101,7 @@ def _trained_turns(
             continue
         if not last:
             template.require_documents(messages[:index], variables)
-        turn = _turn_from_excerpt(template, messages, last, index, prompt, variables) if whole else None
+        turn = long_chats.turn_from_excerpt(template, messages, last, index, prompt, variables) if whole else None
         if not turn or not whole.startswith(turn.prompt, len(prompt)):
             turn = find_turn(template, messages[:index], message, variables)
             whole = prompt = ""
@@ -267,31 +269,6 @@ def _holds(text: str, content: str) -> bool:
     return re.sub(r"\s+", "", content) in re.sub(r"\s+", "", text)
 
 
-def _transcript(template: "Template", messages: list[Message], variables: Variables) -> str:
-    """Render the whole chat, as far as a generation prompt changes nothing. Return "" if excerpts cannot be used."""
-    if template.is_local and template.splits:
-        with suppress(UserError):  # the turn that is at fault raises it, if that turn is reached
-            template.require_whole(messages, variables)
-            return commonprefix([template.render(messages, variables, prompt) for prompt in (True, False)])
-    return ""
-
-
-def _turn_from_excerpt(
-    template: "Template", messages: list[Message], last: int, index: int, last_prompt: str, variables: Variables
-) -> Turn | None:
-    """Find the turn at `index` from an excerpt of the chat. `last` is the index of the turn before it, or 0."""
-    gap = max(last - 2 * _EXCERPT, 0) // 2 * 2  # even, since a template may check that roles alternate
-    excerpt = messages[: min(_EXCERPT, last)] + messages[_EXCERPT + gap : last]
-    with suppress(BadRow):
-        before = template.render(excerpt, variables) if last else ""
-        turn = find_turn(template, excerpt + messages[last:index], messages[index], variables)
-        added = turn.prompt.removeprefix(before)
-        has_same_seam = turn.prompt[-SEAM:] == (last_prompt[-SEAM:] + added)[-SEAM:]
-        if turn.prompt.startswith(before) and has_same_seam and not turn.switched:
-            return turn._replace(prompt=added, continues=last > 0)
-    return None
-
-
 # What is known of a template
 
 QUESTION = "Zq0Zq"
@@ -347,7 +324,9 @@ class Template:
     """A compiled template, and what rendering sentinels has shown about it."""
 
     def __init__(self, tok: Tokenizer, source: str) -> None:
-        self.jinja, self.names, self.is_local = _compile(source)
+        # {% generation %} only marks the replies, which are found without it. {% with %} is a block that does nothing.
+        self.source = _GENERATION_TAG.sub(r"\1with", source)
+        self.jinja, self.names = _compile(self.source)
         self.kwargs = tok.template_kwargs
         self.defaults = {**tok.other_named, **tok.named, "tools": None, "documents": None, **self.kwargs}
         self.spelling = Spelling(self._trial, bool(re.search("""["']tool["']""", source)) or source.endswith(CHATML))
@@ -691,15 +670,6 @@ SECONDS_TO_RENDER = 5  # of processor time, for one chat. The longest real ones 
 _DEADLINE = "deadline!"  # a render's variable, by a name that no template can spell
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 
-# With these names a template can count messages, or read distant ones. The idioms below use them and do neither.
-_NONLOCAL_NAMES = {"messages", "loop_messages", "loop", "namespace", "cycler", "joiner"}
-_IDIOMS = jinja2.Environment().parse(
-    "{{ loop.first }}{{ loop.last }}{{ loop.index0 == 0 }}{{ loop.index0 % 2 }}{{ messages | length != 0 }}"
-    "{{ messages[0] }}{{ messages[loop.index0 - 1] }}{{ messages[loop.index0 + 1] }}"
-    "{% set messages = messages[1:] %}{% set loop_messages = messages[1:] %}{% set loop_messages = messages %}"
-)
-_LOCAL_NODES = [*_IDIOMS.body[0].iter_child_nodes(), *_IDIOMS.body[1:]]
-
 
 class Namespace(jinja2.utils.Namespace):
     """It hides the attributes that start with an underscore, with which a template could pose as another object."""
@@ -733,18 +703,16 @@ def _raise_exception(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def _compile(source: str) -> tuple[jinja2.Template, set[str], bool]:
-    """Compile a template as `transformers` does. Also return the names that it reads, and whether it is local."""
+def _compile(source: str) -> tuple[jinja2.Template, set[str]]:
+    """Compile a template as `transformers` does. Also return the names that it reads."""
     jinja = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.filters.update(tojson=_to_json, check_time=_check_time)
     jinja.globals.update(raise_exception=_raise_exception, strftime_now=TODAY.strftime, namespace=Namespace)
     jinja.globals["dict"] = lambda *items, **named: dict(*items, **named)  # the class would expose its methods
 
     try:
-        # {% generation %} only marks the replies, which are found without it. {% with %} is a block that does nothing.
-        tree = jinja.parse(_GENERATION_TAG.sub(r"\1with", source))
+        tree = jinja.parse(source)
         names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
-        is_local = _is_local(tree)
 
         # All that can repeat first looks at the clock.
         for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.Block))):
@@ -754,13 +722,4 @@ def _compile(source: str) -> tuple[jinja2.Template, set[str], bool]:
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error}. {WAY_OUT}") from None
     compiled.globals = dict(compiled.globals)  # every render copies it, and a ChainMap is slow to copy
-    return compiled, names, is_local
-
-
-def _is_local(node: nodes.Node, depth: int = 0) -> bool:
-    """Return whether a template writes each message from only that one, its neighbours and the chat's first few."""
-    if isinstance(node, nodes.Name):
-        return node.name not in _NONLOCAL_NAMES
-    is_main_loop = depth == 1 and isinstance(node, nodes.For) and isinstance(node.iter, nodes.Name) and not node.test
-    children = node.iter_child_nodes(exclude=["iter"] if is_main_loop else [])
-    return node in _LOCAL_NODES or all(_is_local(child, depth + 1) for child in children)
+    return compiled, names

@@ -111,8 +111,8 @@ def choose_sources(
     if not tokenizer.template and any(shape.chat for shape in by_name.values()):
         tokenizer.use_chatml()
 
-    training = [one for source, shape in to_train for one in prepare(source, shape, tokenizer, options)]
-    evaluation = [one for source, shape in to_evaluate for one in prepare(source, shape, tokenizer, options)]
+    training = [one for source, shape in to_train for one in encode_source(source, shape, tokenizer, options)]
+    evaluation = [one for source, shape in to_evaluate for one in encode_source(source, shape, tokenizer, options)]
     if training:
         training, evaluation = _keep_apart(training, evaluation, options)
     if options.max_train_samples is None and options.max_eval_samples is None:
@@ -182,7 +182,7 @@ def _warn_of_idle_options(found: list[Shape], options: Options) -> None:
         log.warn("--response_template acts on plain text, and no source is plain text.")
 
 
-def prepare(source: Located, shape: Shape, tokenizer: Tokenizer, options: Options) -> list[Source]:
+def encode_source(source: Located, shape: Shape, tokenizer: Tokenizer, options: Options) -> list[Source]:
     """Return the source with all of its examples kept. Each .tokens file in it becomes a source of its own."""
     if shape.name == "tokens":
         parts = extra("extras.sources.token_files", source.name).prepare(source.files, shape, tokenizer, options)

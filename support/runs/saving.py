@@ -37,8 +37,8 @@ def save(model: nn.Module, blueprint: Blueprint, options: Options, folder: Path)
     return _write_model(folder, blueprint, outputs, torch.float32)
 
 
-def publish(model: nn.Module, blueprint: Blueprint, options: Options, output: Path) -> None:
-    """Put the finished model in a run's folder. Every rank must call it."""
+def export(model: nn.Module, blueprint: Blueprint, options: Options, output: Path) -> None:
+    """Export the finished model to a run's folder. Every rank must call it."""
     if options.lora_rank:  # the adapter is in place before the merge can fail
         output_folder.write_together(output, partial(save, model, blueprint, options), "adapter")
         if families.is_wrapper(blueprint.origin.config):
