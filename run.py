@@ -53,26 +53,9 @@ def planned_steps(run: "Run", first: int) -> Steps:
     return run.feed(run.dataset, map(run.plan.numbers, range(first, run.plan.steps)))
 
 
-def evaluation_is_due(run: "Run", step: int) -> bool:
-    """Say whether the held-out rows are evaluated after `step` steps."""
-    strategy = run.options.eval_strategy
-    if not run.held_out:
-        return False
-    if step == run.plan.steps:
-        return True
-    if step == 0:
-        return strategy != "no"
-    return run.plan.is_due(strategy, run.options.eval_steps, step)
-
-
 def held_out_loss(run: "Run") -> Metrics:
     """Return the objective's figures over all the held-out sources, and each source's own loss."""
     return combine_sources(run, [mean_figures(run, dataset, dataset.all_totals) for dataset in run.with_targets])
-
-
-class Evaluator(NamedTuple):
-    evaluate: Callable[["Run"], Metrics]  # what it returns is added to a line of metrics.jsonl
-    is_due: Callable[["Run", int], bool] = evaluation_is_due
 
 
 @dataclass
@@ -91,8 +74,9 @@ class Run:
     loss: losses.Loss = losses.objective
     checks: list[Callable[["Run"], None]] = field(default_factory=list)  # the output folder is not yet touched
     before_training: list[Callable[["Run"], None]] = field(default_factory=list)
-    evaluators: list[Evaluator] = field(default_factory=lambda: [Evaluator(held_out_loss)])
+    evaluators: list[Callable[["Run"], Metrics]] = field(default_factory=lambda: [held_out_loss])
     after_evaluation: list[Callable[["Run", Metrics], None]] = field(default_factory=list)
+    between_steps: list[Callable[["Run"], None]] = field(default_factory=list)  # before each step, and at the end
     in_checkpoints: list[Callable[["Run", Path], None]] = field(default_factory=list)  # each may add files to one
     after_training: list[Callable[["Run"], None]] = field(default_factory=list)  # also if it had finished already
 
@@ -113,7 +97,7 @@ class Run:
     started_at: float | None = None  # as if there had been no break before a resume
     saved_at: float = 0.0
     grad_norm: float = math.nan  # of the latest step that was read
-    ends_early: bool = False
+    ends_early: bool = False  # set it after an evaluation, and no further step is taken
     signals: list[int] = field(default_factory=list)  # the stop signals that this rank has caught
     exit_status: int = 0
     workspace: Any = None  # what the sampler keeps between its rounds
@@ -122,6 +106,10 @@ class Run:
     def step(self) -> int:
         """The number of steps that have been taken."""
         return self.progress.step + len(self.pending)
+
+    @property
+    def is_over(self) -> bool:
+        return self.ends_early or self.step == self.plan.steps
 
     @property
     def objective(self) -> losses.Objective:
@@ -155,19 +143,21 @@ class Run:
     def export(self) -> None:
         saving.export(self.model, self.blueprint, self.options, self.folder)
 
-    def export_last_step(self) -> None:
-        """Call it before the last evaluation and samples, so that a failure in them costs no training."""
-        if self.plan.steps and not self.options.load_best_model_at_end:
-            self.export()
-
-    def end_early(self) -> None:
-        """Call it after an evaluation, and no further step is taken."""
-        self.ends_early = True
-        self.export_last_step()
-
     def is_signalled(self) -> bool:
         """Say whether any rank has caught a stop signal. Every rank must call it."""
         return any(ranks.gather(self.signals))
+
+
+def evaluation_is_due(run: Run, step: int) -> bool:
+    """Say whether the held-out rows are evaluated after `step` steps."""
+    strategy = run.options.eval_strategy
+    if not run.held_out:
+        return False
+    if step == run.plan.steps:
+        return True
+    if step == 0:
+        return strategy != "no"
+    return run.plan.is_due(strategy, run.options.eval_steps, step)
 
 
 # Reading the results of steps
@@ -249,7 +239,7 @@ def combine_sources(run: Run, means: list[Metrics]) -> Metrics:
     for name in dict.fromkeys(name for mean in means for name in mean):
         values, weights = zip(*[(mean[name], size) for mean, size in zip(means, sizes) if name in mean])
         line[f"eval_{name}"] = float(np.average(values, weights=weights))
-    if means and run.objective.loss is losses.sft:
+    if means and run.loss is losses.objective and run.objective.loss is losses.sft:
         line["perplexity"] = math.exp(min(line["eval_loss"], 700))  # beyond that a float overflows
     if len(means) > 1:
         for name, mean in zip(short_names(datasets), means):

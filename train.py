@@ -37,7 +37,7 @@ import losses
 import masks
 import model_utils
 from model import Decoder
-from run import Evaluator, Interrupted, Run, StepResult, read_results, start_clock
+from run import Interrupted, Run, StepResult, evaluation_is_due, read_results, start_clock
 from support import Stop, UserError, budget, extra, hardware, has_extra, hub, log, process, ranks
 from support.batch import FILLER, Batch, Totals
 from support.models import model_files, tensor_names, weights
@@ -65,9 +65,14 @@ def train(run: Run) -> None:
             prepare(run)
         try:
             take_steps(run, optimizer, scaler)
+
+            # The export comes before the last evaluation and samples, so that a failure in them costs no training.
+            if run.step and not run.options.load_best_model_at_end:
+                run.export()
             if not run.ends_early:
-                run.export_last_step()
                 evaluate_if_due(run)
+            for act in run.between_steps:
+                act(run)
         except Stop as stop:
             if run.step and not ranks.on_first(lambda: output_folder.checkpoints(run.folder, after=run.step - 1)):
                 save_checkpoint(run, optimizer, scaler)
@@ -85,13 +90,15 @@ def take_steps(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
             evaluate_if_due(run)
             if run.ends_early:
                 break
+            for act in run.between_steps:
+                act(run)
 
             start_clock(run)
             batches, totals = next(steps)
             run.pending.append(train_step(run, optimizer, scaler, batches, totals))
 
             # A GPU runs behind its host, which waits for the results only when something needs them.
-            if run.device.type != "cuda" or len(run.pending) == _MOST_PENDING_STEPS or run.step == run.plan.steps:
+            if run.device.type != "cuda" or len(run.pending) == _MOST_PENDING_STEPS or run.is_over:
                 read_results(run)
             run.log.bar.update()
             log_if_due(run)
@@ -208,8 +215,7 @@ def learning_rate(step: int, steps: int, options: Options, peak: float | None = 
 
 def log_if_due(run: Run) -> None:
     strategy = run.options.logging_strategy
-    is_last = run.step == run.plan.steps
-    if strategy == "no" or not (is_last or run.plan.is_due(strategy, run.options.logging_steps, run.step)):
+    if strategy == "no" or not (run.is_over or run.plan.is_due(strategy, run.options.logging_steps, run.step)):
         return
 
     read_results(run)
@@ -252,19 +258,20 @@ def save_checkpoint(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
 
 
 def evaluate_if_due(run: Run) -> None:
+    if not evaluation_is_due(run, run.step):
+        return
+
+    read_results(run)
     figures: log.Metrics = {}
-    for evaluator in run.evaluators:
-        if evaluator.is_due(run, run.step):
-            read_results(run)
-            figures |= evaluator.evaluate(run)
-    if figures:
-        run.log.write(run.step, figures)
-        for react in run.after_evaluation:
-            react(run, figures)
+    for evaluate in run.evaluators:
+        figures |= evaluate(run)
+    run.log.write(run.step, figures)
+    for react in run.after_evaluation:
+        react(run, figures)
 
 
 def mark_finished(run: Run) -> None:
-    if not run.plan.steps:
+    if not run.step:
         log.say("There are no steps to take, so no model was written.")
         return
     run.log.write(run.step, run.progress.summary())
@@ -297,7 +304,7 @@ def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Ru
             log.say(f"The run in {run.folder} has finished already. --overwrite_output_dir starts again.")
         else:
             load_and_train(run)
-        if run.plan.steps and not run.exit_status:
+        if run.record["finished"] or (run.step and not run.exit_status):
             for follow_up in run.after_training:
                 follow_up(run)
     return run
@@ -354,7 +361,7 @@ def add_extras(run: Run) -> None:
         kto = extra("extras.methods.kto", objective).KTO(options)
         run.before_training.append(kto.reference_pass)
         run.steps = kto.steps
-        run.evaluators = [Evaluator(kto.held_out_loss)]
+        run.evaluators = [kto.held_out_loss]
     elif run.objective.needs_reference:
         run.before_training.append(extra("extras.methods.reference", objective).reference_pass)
 
@@ -362,28 +369,25 @@ def add_extras(run: Run) -> None:
     if run.objective.takes == "prompts" or options.reward:
         scorer = extra("extras.methods.scoring", "--reward" if options.reward else objective).Scorer(run)
         if options.reward:
-            run.evaluators.append(Evaluator(scorer.held_out_rewards))
+            run.evaluators.append(scorer.held_out_rewards)
             reward_figures = scorer.figure_names(run)
         if run.objective.takes == "prompts":
             grpo = extra("extras.methods.grpo", objective)
             grpo.check(run)
             run.steps = partial(grpo.steps, scorer)
 
+    if options.prompt or options.prompt_file:
+        run.between_steps.append(extra("extras.sampling.samples", "Sampling from prompts").Samples(run).write_if_due)
+
     if options.load_best_model_at_end or options.early_stopping_patience:
         best_model = extra("extras.best_model", "Picking the best evaluation")
         best_model.check(run)
-        run.checks.append(partial(best_model.check_metric, reward_figures))
+        run.checks.append(partial(best_model.check_metric, run.evaluators.copy(), reward_figures))
         run.after_evaluation.append(best_model.judge)
-
-    if options.prompt or options.prompt_file:
-        samples = extra("extras.sampling.samples", "Sampling from prompts").Samples(run)
-        run.evaluators.append(Evaluator(samples.write, samples.are_due))
-        run.after_evaluation.append(samples.write_if_ended_early)
-
-    if options.load_best_model_at_end:
-        run.before_training.append(best_model.restore)
-        run.in_checkpoints.append(best_model.add_to_checkpoint)
-        run.after_evaluation.append(best_model.export_if_last)
+        run.between_steps.append(best_model.conclude_if_over)
+        if options.load_best_model_at_end:
+            run.before_training.append(best_model.restore)
+            run.in_checkpoints.append(best_model.add_to_checkpoint)
 
     if find_spec("matplotlib") and has_extra("extras.curves"):
         run.after_training.append(_draw_curves)

@@ -10,6 +10,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import data
 import model_utils
@@ -37,8 +38,10 @@ def check(run: Run) -> None:
         log.warn("Only the last step will be evaluated, so there is none to compare it with. Lower --eval_steps.")
 
 
-def check_metric(reward_figures: list[str], run: Run) -> None:
+def check_metric(usual_evaluators: list[Any], reward_figures: list[str], run: Run) -> None:
     """Refuse a metric that no evaluation will have. A loss may log anything, so it is tried on one example."""
+    if run.evaluators != usual_evaluators:  # then only the first evaluation can tell
+        return
     means = []
     for dataset in run.with_targets:
         [example] = dataset.take([0])
@@ -64,15 +67,11 @@ def _metric_among(names: list[str], options: Options) -> str:
 def judge(run: Run, figures: Metrics) -> None:
     """Keep the weights if this evaluation is the best yet, and end the run if it is out of patience."""
     progress = run.progress
-    if not evaluation_is_due(run, run.step):  # these figures are from an evaluator with a schedule of its own
-        return
     if progress.judged_step != progress.step:
         progress.judged_step = progress.step
         _count(run, figures[_metric_among(list(figures), run.options)])
-    if 0 < run.options.early_stopping_patience <= progress.since_best and run.step < run.plan.steps:
-        run.end_early()
-    if _is_last(run) and not run.options.load_best_model_at_end:
-        _say_how_it_ended(run)
+    if 0 < run.options.early_stopping_patience <= progress.since_best and not run.is_over:
+        run.ends_early = True
 
 
 def _count(run: Run, score: float) -> None:
@@ -96,25 +95,22 @@ def _beats(score: float, other: float, options: Options) -> bool:
     return score > other if wants_more else score < other
 
 
-def _is_last(run: Run) -> bool:
-    return run.ends_early or 0 < run.plan.steps == run.step
-
-
-def export_if_last(run: Run, figures: Metrics) -> None:
-    """Only after the last evaluation is it known which weights are wanted."""
-    if not _is_last(run):
+def conclude_if_over(run: Run) -> None:
+    """Export the best weights if they are wanted. Only after the last evaluation is it known which those are."""
+    if not (run.is_over and run.step):
         return
-    best = _best_weights(run)
-    if best:
-        model_utils.go_back_to(run.model, best)
-    run.export()
+    if run.options.load_best_model_at_end:
+        best = _best_weights(run)
+        if best:
+            model_utils.go_back_to(run.model, best)
+        run.export()
     _say_how_it_ended(run)
 
 
 def _say_how_it_ended(run: Run) -> None:
     progress = run.progress
     name = run.options.metric_for_best_model
-    if run.ends_early:
+    if run.ends_early and progress.since_best:
         run.log.say(
             f"Stopped early, after step {run.step}: {progress.since_best} evaluations brought no better {name}."
         )

@@ -34,7 +34,7 @@ def options_from(keywords: Settings, kind: type[Options]) -> Options:
             given[spelling] = value
 
     options = resolve(given, kind=kind)
-    changes: Settings = {name: (_write_rows(rows[name], name, cache_folder(options)),) for name in rows}
+    changes: Settings = {name: (_write_rows(rows[name], name, options),) for name in rows}
     if any(map(callable, rewards)):
         named = extra("extras.methods.rewards", "A reward").Given
         changes["reward"] = tuple(named(one) if callable(one) else read for one, read in zip(rewards, options.reward))
@@ -50,7 +50,7 @@ def _as_list(value: Iterable[Any], name: str) -> list[Any]:
     return items
 
 
-def _write_rows(rows: list[Any], name: str, cache: Path) -> str:
+def _write_rows(rows: list[Any], name: str, options: Options) -> str:
     """Write the rows to a JSON Lines file, which is then read as any other is. Row N is its line N."""
     lines = []
     for number, row in enumerate(rows, 1):
@@ -60,18 +60,22 @@ def _write_rows(rows: list[Any], name: str, cache: Path) -> str:
             lines.append(json.dumps(row, default=_as_json) + "\n")
         except (TypeError, ValueError, RecursionError) as error:
             raise UserError(f"{name}, row {number} cannot be written as JSON: {error}") from None
-    contents = "".join(lines).encode()
+    contents = "".join(lines).encode(options.encoding)
 
     # The file is named by its contents, so it is the same on every rank, and for a resumed run.
-    path = cache / "rows" / hashlib.sha256(contents).hexdigest()[:32] / f"{name}.jsonl"
+    path = cache_folder(options) / "rows" / hashlib.sha256(contents).hexdigest()[:32] / f"{name}.jsonl"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(path.with_suffix(".lock"), if_taken=lambda: None):
-            if not path.is_file() or path.read_bytes() != contents:
-                path.write_bytes(contents)
+        if not _holds(path, contents):
+            with locked(path.with_suffix(".lock"), if_taken=lambda: None):
+                if not _holds(path, contents):  # another rank may have written it meanwhile
+                    path.write_bytes(contents)
     except OSError as error:
         raise UserError(f"Cannot write the rows of {name}: {error}. cache_dir names where they go.") from None
     return str(path)
+
+
+def _holds(path: Path, contents: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == contents
 
 
 def _as_json(value: Any) -> Any:

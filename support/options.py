@@ -586,6 +586,10 @@ class Options:
         if self.lora_rank and self.from_scratch:
             yield "LoRA adapts trained weights. Leave out --lora_rank or --from_scratch."
         try:
+            "a".encode(self.encoding)
+        except LookupError:
+            yield f"--encoding {self.encoding} is unknown. Give one such as cp1252 or utf-16."
+        try:
             template_kwargs(self)
         except UserError as error:
             yield str(error)

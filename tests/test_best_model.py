@@ -9,7 +9,6 @@ import torch
 
 import tiny
 from resuming import assert_same_run, fail_in, flip_last_byte, in_step, in_turn, names
-from run import Evaluator
 from tiny import logged, train, weights_in
 
 STEPS = 10
@@ -151,7 +150,7 @@ def score_as(scores):
     def evaluate(run):
         return {"eval_loss": scores[run.step]}
 
-    tiny.CUSTOMIZERS.append(lambda run: setattr(run, "evaluators", [Evaluator(evaluate)]))
+    tiny.CUSTOMIZERS.append(lambda run: setattr(run, "evaluators", [evaluate]))
 
 
 def test_a_start_that_is_not_finite_uses_no_patience(tmp_path, recipe):
@@ -160,9 +159,11 @@ def test_a_start_that_is_not_finite_uses_no_patience(tmp_path, recipe):
     assert logged(tmp_path, "eval_loss") == [None, 2.0, 1.0, 3.0] and logged(tmp_path, "best_step") == [2]
 
 
-def test_an_early_stop_is_exported_before_the_last_samples(tmp_path, recipe, plain):
+@pytest.mark.parametrize("are_due_anyway", [False, True])
+def test_an_early_stop_is_exported_before_the_last_samples(tmp_path, recipe, plain, are_due_anyway):
     (tmp_path / "prompts.txt").write_text("red")
     options = recipe | {"early_stopping_patience": 1, "prompt_file": tmp_path / "prompts.txt", "prompt_tokens": 1}
+    options["prompt_every"] = best_step(plain) + 1 if are_due_anyway else 0
     result = train(
         **options,
         output_dir=tmp_path / "out",

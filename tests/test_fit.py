@@ -143,6 +143,12 @@ def test_ctrl_c_in_the_last_evaluation_lets_the_run_finish_and_then_reaches_the_
     assert tiny.logged("out", "train_loss") and tiny.weights_in("out")
 
 
+def test_a_list_of_rows_is_the_same_under_any_encoding(fit):
+    rows = [{"prompt": "déjà", "completion": " vu"}]
+    results = [fit(data=rows, encoding=encoding) for encoding in ("utf-8", "utf-16", "cp1252")]
+    assert len({result.metrics[0]["loss"] for result in results}) == 1
+
+
 def sweep(model, rows, folder, customize):
     """In each rank. The first mistake is met by all, the second by the first rank alone, the third by the last."""
     common = RECIPE | {"model": model, "data": tiny.read_lines(rows)[:1]}

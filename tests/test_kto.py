@@ -2,13 +2,16 @@
 
 import os
 import signal
+import threading
 from functools import partial
 
 import pytest
 import torch
 
+import data
 import tiny
 from comparing import as_sgd
+from resuming import on_call
 from tiny import logged, weights_in
 
 LABELS = [True, False, True, True, False, False, False, False, True, True, False]
@@ -47,13 +50,9 @@ def test_two_epochs_give_trls_figures_and_gradients(tmp_path, llama, labelled, w
 
 
 def stop_among_the_mismatched():
-    from extras.methods import kto
-
-    def then_stop(*arguments, mean=kto._mean_log_prob):
-        os.kill(os.getpid(), signal.SIGTERM)
-        return mean(*arguments)
-
-    kto._mean_log_prob = then_stop
+    """Only their batches are made in the main thread."""
+    stop = partial(os.kill, os.getpid(), signal.SIGTERM)
+    on_call(data, "my_batches", stop, lambda *_: threading.current_thread().name == "MainThread")
 
 
 @pytest.mark.parametrize("more", [{}, pytest.param({"lora_rank": 2}, marks=pytest.mark.slow)], ids=str)

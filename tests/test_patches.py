@@ -55,9 +55,11 @@ def test_the_walk_through_shows_real_values(tmp_path, monkeypatch):
 def test_the_script_with_an_option_of_its_own_ends_early(tmp_path, llama, rows):
     (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", HACKING.read_text(), re.DOTALL)[1])
     options = {"model": llama, "data": rows, "val_size": 2, "max_steps": 6, "eval_steps": 2, "device": "cpu"}
-    options |= {"good_enough": 99, "output_dir": tmp_path / "out"}
+    tiny.train(**options, lr=1e-3, output_dir=tmp_path / "plain")
+    first, second, *_ = logged(tmp_path / "plain", "eval_loss")
+    options |= {"lr": 1e-3, "precision": "fp32", "good_enough": (first + second) / 2, "output_dir": tmp_path / "out"}
     call(sys.executable, tmp_path / "mine.py", *tiny.flags(options), PYTHONPATH=tiny.ROOT)
-    assert logged(tmp_path / "out", "step")[-1] == 2 and weights_in(tmp_path / "out")
+    assert logged(tmp_path / "out", "eval_loss") == pytest.approx([first, second]) and weights_in(tmp_path / "out")
 
 
 def test_a_new_preference_loss_gets_its_reference(tmp_path, llama):

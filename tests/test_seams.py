@@ -10,10 +10,10 @@ import torch
 import losses
 import tiny
 import train
-from run import Evaluator
 from support import Stop, UserError
 from support.command_line import parse
-from support.options import Options, recipe
+from support.options import Options, encoding, recipe
+from support.rows import cache
 from tiny import weights_in
 
 
@@ -36,7 +36,8 @@ def test_each_seam_is_called_in_its_turn(usual):
     def customize(run):
         run.checks.append(lambda run: calls.append(("check", (run.folder / "run.json").exists())))
         run.before_training.append(note("before"))
-        run.evaluators.append(Evaluator(note("evaluate"), is_due=lambda run, step: step == 3))
+        run.evaluators.append(note("evaluate"))
+        run.between_steps.append(note("between"))
         run.after_evaluation.append(note("evaluated"))
         run.in_checkpoints.append(note("checkpoint"))
         run.after_training.append(note("after"))
@@ -45,11 +46,12 @@ def test_each_seam_is_called_in_its_turn(usual):
     assert calls == [
         ("check", False),
         ("before", 0, False),
-        ("evaluated", 0, False),
-        ("evaluated", 2, False),
+        *[(name, 0, False) for name in ("evaluate", "evaluated", "between")],
+        ("between", 1, False),
+        *[(name, 2, False) for name in ("evaluate", "evaluated", "between")],
         ("checkpoint", 3, False),
-        ("evaluate", 3, False),
-        ("evaluated", 4, True),
+        ("between", 3, False),
+        *[(name, 4, True) for name in ("evaluate", "evaluated", "between")],
         ("after", 4, True),
     ]
 
@@ -80,13 +82,29 @@ def test_a_loss_and_an_optimizer_of_ones_own_take_the_step_that_autograd_gives(t
     torch.testing.assert_close(weights_in(result.folder), wanted, atol=1e-5, rtol=0)
 
 
-def test_a_run_that_is_ended_early_exports_that_step(usual):
-    def customize(run):
-        run.after_evaluation.append(lambda run, figures: run.step == 2 and run.end_early())
+def ending_after(step):
+    return lambda run: run.after_evaluation.append(lambda run, figures: setattr(run, "ends_early", run.step == step))
 
-    result = train.fit(customize, **usual, save_steps=1)
+
+@pytest.mark.parametrize("picks_the_best", [False, True])
+def test_a_run_that_is_ended_early_exports_that_step(usual, picks_the_best):
+    result = train.fit(ending_after(2), **usual, save_steps=1, load_best_model_at_end=picks_the_best)
     assert list(values(result, "loss")) == [1, 2] and list(values(result, "eval_loss")) == [0, 2]
     torch.testing.assert_close(weights_in(result.folder), weights_in(result.folder / "checkpoint-2"), atol=0, rtol=0)
+
+
+def test_a_run_that_is_ended_before_its_first_step_writes_no_model(usual):
+    result = train.fit(ending_after(0), **usual)
+    assert list(values(result, "eval_loss")) == [0] and not list(result.folder.glob("**/*.safetensors"))
+
+
+def test_an_evaluator_of_ones_own_picks_the_best_model_and_another_loss_has_no_perplexity(usual):
+    def customize(run):
+        run.evaluators.append(lambda run: {"eval_mine": -abs(run.step - 2)})
+        run.loss = lambda *arguments: {"loss": 2 * losses.objective(*arguments)["loss"]}
+
+    result = train.fit(customize, **usual, load_best_model_at_end=True, metric_for_best_model="mine")
+    assert values(result, "best_step") == {4: 2} and not values(result, "perplexity")
 
 
 class SourceFailed(UserError, Stop):
@@ -123,3 +141,15 @@ def test_a_scripts_own_option_is_stored_and_must_be_kept_by_a_resume(usual):
     assert (run.exit_status, run.step, run.options.strength) == (143, 1, 3)
     with pytest.raises(UserError, match="--strength was 3.0 and is now 4.0"):
         train.tune(parse(tiny.flags(usual | {"strength": 4}), kind=MyOptions))
+
+
+@pytest.mark.parametrize("declare", [recipe, encoding])
+def test_a_scripts_own_option_does_not_keep_a_large_source_from_being_encoded(usual, monkeypatch, declare):
+    @dataclass(frozen=True)
+    class Local(Options):  # as with a class of __main__, no worker can import it
+        strength: float = declare(1.0, "How hard to push.")
+
+    monkeypatch.setattr(cache, "SMALL_SOURCE", 0)
+    monkeypatch.setattr(cache, "BATCH_ROWS", 3)
+    more = {"dataset_num_proc": 2, "cache_dir": usual["output_dir"].parent / "cache", "max_steps": 1}
+    assert len(train.tune(parse(tiny.flags(usual | more), kind=Local)).dataset) == 12

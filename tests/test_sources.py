@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import BadRow, UserError
+from support.command_line import parse
 from support.options import Options
 from support.rows import readers, sources
 
@@ -130,7 +131,13 @@ def test_a_late_byte_that_does_not_decode_is_named_by_its_line(tmp_path, name, w
 def test_a_bom_is_no_text_and_an_unknown_encoding_is_named(tmp_path):
     assert values(tmp_path, "a.txt", "\ufeffword".encode("utf-16-be"), encoding="utf-16-be") == [{"text": "word"}]
     with pytest.raises(UserError, match="--encoding klingon is unknown"):
-        values(tmp_path, "a.txt", encoding="klingon")
+        parse(["--encoding", "klingon"])
+
+
+@pytest.mark.parametrize("text", ["déjà vu", "\ufeffword"])
+def test_a_file_in_utf_8_is_not_garbled_by_the_encoding_of_another(tmp_path, text):
+    with pytest.raises(UserError, match="a.txt is UTF-8, which --encoding cp1252 would garble"):
+        values(tmp_path, "a.txt", text.encode(), encoding="cp1252")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 
 from extras.sampling import next_token, prompt_rows, sampler
 from extras.sampling.sampler import Reply, Request
-from run import Run
+from run import Run, read_results
 from support import BadRow, UserError, hub, log, ranks
 from support.models import model_files
 from support.options import Options, cache_folder
@@ -102,19 +102,15 @@ class Samples:
         self.prompts = read_prompts(run.tok, run.options, run.origin)
         run.largest_id = max(run.largest_id, *map(max, self.prompts))
 
-    def are_due(self, run: Run, step: int) -> bool:
+    def write_if_due(self, run: Run) -> None:
         every = run.options.prompt_every
-        return step in (0, run.plan.steps) or (every > 0 and step % every == 0)
+        if not (run.step == 0 or run.is_over or (every and run.step % every == 0)):
+            return
 
-    def write(self, run: Run) -> log.Metrics:
+        read_results(run)
         stops = model_files.stop_ids(run.origin, run.tok)
         replies_to = partial(sampler.replies_from, run, options=run.options)
         for line in shared_out(replies_to, self.prompts, stops, run.tok, run.options, run.step):
             run.log.append("samples.jsonl", {"step": run.step} | line)
             ending = "" if line["stopped"] else " ..."
             run.log.say(f"step {run.step}, sample: {line['prompt']!r} -> {line['sample']!r}{ending}")
-        return {}
-
-    def write_if_ended_early(self, run: Run, figures: log.Metrics) -> None:
-        if run.ends_early and not self.are_due(run, run.step):
-            self.write(run)

@@ -115,7 +115,9 @@ def prepare(
 ) -> Prepared:
     """Return a source's arrays, which are built first if the cache lacks them."""
     name = files[0].name
-    keyed = type(options)(**_encoding_settings(options))
+    # A worker process cannot import a script's own class of options, so that is used only where it must be.
+    kind = Options if options.tagged("encoding") == Options.tagged("encoding") else type(options)
+    keyed = kind(**_encoding_settings(options))
     if shape.kind == "text":  # it is cut in blocks later, so one cache serves every block size
         keyed = replace(keyed, max_seq_length=None)
     encode = encode or partial(encode_files, processes=options.dataset_num_proc)
@@ -236,7 +238,7 @@ def encode_files(recipe: Recipe, notes: Counter[str], processes: int | None) -> 
     with closing(readers.rows(files, options, tokenizer.eos_token, notes)) as rows:
         batches = _batches(encoding.cut_long_documents(rows, shape, options))
         is_large = sum(file.path.stat().st_size for file in files) > SMALL_SOURCE
-        if is_large and has_extra("extras.sources.workers"):  # they add only speed, so a copy may lack them
+        if is_large and type(options) is Options and has_extra("extras.sources.workers"):  # they add only speed
             yield from extra("extras.sources.workers", "A large source").encode_all(encode, batches, shape, processes)
         else:
             for batch in batches:

@@ -1,5 +1,6 @@
 """Read files as a stream of rows, in bounded memory. JSON Lines and text are read here, the rest by extras."""
 
+import codecs
 import gzip
 import json
 import re
@@ -102,16 +103,24 @@ def _open(file: File, mode: str, **settings: Any) -> Any:
 
 def open_text(file: File, options: Options, **settings: Any) -> IO[str]:
     """Open a file in --encoding, just past its BOM if it has one. The settings are those of `open`."""
-    try:
-        with _open(file, "rt", encoding=options.encoding, **settings) as text:
-            start = text.read(2)
-    except LookupError:
-        raise UserError(f"--encoding {options.encoding} is unknown. Give one such as cp1252 or utf-16.") from None
+    if not codecs.lookup(options.encoding).name.startswith("utf-8") and _is_clearly_utf_8(file):
+        advice = "Save all of the run's files as UTF-8, and leave that option out."
+        raise UserError(f"{file.name} is UTF-8, which --encoding {options.encoding} would garble. {advice}")
+
+    with _open(file, "rt", encoding=options.encoding, **settings) as text:
+        start = text.read(2)
     if "\0" in start:  # UTF-16 with no BOM decodes as UTF-8, with a zero beside each letter
         raise UnicodeError
     text = _open(file, "rt", encoding=options.encoding, **settings)
     text.read(start.startswith(_BOM))
     return text
+
+
+def _is_clearly_utf_8(file: File) -> bool:
+    """Say whether it starts with valid UTF-8 that is more than ASCII. An encoding such as cp1252 would take it too."""
+    with suppress(UnicodeError), _open(file, "rt", encoding="utf-8") as text:
+        return not text.read(BLOCK).isascii()
+    return False
 
 
 def _first_undecodable_line(file: File, options: Options) -> int:

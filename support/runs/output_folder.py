@@ -36,7 +36,7 @@ def claim(options: Options) -> Iterator[Options]:
     """Check the output folder, and lock it for as long as the run lives. Yield the options with its name."""
     folder = ranks.on_first(lambda: Path(options.output_dir or _default_folder()).expanduser())
     named = os.path.expanduser(options.resume_from_checkpoint)
-    if named.lower() == "true":  # Trainer's word for what is the default here
+    if named.lower() in ("true", "latest", "newest"):  # other tools' words for what is the default here
         named = ""
     options = replace(options, output_dir=str(folder), resume_from_checkpoint=named)
 
