@@ -9,7 +9,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import tiny
-from extras.sampling import next_token, sampler, sampling_copy
+from extras.sampling import fast_steps, next_token, sampler, sampling_copy
 from extras.sampling.next_token import Rule
 from extras.sampling.sampler import Pace, Request
 from model_cases import CASES
@@ -104,7 +104,7 @@ def test_a_decoding_step_is_one_graph_for_all_shapes(tmp_path, monkeypatch, caps
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=back_end))
-    monkeypatch.setattr(hardware, "can_pack", lambda *_: False)
+    monkeypatch.setattr(fast_steps, "can_pack", lambda *_: False)
     step = hardware.compiled(sampler.decode)
 
     def counted(model, slots, *more):

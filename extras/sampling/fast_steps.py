@@ -3,8 +3,7 @@
 The second uses private operators of torch's. Where a later torch drops them, sampling goes on without that gain.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -47,16 +46,6 @@ def replayed(step: Callable[[], None], pool: Any) -> Callable[[], None]:
 def groups_without_waiting(device: torch.device, dtype: torch.dtype) -> bool:
     """Say whether the experts' grouped matmul is one kernel. Elsewhere torch reads the sizes back, and loops."""
     return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
-@contextmanager
-def uncompiled(applies: bool) -> Iterator[None]:
-    """Run compiled functions as plain Python."""
-    if not applies:  # asking at all would load the compiler, which takes seconds
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield
 
 
 class PackedMatrix:

@@ -45,7 +45,7 @@ def choose(logits: Tensor, tokens: Tensor, position: Tensor, noise: Tensor, rule
     logits = logits[:, : rule.vocab].float()
     adjusted = logits
     if rule.repetition_penalty != 1:
-        adjusted = penalised(logits, _seen(tokens, position, logits.shape[1]), rule.repetition_penalty)
+        adjusted = _penalised(logits, tokens, position, rule.repetition_penalty)
     if not rule.temperature:
         return Choice(adjusted.argmax(1), torch.zeros_like(logits[:, 0]))
 
@@ -61,17 +61,14 @@ def _tempered(logits: Tensor, rule: Rule) -> Tensor:
     return logits if rule.temperature == 1 else logits / rule.temperature
 
 
-def _seen(tokens: Tensor, position: Tensor, vocab: int) -> Tensor:
-    """(B, V). Whatever is not among the tokens so far marks a spare column, which is then cut off."""
+def _penalised(logits: Tensor, tokens: Tensor, position: Tensor, penalty: float) -> Tensor:
+    """Lower the logits of the tokens so far. Any other place marks a spare column, which is then cut off."""
+    vocab = logits.shape[1]
     places = torch.arange(tokens.shape[1], device=tokens.device)
     ids = torch.where(places <= position[:, None], tokens.clamp(max=vocab), vocab)
-    seen = torch.zeros(len(tokens), vocab + 1, dtype=torch.bool, device=tokens.device)
-    return seen.scatter(1, ids, True)[:, :vocab]
-
-
-def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    seen = torch.zeros(len(tokens), vocab + 1, dtype=torch.bool, device=tokens.device).scatter(1, ids, True)
     lowered = torch.where(logits > 0, logits / penalty, logits * penalty)
-    return torch.where(seen, lowered, logits)
+    return torch.where(seen[:, :vocab], lowered, logits)
 
 
 def likeliest(logits: Tensor, top_k: int, top_p: float) -> Tensor:

@@ -10,6 +10,7 @@ Shapes: B slots, L their length, H heads, K key/value heads, S head size, V voca
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import groupby
@@ -104,11 +105,6 @@ class Workspace:
     slots: Slots | None = None
     steps: dict[Any, Callable[[], None]] = field(default_factory=dict)  # by their shapes and settings
     pool: Any = None  # of the graphs' temporaries
-
-    def drop_slots(self) -> None:
-        self.slots = None
-        self.steps = {}
-        self.pool = None
 
 
 # On the device
@@ -220,9 +216,8 @@ def sample(
     if is_sharded:  # every pass gathers the model, so the ranks agree on each one
         pace = pace._replace(tokens_per_look=1, has_few_shapes=False)
 
-    step = _compiled_decode() if compile and not is_sharded else decode
     requests = [_within_the_model(request, model) for request in requests]
-    scheduler = _Scheduler(model, requests, rule, pace, step, workspace or Workspace())
+    scheduler = _Scheduler(model, requests, rule, pace, compile and not is_sharded, workspace or Workspace())
     with model_utils.evaluating(model, device, many_passes=True):
         while any(ranks.gather(scheduler.has_work())) if is_sharded else scheduler.has_work():
             # Each branch is one pass. A rank that has no work left decodes an idle slot.
@@ -254,19 +249,13 @@ class _Scheduler:
     """The slots, the requests that are in them, and those that wait. A request is known by its index."""
 
     def __init__(
-        self,
-        model: Decoder,
-        requests: list[Request],
-        rule: Rule,
-        pace: Pace,
-        step: Callable[..., None],
-        workspace: Workspace,
+        self, model: Decoder, requests: list[Request], rule: Rule, pace: Pace, compile: bool, workspace: Workspace
     ) -> None:
         self.model = model
         self.requests = requests
         self.rule = rule
         self.pace = pace
-        self.step = step
+        self.compile = compile
         self.workspace = workspace
         self.device = next(model.parameters()).device
         self.stops = torch.tensor(rule.stops, dtype=torch.int64, device=self.device)
@@ -291,7 +280,9 @@ class _Scheduler:
         if workspace.slots and count <= old_count and length <= old_length:
             return workspace.slots
 
-        workspace.drop_slots()
+        workspace.slots = None
+        workspace.steps = {}
+        workspace.pool = None
         room = _SHARE_OF_FREE_MEMORY * budget.free_bytes(self.device)
         if max(count, old_count) * _bytes_of_a_slot(self.model, max(length, old_length)) <= room:
             count = max(count, old_count)
@@ -346,15 +337,16 @@ class _Scheduler:
 
     def _step_for(self, count: int, length: int) -> Callable[[], None]:
         workspace = self.workspace
-        key = count, length, self.rule, self.step
+        key = count, length, self.rule, self.compile
         if key in workspace.steps:
             return workspace.steps[key]
 
         slots = self.slots.part(0, count, length)
-        if self.step is not decode:
+        if self.compile:
             hardware.mark_varying([slots.tokens], dimension=1)
             hardware.mark_varying(slots.keys + slots.values, dimension=2)
-        step: Callable[[], None] = partial(self.step, self.model, slots, self.rule, self.stops)
+        function = _compiled_decode() if self.compile else decode
+        step: Callable[[], None] = partial(function, self.model, slots, self.rule, self.stops)
         if self._can_record():
             workspace.pool = workspace.pool or torch.cuda.graph_pool_handle()
             step = workspace.steps[key] = fast_steps.replayed(step, workspace.pool)
@@ -449,12 +441,12 @@ def replies_from(run: Run, requests: list[Request], options: Options, compile: b
 
     # Blocks that were compiled for training would be compiled again. On a CPU, packing gains more than compiling.
     compile = compile and model is not run.model and run.device.type == "cuda"
-    with fast_steps.uncompiled(bool(run.options.compile) and model is run.model):
+    has_compiled_blocks = run.options.compile and model is run.model
+    with torch.compiler.set_stance("force_eager") if has_compiled_blocks else nullcontext():
         replies = finished(sample(model, requests, rule, compile, workspace=workspace))
 
     if not all(ranks.gather(_is_worth_keeping(workspace, run))):
-        workspace.drop_slots()
-        workspace.copy = None
+        run.workspace = None
     return replies
 
 
