@@ -187,34 +187,26 @@ def stretch_multiple(x: Tensor) -> int:
 # rows into place one by one instead, which is slower, rounds at each addition, and on a GPU differs from run to run.
 
 
-def _copies(x: Tensor, token: Tensor) -> Tensor:
-    return x.index_select(0, token)
-
-
-def _sums(of_visits: Tensor, place: Tensor) -> Tensor:
-    return F.embedding_bag(place, of_visits.detach(), mode="sum")
-
-
 class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, token: Tensor, place: Tensor) -> Tensor:
         ctx.place = place
-        return _copies(x, token)
+        return x.index_select(0, token)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return _sums(gradients[0], ctx.place), None, None
+        return F.embedding_bag(ctx.place, gradients[0].detach(), mode="sum"), None, None
 
 
 class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, of_visits: Tensor, token: Tensor, place: Tensor) -> Tensor:
         ctx.token = token
-        return _sums(of_visits, place)
+        return F.embedding_bag(place, of_visits.detach(), mode="sum")
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return _copies(gradients[0], ctx.token), None, None
+        return gradients[0].index_select(0, ctx.token), None, None
 
 
 # The feed-forwards

@@ -118,7 +118,7 @@ def test_only_the_splits_in_use_are_fetched_and_they_serve_offline(hub, tmp_path
     files["train.jsonl"] = jsonl(rows[:3])
     assert "3 read" in stand_in_hub.run("data", [*command, "me/set"])
     assert "no file, folder or hub data set me/other" in stand_in_hub.run("data", [*command, "me/other"], status=2)
-    assert "has no revision 'v2'" in stand_in_hub.run("data", [*command, "me/set@v2"], status=2)
+    assert "v2: RevisionNotFoundError" in stand_in_hub.run("data", [*command, "me/set@v2"], status=2)
 
     hub.requests.clear()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

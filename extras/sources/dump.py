@@ -5,29 +5,27 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
 
-from extras.sources.folders import is_data
 from support import UserError
 from support.files import refuse_to_overwrite
 from support.options import Options
 from support.rows.corpus import Selection, Source
 from support.rows.shapes import NO_LABEL
-from support.rows.sources import split_repeat
+from support.rows.sources import local_files, split_repeat
 from support.runs import output_folder
 
 
 def write(selection: Selection, options: Options) -> None:
     """Write the split that --dump_split names."""
-    path = Path(options.dump).expanduser()
-    _check_path(path, options)
     split = options.dump_split
     if split == "eval" and not selection.evaluation:
         raise UserError("--dump_split eval needs held-out rows. Give --eval_data or --val_size.")
 
+    path = Path(options.dump).expanduser()
+    _check_path(path, options)
     with path.open("w", encoding="utf-8") as file:
         for name, chosen in zip(("train", "eval"), selection):
             mark = {} if split == "train" else {"split": name}
@@ -39,25 +37,19 @@ def write(selection: Selection, options: Options) -> None:
 def _check_path(path: Path, options: Options) -> None:
     """Check that the dump replaces no file but an earlier dump, and will not be read as data at the next start."""
     refuse_to_overwrite("--dump", [path], output_folder.inputs_of(options))
-    for given in options.data + options.eval_data + options.dataset_name:
-        if would_read(split_repeat(given).name, path):
-            raise UserError(f"--dump {path} would be read as part of {given} next time. Put it elsewhere.")
     if path.is_file():
         with path.open("rb") as earlier:
             start = earlier.read(64)  # it is empty under `--dump /dev/stdout > file`
         if start and not re.match(rb'\{"row": \d+, "input_ids": \[', start):
             raise UserError(f"--dump would overwrite {path}, which is not an earlier dump. Name another file.")
 
-
-def would_read(source: str, file: Path) -> bool:
-    """Return whether a folder or a glob would take in a file that is yet to be written."""
-    pattern = os.path.abspath(os.path.expanduser(source.removeprefix("file://")))
-    path = Path(os.path.abspath(file))
-    if not is_data(path.name):
-        return False
-    if os.path.isdir(pattern):
-        return path.is_relative_to(pattern)
-    return path.match(pattern) or ("**" in pattern and fnmatch(str(path), pattern.replace("**/", "*")))
+    # Only a file that is there can be found by a folder or a glob.
+    if not os.path.lexists(path):
+        path.touch()
+        for given in options.data + options.eval_data + options.dataset_name:
+            if any(map(path.samefile, local_files(split_repeat(given).name))):
+                path.unlink()
+                raise UserError(f"--dump {path} would be read as part of {given} next time. Put it elsewhere.")
 
 
 def _lines(source: Source, block: int) -> Iterator[dict[str, object]]:

@@ -121,8 +121,6 @@ def _fetch_listing(name: str, folder: Path) -> list[File]:
     repository, _, revision = name.partition("@")
     try:
         about = HfApi().dataset_info(repository, revision=revision or None, timeout=60)
-    except errors.RevisionNotFoundError:
-        raise UserError(f"The data set {repository} has no revision '{revision}'.") from None
     except errors.RepositoryNotFoundError:
         advice = "If it is private or gated, run `hf auth login`."
         raise UserError(f"There is no file, folder or hub data set {repository}. {advice}") from None

@@ -63,13 +63,6 @@ def scheme_of(options: Options, default: Scheme | None = None) -> Scheme:
     return Scheme(options.bnb_4bit_quant_type or kind, is_nested)
 
 
-def require_lora(options: Options) -> None:
-    if options.load_in_4bit and not options.lora_rank and options.max_steps != 0:
-        problem = "Weights in 4 bits cannot be trained, since a step is far smaller than the gap between two levels"
-        advice = "Add --lora_rank 8 to train adapters beside them, or --load_in_4bit false to train them unpacked"
-        raise UserError(f"{problem}. {advice}.")
-
-
 def _refuse_experts(config: families.Config) -> None:
     if lora_choices.all_stacks(config):
         advice = "Train with --load_in_4bit false; LoRA and more ranks save memory too"
@@ -281,7 +274,9 @@ def convert(model: Decoder, blueprint: Blueprint, options: Options) -> None:
     """Give 4 bits to every matrix of the blocks that is not to be trained. It comes before LoRA, under `no_init`."""
     if torch.distributed.is_initialized() and torch.__version__ < "2.12":
         raise UserError("Before torch 2.12, FSDP cannot shard bytes. Upgrade it, or use 4 bits without torchrun.")
-    require_lora(options)
+    if options.load_in_4bit and not options.lora_rank and options.max_steps != 0:
+        advice = "Add --lora_rank 8 to train adapters beside them, or --load_in_4bit false to train them unpacked"
+        raise UserError(f"Weights in 4 bits cannot be trained, since a step would round back. {advice}.")
     _refuse_experts(blueprint.config)
     files_are_packed = any(isinstance(stored, StoredPacked) for stored in blueprint.stored.values())
 

@@ -1,6 +1,6 @@
 """Read a checkpoint in FP8, in MXFP4 or in bitsandbytes' 4 bits as plain numbers, which is all that training sees."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,7 +110,7 @@ class _Nibbles(Stored):
         return stack
 
 
-def _mxfp4(found: Index, scheme: Scheme) -> Index:
+def _mxfp4(found: Index) -> Index:
     plain = dict(found)
     for key in [key.removesuffix("_blocks") for key in found if key.endswith("_blocks")]:
         blocks = plain.pop(f"{key}_blocks")
@@ -123,16 +123,11 @@ def _mxfp4(found: Index, scheme: Scheme) -> Index:
     return plain
 
 
-# By the scheme's quant_method; for compressed-tensors, by its format.
-READERS: dict[str, Callable[[Index, Scheme], Index]] = {
-    "fp8": _fp8,
-    "fbgemm_fp8": _fp8,
-    "float-quantized": _fp8,
-    "mxfp4": _mxfp4,
-}
+# The choice between them
 
 
 def _method(scheme: Any) -> str:
+    """Return the scheme's quant_method, or for compressed-tensors its format."""
     method = scheme.get("quant_method", "an unknown method") if isinstance(scheme, dict) else scheme
     if method == bnb_files.METHOD:
         return f"{method} in 8 bits"
@@ -140,7 +135,7 @@ def _method(scheme: Any) -> str:
 
 
 def refuse_unreadable(scheme: Scheme) -> None:
-    if not bnb_files.scheme_in(scheme) and _method(scheme) not in READERS:
+    if not bnb_files.scheme_in(scheme) and _method(scheme) not in ("fp8", "fbgemm_fp8", "float-quantized", "mxfp4"):
         problem = f"config.json has a quantization_config for {_method(scheme)}, which is not supported"
         raise UserError(f"{problem}. {_WAY_OUT}.")
 
@@ -150,7 +145,7 @@ def as_plain(found: Index, scheme: Scheme, transposed: bool) -> Index:
     refuse_unreadable(scheme)
     if bnb_files.scheme_in(scheme):
         return bnb_files.as_plain(found, transposed)
-    return READERS[_method(scheme)](found, scheme)
+    return _mxfp4(found) if _method(scheme) == "mxfp4" else _fp8(found, scheme)
 
 
 def notes(scheme: Scheme) -> Iterator[str]:
