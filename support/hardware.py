@@ -241,7 +241,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     elif _sums_into_fp32(total.device, a.dtype):
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
-        for rows, part in zip(total.split(ROWS_AT_A_TIME), a.split(_ROWS_AT_A_TIME)):
+        for rows, part in zip(total.split(ROWS_AT_A_TIME), a.split(ROWS_AT_A_TIME)):
             rows += part @ b
 
 
