@@ -55,16 +55,15 @@ Rule = Renamed | Means | Idle | Refused
 # The meanings that take more than a line
 
 
-def _chosen(word: str, meanings: dict[str, Meaning]) -> Meaning:
-    if word.lower() not in meanings:
-        raise UserError(f"it takes {' or '.join(meanings)}, and not '{word}'.")
-    return meanings[word.lower()]
-
-
 def _one_of(ours: str, **values: Any) -> Callable[[str, Settings], Meaning]:
     """Return the meaning of an option whose words each stand for a value of one of ours."""
-    meanings = {word: Meaning({ours: value}) for word, value in values.items()}
-    return lambda word, under: _chosen(word, meanings)
+
+    def meaning(word: str, under: Settings) -> Meaning:
+        if word not in values:
+            raise UserError(f"it can stand for --{ours} as one of {', '.join(values)}, and not '{word}'.")
+        return Meaning({ours: values[word]})
+
+    return meaning
 
 
 def _when(wanted: bool, **settings: Any) -> Callable[[bool, Settings], Meaning]:
@@ -80,13 +79,15 @@ def _when(wanted: bool, **settings: Any) -> Callable[[bool, Settings], Meaning]:
 
 
 def _dtype(name: str, under: Settings) -> Meaning:
-    meanings = {
-        "auto": Meaning(),
-        "float32": Meaning(note="Trained weights are always float32 here. To compute in it, give --precision fp32."),
-        "bfloat16": Meaning({"bf16": True}),
-        "float16": Meaning({"fp16": True}),
-    }
-    return _chosen(name, meanings)
+    switches = {"bfloat16": "bf16", "float16": "fp16"}
+    if name == "auto":
+        return Meaning()
+    if name == "float32":
+        return Meaning(note="Trained weights are always float32 here. To compute in it too, give --precision fp32.")
+    if name not in switches:
+        raise UserError(f"it takes auto, bfloat16, float16 or float32, not '{name}'.")
+    note = f"A dtype of {name} is only the type to compute in here. The weights that are trained stay in fp32."
+    return Meaning({switches[name]: True}, note=note)
 
 
 def _peft_method(method: str, under: Settings) -> Meaning:
@@ -95,7 +96,9 @@ def _peft_method(method: str, under: Settings) -> Meaning:
         "none": Meaning(defaults={"lora_rank": 0}),
         "full": Meaning({"lora_rank": 0}),
     }
-    return _chosen(method, meanings)
+    if method.lower() not in meanings:
+        raise UserError(f"it takes lora or none, which is also called full, and not '{method}'.")
+    return meanings[method.lower()]
 
 
 def _use_peft(on: bool, under: Settings) -> Meaning:
@@ -131,6 +134,8 @@ def _reward_funcs(names: _WORDS, under: Settings) -> Meaning:
             note = "accuracy_reward is --reward number here. To compare formulas too, give trl.rewards:accuracy_reward."
         elif name in ("reasoning_accuracy_reward", "think_format_reward"):
             rewards.append(f"trl.rewards:{name}")
+        elif name == "get_soft_overlong_punishment":
+            raise UserError(f"call {name} in a file of yours, and give --reward FILE.py:FUNCTION.")
         elif module and ":" not in name:  # TRL looks for the module in the working directory first
             file = module.replace(".", "/") + ".py"
             rewards.append(f"{file if Path(file).is_file() else module}:{function}")
@@ -180,7 +185,6 @@ def _resume_from_checkpoint(text: str, under: Settings) -> Meaning:
 
 # The table. A key lists the names that have the same rule.
 
-_ONE_WAY = "plaintune has no such choice, so leave it out"
 _TORCHRUN = "torchrun --nproc_per_node N shards the model as far as memory needs; --shard_size N is ZeRO-3, and 1 DDP"
 
 TABLE: dict[str, Rule] = {
@@ -194,6 +198,7 @@ TABLE: dict[str, Rule] = {
     "model_type": Refused("--model gives the type, and --from_scratch new weights", unless="AutoModelForCausalLM"),
     "config_name config_overrides": Refused("edit config.json in a copy of the --model, and add --from_scratch"),
     "model_init_kwargs": Refused("use --revision and --precision, or edit config.json in a copy of the model"),
+    "is_encoder_decoder": Refused("only decoders are trained", unless="false"),
     "template": Refused("the model's own chat template is used, or --chat_template FILE"),
     "special_tokens tokens": Refused("use --eot, --pad, --add_special_tokens and --add_tokens"),
     "token hub_token use_auth_token hf_hub_token push_to_hub_token": Refused(
@@ -223,7 +228,9 @@ TABLE: dict[str, Rule] = {
     "max_prompt_length": Refused("--max_seq_length bounds a prompt and its reply together"),
     "packing_strategy": Refused("no row is split; --batch_tokens fills each step with whole ones", unless="bfd"),
     "sample_packing neat_packing": Refused("--batch_tokens fills each step to a number of tokens", unless="false"),
+    "group_by_length": Refused("there is no padding for it to save, so leave it out", unless="false"),
     "shuffle_dataset": Refused("--shuffle false keeps the rows in their order", unless="true"),
+    "dataloader_drop_last": Refused("an epoch's last step takes the examples that are left", unless="false"),
     "keep_linebreaks": Refused("a text file is read as it is, or by --text_split line", unless="true"),
     "max_samples": Refused("--max_train_samples limits all sources together, and SOURCE::0.25 takes a share of one"),
     "dataset_dir data_config_path dataset_kwargs": Refused("name the files after --data; see also --columns"),
@@ -236,8 +243,15 @@ TABLE: dict[str, Rule] = {
         unless="adamw_torch adamw_torch_fused adamw_apex_fused paged_adamw_32bit",
     ),
     "optim_args optim_target_modules": Refused("AdamW has --adam_beta1, --adam_beta2 and --adam_epsilon"),
+    "adafactor": Refused("the optimizer is AdamW; see build_optimizer in train.py", unless="false"),
     "lr_scheduler_kwargs": Refused("--min_lr_ratio sets where the decay ends"),
+    "average_tokens_across_devices": Refused("the loss is always a mean over the whole step", unless="true"),
+    "label_smoothing_factor label_smoothing": Refused("labels are not smoothed; see losses.py", unless="0"),
+    "neftune_noise_alpha": Refused("no noise is added to embeddings, though there is --dropout", unless="0"),
+    "router_aux_loss_coef": Refused("there is no balancing loss, so leave it out", unless="0"),
     "disable_dropout": Refused("the config's dropout is never applied, and --dropout sets a rate", unless="true"),
+    "ignore_data_skip": Refused("a resumed run goes on where it was, at no cost, so leave it out", unless="false"),
+    "full_determinism": Refused("--seed fixes every draw, but a GPU's kernels may round differently", unless="false"),
     # LoRA
     "use_peft": Means(bool, _use_peft, "LoRA with TRL's rank 16, alpha 32 and dropout 0.05, unless they are given"),
     "peft_method finetuning_type": Means(str, _peft_method, "lora is --lora_rank 8, unless a rank is given"),
@@ -249,6 +263,7 @@ TABLE: dict[str, Rule] = {
     "lora_target_linear": Refused("--target_modules chooses the matrices, and by default takes all", unless="true"),
     "lora_task_type": Refused("only causal language models are trained", unless="CAUSAL_LM"),
     "use_rslora": Refused("multiply --lora_alpha by the square root of the rank, which is the same", unless="false"),
+    "use_dora": Refused("there is only plain LoRA, so leave it out", unless="false"),
     "load_in_8bit quantization_bit": Refused("the one quantized form is --load_in_4bit", unless="false"),
     "bnb_4bit_compute_dtype": Refused("use --precision"),
     # Preferences
@@ -258,7 +273,11 @@ TABLE: dict[str, Rule] = {
     "pref_beta": Renamed("beta"),
     "pref_loss": Refused("--objective chooses dpo, ipo, orpo or simpo", unless="sigmoid"),
     "precompute_ref_log_probs precompute_ref_batch_size": Idle("the reference pass"),
+    "loss_weights ld_alpha rpo_alpha": Refused("a run has one loss, which --objective chooses; see losses.py"),
+    "use_weighting cpo_alpha alpha pref_ftx": Refused("the losses have no such term; see losses.py", unless="0"),
     "f_divergence_type": Refused("DPO uses the reverse KL; see losses.py", unless="reverse_kl"),
+    "sync_ref_model": Refused("the reference is always the model that the run started from", unless="false"),
+    "ref_model ref_model_name_or_path": Refused("the reference is always the model that the run started from"),
     """f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps sapo_temperature_neg
     sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg entropy_coef_min entropy_coef_max
     entropy_coef_delta entropy_target max_tool_calling_iterations""": Idle("settings of something that is refused"),
@@ -275,11 +294,19 @@ TABLE: dict[str, Rule] = {
     use_transformers_continuous_batching transformers_continuous_batching_config ds3_gather_for_generation
     """: Idle("other samplers"),
     "reward_model_name_or_path": Refused("call the model in a function, and give --reward FILE.py:FUNCTION"),
+    "num_iterations": Refused("each step samples its own replies, and updates once", unless="1"),
+    "steps_per_generation generation_batch_size": Refused("each step samples its own replies; see --batch_size"),
+    "num_generations_eval": Refused("evaluation scores one greedy reply to each row", unless="1"),
     "min_p generation_kwargs vllm_structured_outputs_regex": Refused(
         "sampling has --temperature, --top_k, --top_p and --repetition_penalty", unless="0"
     ),
+    "delta off_policy_mask_threshold": Refused("every reply is from the current policy, so leave it out"),
     "importance_sampling_level": Refused("ratios are taken for each token, so leave it out", unless="token"),
     "multi_objective_aggregation": Refused("rewards are summed by --reward_weights", unless="sum_then_normalize"),
+    "top_entropy_quantile": Refused("every token of a reply is trained; see losses.py", unless="1"),
+    "entropy_coef use_adaptive_entropy": Refused("there is no entropy bonus; see losses.py", unless="0"),
+    "use_bias_correction_kl": Refused("the KL term always has that correction", unless="true"),
+    "cast_lm_head_to_fp32": Refused("--precision sets the type of the head as of the rest", unless="false"),
     # Precision and hardware
     "dtype torch_dtype": Means(str, _dtype, "bfloat16 and float16 set --precision"),
     "use_flash_attn": Means(bool, _when(False, attention="portable"), "false is --attention portable"),
@@ -311,16 +338,8 @@ TABLE: dict[str, Rule] = {
     "early_stopping_threshold": Refused("any gain counts as better; see --early_stopping_patience", unless="0"),
     "do_predict predict_with_generate": Refused("use generate.py --prompt_file, or --reward", unless="false"),
     "hub_revision": Refused("--push_to_hub uploads to the main branch", unless="main"),
+    "log_completions_hub_repo": Refused("replies are kept in the run's replies.jsonl, and not uploaded"),
     "wandb_project wandb_entity wandb_name": Refused("give --report_to wandb, and set wandb's own WANDB_ variables"),
-    # What plaintune does in only one way
-    """label_smoothing_factor label_smoothing neftune_noise_alpha router_aux_loss_coef use_weighting cpo_alpha alpha
-    pref_ftx entropy_coef use_adaptive_entropy""": Refused("the losses have no such term; see losses.py", unless="0"),
-    """is_encoder_decoder group_by_length dataloader_drop_last adafactor ignore_data_skip full_determinism use_dora
-    sync_ref_model cast_lm_head_to_fp32""": Refused(_ONE_WAY, unless="false"),
-    "average_tokens_across_devices use_bias_correction_kl": Refused(_ONE_WAY, unless="true"),
-    "num_iterations num_generations_eval top_entropy_quantile": Refused(_ONE_WAY, unless="1"),
-    """loss_weights ld_alpha rpo_alpha ref_model ref_model_name_or_path steps_per_generation generation_batch_size
-    delta off_policy_mask_threshold log_completions_hub_repo""": Refused(_ONE_WAY),
 }
 RULES = {name: rule for names, rule in TABLE.items() for name in names.split()}
 
@@ -375,7 +394,8 @@ class Translator:
 
     def review(self, options: Options) -> None:
         """Add the mistakes and the notes that depend on all the options together."""
-        texts = {name: " ".join(map(str, items_of(value))) or "true" for name, value in self.reader.written.items()}
+        written = self.reader.written
+        texts = {name: " ".join(map(str, items_of(value))) or "true" for name, value in written.items()}
         turned_on = {name for name, text in texts.items() if BOOLEANS.get(text.lower())}
 
         mistake = self.reader.mistakes.append
@@ -388,11 +408,19 @@ class Translator:
         if "lora_target_linear" in turned_on and options.is_set("target_modules"):
             mistake("--lora_target_linear adapts every matrix, and another option names some. Leave out one.")
 
+        # These names mean something else in another trainer.
         note = self.reader.notes.append
         if self.idle:
             note(f"These change nothing here: --{', --'.join(dict.fromkeys(self.idle))}.")
         if "packing" in turned_on and not options.batch_tokens:
             note("--packing changes only the speed here. For TRL's larger and fewer steps, give --batch_tokens.")
+        for name in ("max_length", "cutoff_len"):
+            if name in written and options.overlong == "truncate":
+                note(f"--{name} cuts long rows (--overlong truncate). Plain text is split into blocks of that length.")
+        if "validation_split_percentage" in written and options.dataset_name:
+            note("--validation_split_percentage holds out training rows here, even if there is a validation split.")
+        if "use_peft" in turned_on and not options.is_set("target_modules"):
+            note("--use_peft adapts every matrix here, and in TRL as a rule only two. --target_modules chooses.")
 
 
 def _meaning_of(name: str, value: Any, under: Settings) -> Meaning:

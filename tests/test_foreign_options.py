@@ -70,7 +70,7 @@ def test_what_an_option_means(theirs, ours, monkeypatch):
     ("line", "message"),
     [
         ("--optim adafactor", "can only be adamw_torch or"),
-        ("--router_aux_loss_coef 0.001", "no such term"),
+        ("--router_aux_loss_coef 0.001", "no balancing loss"),
         ("--use_rslora", "--lora_alpha"),
         ("--num_iterations 2", "can only be 1"),
         ("--assistant_only_loss false", "--train_on_inputs"),
@@ -112,9 +112,9 @@ def test_a_token_is_neither_kept_nor_shown():
 
 def test_idle_options_share_a_line_and_a_name_that_differs_has_its_own(capsys):
     given("--overwrite_cache --packing --max_length 9 --optim adamw_torch --ddp_timeout 9 --eos_token E")
-    idle, packing = capsys.readouterr().err.splitlines()
+    idle, packing, length = capsys.readouterr().err.splitlines()
     assert idle == "note: These change nothing here: --overwrite_cache, --optim, --ddp_timeout."
-    assert "--batch_tokens" in packing
+    assert "--batch_tokens" in packing and "--max_length cuts long rows" in length
     given("--packing false --max_seq_length 9")
     assert not capsys.readouterr().err
 

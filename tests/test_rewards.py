@@ -228,8 +228,8 @@ def test_a_file_may_import_its_neighbour_and_an_edit_is_noticed(tmp_path, llama,
     ("changes", "said"),
     [
         ({"reward": "exakt"}, "takes exact, number, contains or FILE.py:FUNCTION"),
-        ({"reward": "absent.py:f"}, "absent.py cannot be loaded: FileNotFoundError"),
-        ({"reward": f"{FUNCTIONS}:absent"}, "has no function absent"),
+        ({"reward": "absent.py:f"}, "no Python file absent.py"),
+        ({"reward": f"{FUNCTIONS}:absent"}, "It defines: by_ids, uneven"),
         ({"reward": "no_such_module:f"}, "ModuleNotFoundError"),
         ({"reward": lambda completions, solution: []}, "needs 'solution', which the rows lack"),
         ({"reward": "number"}, "an answer with a number in it"),
@@ -275,7 +275,8 @@ def test_with_no_steps_the_data_itself_is_scored(tmp_path, llama, capsys):
         model=llama, data=table, reward=silent, max_steps=0, max_completion_length=1, output_dir=tmp_path / "o"
     )
     assert given == ["007", "8"] and result.metrics[0]["eval_reward"] is None
-    assert "silent gave None or NaN for all of 2" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "reach a reward as text" in warnings and "silent gave None or NaN for all of 2" in warnings
 
 
 def test_a_signal_ends_the_scoring_and_the_resumed_run_repeats_it(tmp_path, llama, rows):

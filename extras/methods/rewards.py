@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import importlib.util
 import inspect
 import json
 import math
@@ -12,7 +13,6 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 from types import ModuleType
@@ -24,8 +24,8 @@ from support.options import Options
 
 Metrics = dict[str, list[float]]  # what functions have given to `log_metric`
 
-SPELLINGS = f"{', '.join(graders.CHECKS)} or FILE.py:FUNCTION"
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_ROWS_NAMED = 4
 # A function's own metric of such a name is logged under "rewards/", so that it takes the place of none of ours.
 _OUR_FIGURES = """
     step steps seconds flops loss kl learning_rate epoch grad_norm tokens elapsed tokens_per_second mfu skipped_steps
@@ -58,7 +58,7 @@ class Reward(NamedTuple):
     weight: float
     function: Callable[..., Any]
     is_check: bool  # one of those that are built in
-    columns: list[str]  # those that the rows are known to have. A row that lacks one gives None
+    columns: tuple[str, ...] = ()  # those that the rows are known to have. A row that lacks one gives None
 
 
 @dataclass(frozen=True)
@@ -111,24 +111,17 @@ def _or_null(value: float) -> float | None:
 # Loading
 
 
-def load(options: Options, columns: list[str]) -> list[Reward]:
-    """Return the rewards. `columns` are those that some rows have."""
+def load(options: Options) -> list[Reward]:
     rewards: list[Reward] = []
     modules: dict[str, ModuleType] = {}
     for given, weight in zip(options.reward, _weights(options)):
+        is_check = given in graders.CHECKS and not isinstance(given, Given)
+        function = graders.CHECKS[given] if is_check else _function(given, modules)
         name = given.rpartition(":")[2]
         if name in [reward.name for reward in rewards]:
             name = f"{name}_{len(rewards) + 1}"
-
-        function = _function(given, modules)
-        if not is_check(given):
-            _require_arguments(name, function, [*ALWAYS_GIVEN, *columns])
-        rewards.append(Reward(name, weight, function, is_check(given), columns))
+        rewards.append(Reward(name, weight, function, is_check))
     return rewards
-
-
-def is_check(given: str) -> bool:
-    return given in graders.CHECKS and not isinstance(given, Given)
 
 
 def _weights(options: Options) -> list[float]:
@@ -146,33 +139,36 @@ def _weights(options: Options) -> list[float]:
 def _function(given: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
     if isinstance(given, Given):
         return given.function
-    if given in graders.CHECKS:
-        return graders.CHECKS[given]
     source, _, name = given.rpartition(":")
     if not source or not name.isidentifier():
-        raise UserError(f"--reward takes {SPELLINGS}, not '{given}'.")
+        raise UserError(f"--reward takes {', '.join(graders.CHECKS)} or FILE.py:FUNCTION, not '{given}'.")
 
     if source not in modules:
         modules[source] = _module(source)
+    members = vars(modules[source])
     function = getattr(modules[source], name, None)
     if not callable(function):
-        raise UserError(f"--reward: {source} has no function {name}.")
+        own = [key for key, one in members.items() if inspect.isfunction(one) and one.__globals__ is members]
+        raise UserError(f"--reward: {source} has no function {name}. It defines: {', '.join(own) or 'none'}.")
     return function
 
 
 def _module(source: str) -> ModuleType:
     """Import a file, or else an installed module, such as trl.rewards."""
     path = Path(source).expanduser()
+    is_file = source.endswith(".py") or "/" in source
+    if is_file and not (path.is_file() and path.suffix == ".py"):
+        raise UserError(f"--reward: there is no Python file {source}.")
     try:
-        if path.suffix != ".py":
+        if not is_file:
             return importlib.import_module(source)
 
         # The file may import its neighbours. They come last, so that one named data.py hides nothing of ours.
         if str(path.parent.resolve()) not in sys.path:
             sys.path.append(str(path.parent.resolve()))
-        module = ModuleType(f"_reward_{path.stem}")
-        module.__file__ = str(path.absolute())
-        sys.modules[module.__name__] = module  # dataclasses and pickle look a class's module up by its name
+        spec: Any = importlib.util.spec_from_file_location(f"_reward_{path.stem}", path)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = module  # dataclasses and pickle look a class's module up by its name
         exec(compile(path.read_bytes(), path, "exec"), vars(module))  # a cached .pyc could miss a quick edit
         return module
     except (Exception, SystemExit) as error:
@@ -181,7 +177,9 @@ def _module(source: str) -> ModuleType:
 
 def _described(error: BaseException) -> str:
     """Describe an error, with the line of the user's code that it came from, since no traceback is printed."""
-    text = f"{type(error).__name__}: {first_line(error)}" if str(error) else type(error).__name__
+    text = type(error).__name__
+    if str(error):
+        text += f": {first_line(error)}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     theirs = [frame for frame in frames if not frame.filename.startswith(("<", sys.base_prefix + "/lib"))]
     if theirs:
@@ -190,21 +188,27 @@ def _described(error: BaseException) -> str:
     return text
 
 
-def _require_arguments(name: str, function: Callable[..., Any], offered: list[str]) -> None:
-    for key, parameter in inspect.signature(function).parameters.items():
+def with_columns(reward: Reward, columns: list[str]) -> Reward:
+    """`columns` are those that some rows have. A function that needs any other could never be called."""
+    for name, parameter in {} if reward.is_check else _parameters(reward.function).items():
         is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        if is_named and parameter.default is parameter.empty and key not in offered:
-            raise UserError(f"The reward {name} needs '{key}', which the rows lack. It can have: {', '.join(offered)}.")
+        if is_named and parameter.default is parameter.empty and name not in (*ALWAYS_GIVEN, *columns):
+            offered = ", ".join([*ALWAYS_GIVEN, *columns])
+            raise UserError(f"The reward {reward.name} needs '{name}', which the rows lack. It can have: {offered}.")
+    return reward._replace(columns=tuple(columns))
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(function).parameters)
 
 
 # Calling
 
 
 class _Call:
-    """One function on some answers. It starts at once, and an async one runs beside the others until `fault`."""
+    """One function on some answers. It starts at once, and an async one runs beside the others until `scores`."""
 
     def __init__(self, reward: Reward, answers: list[Answer], state: object, metrics: Metrics) -> None:
-        self.reward = reward
         self.answers = answers
         self.metrics = metrics
         self.result: Any = None
@@ -213,7 +217,7 @@ class _Call:
             if reward.is_check:
                 self.result = [graders.score(reward.function, one.text, one.question.right_answers) for one in answers]
             else:
-                self.result = reward.function(**self._arguments(state))
+                self.result = reward.function(**self._arguments(reward, state))
         except (Exception, SystemExit) as error:
             self.failure = error
         self.future = None
@@ -226,10 +230,10 @@ class _Call:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             self.failure = error
 
-    def _arguments(self, state: object) -> dict[str, Any]:
+    def _arguments(self, reward: Reward, state: object) -> dict[str, Any]:
         """Each value is a copy, since a function may change it, and a row has many replies."""
         questions = [answer.question for answer in self.answers]
-        names = dict.fromkeys([*self.reward.columns, *(name for one in questions for name in one.columns)])
+        names = dict.fromkeys([*reward.columns, *(name for question in questions for name in question.columns)])
         arguments: dict[str, Any] = {name: [deepcopy(one.columns.get(name)) for one in questions] for name in names}
         arguments |= {
             "prompts": [deepcopy(question.prompt) for question in questions],
@@ -239,7 +243,7 @@ class _Call:
             "log_metric": self._log_metric,
             "log_extra": self._log_extra,
         }
-        parameters = inspect.signature(self.reward.function).parameters
+        parameters = _parameters(reward.function)
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             return arguments
         return {name: value for name, value in arguments.items() if name in parameters}
@@ -254,31 +258,34 @@ class _Call:
             text = json.dumps(value, default=_for_json, skipkeys=True).encode(errors="replace")
             answer.extra[str(column)] = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN
 
-    def fault(self) -> str:
-        """Wait for the function, and say what it did wrong. If nothing, the answers get their scores."""
+    def scores(self) -> list[float] | str:
+        """Return the scores, or else say what went wrong."""
         if self.future:
             self.future.result()
         if self.failure:
             return f"raised {_described(self.failure)}"
         try:
+            if isinstance(self.result, str | dict):
+                raise TypeError
             values = list(self.result)
-        except Exception:  # a generator runs only now
+        except Exception:
             return f"returned {self.result!r:.60}, and not a list with a number or None for each reply"
-        if isinstance(self.result, dict) or len(values) != len(self.answers):
-            return f"returned {len(values)} scores for {len(self.answers)} replies, and not a list with one for each"
-
-        for answer, value in zip(self.answers, values):
-            if value is not None and not _is_score(value):
-                return f"returned the score {value!r:.60}, which is neither a finite number nor None"
-            answer.scores[self.reward.name] = math.nan if value is None else float(value)
-        return ""
+        if len(values) != len(self.answers):
+            return f"returned {len(values)} scores for {len(self.answers)} replies"
+        return _as_numbers(values)
 
 
-def _is_score(value: Any) -> bool:
-    try:
-        return not math.isinf(value)
-    except (TypeError, ValueError, OverflowError):
-        return False
+def _as_numbers(values: list[Any]) -> list[float] | str:
+    numbers = []
+    for value in values:
+        try:
+            number = math.nan if value is None else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.inf
+        if math.isinf(number) or isinstance(value, str):
+            return f"returned the score {value!r:.60}, which is neither a finite number nor None"
+        numbers.append(number)
+    return numbers
 
 
 def _completion(answer: Answer) -> Any:
@@ -304,11 +311,14 @@ def score(rewards: list[Reward], answers: list[Answer], state: object, metrics: 
     if not answers:
         return
     calls = [_Call(reward, answers, state, metrics) for reward in rewards]
-    faults = [call.fault() for call in calls]
-    for call, fault in zip(calls, faults):
-        if fault:
-            fault = _fault_on_one_row(call.reward, answers, state) or f"{fault}, though not on any one row alone"
-            raise RewardError(f"The reward {call.reward.name} {fault}.") from call.failure
+    results = [call.scores() for call in calls]
+    for reward, call, scores in zip(rewards, calls, results):
+        if isinstance(scores, str):
+            raise RewardError(
+                f"The reward {reward.name} {_with_its_row(scores, reward, answers, state)}."
+            ) from call.failure
+        for answer, value in zip(answers, scores):
+            answer.scores[reward.name] = value
 
     for answer in answers:
         parts = [reward.weight * answer.scores[reward.name] for reward in rewards]
@@ -316,13 +326,19 @@ def score(rewards: list[Reward], answers: list[Answer], state: object, metrics: 
         answer.score = math.fsum(known) if known else math.nan
 
 
-def _fault_on_one_row(reward: Reward, answers: list[Answer], state: object) -> str:
+def _with_its_row(fault: str, reward: Reward, answers: list[Answer], state: object) -> str:
     """A call has many rows. To find the one at fault, the function is called again, on one row's replies at a time."""
-    for place, replies in groupby(answers, lambda answer: answer.question.place):
-        fault = _Call(reward, list(replies), state, {}).fault()
-        if fault:
-            return f"{fault}, on {place}"
-    return ""
+    by_place: dict[str, list[Answer]] = {}
+    for answer in answers:
+        by_place.setdefault(answer.question.place, []).append(answer)
+    for place, replies in by_place.items() if len(by_place) > 1 else ():
+        again = _Call(reward, replies, state, {}).scores()
+        if isinstance(again, str):
+            return f"{again}, on {place}"
+
+    places = list(by_place)[:_ROWS_NAMED]
+    more = f" and {len(by_place) - len(places):,} more rows" if len(by_place) > len(places) else ""
+    return f"{fault}, on {'; '.join(places)}{more}"
 
 
 def warn_of_silent(answers: list[Answer], rewards: list[Reward]) -> None:

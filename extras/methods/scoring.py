@@ -1,5 +1,6 @@
 """Ask the model some rows, and have --reward score its replies: for an evaluation, and for rollouts."""
 
+import re
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from run import Interrupted, Run, short_names
 from support import BadRow, UserError, log, ranks
 from support.options import Options
 from support.rows import shapes
+from support.rows.corpus import Source
 from support.rows.messages import read_messages
 from support.rows.tokenizer import Tokenizer
 
@@ -60,8 +62,9 @@ class Scorer:
             failure = error
 
         # A failure on any rank is raised on all, so that they can save together. Only its own rank has its cause.
-        for of_any_rank in filter(None, ranks.gather(failure)):
-            raise failure or of_any_rank
+        failures = [error for error in ranks.gather(failure) if error]
+        if failures:
+            raise failure if failure else failures[0]
 
         for of_a_rank in ranks.gather(logged):
             for name, values in of_a_rank.items():
@@ -186,36 +189,53 @@ def _check_sample_options(options: Options) -> None:
 def _load_rewards(run: Run) -> list[Reward]:
     """Load the rewards, and find what they would fail on before any weights are loaded."""
     options = run.options
+    objective = run.objective
+    dataset = run.dataset
+    held_out = run.held_out
     if not options.reward:
-        if run.objective.needs_reward:
-            raise UserError(f"--objective {options.objective} needs a --reward: {rewards.SPELLINGS}.")
+        if objective.needs_reward:
+            raise UserError(
+                f"--objective {options.objective} needs a --reward: exact, number, contains or FILE.py:NAME."
+            )
         return []
-
-    # Every held-out row is checked, and some of those that are trained on.
-    checked = [(dataset, 1) for dataset in run.held_out]
-    if run.objective.takes == "prompts" and options.max_steps != 0:
-        checked.append((run.dataset, 1 + len(run.dataset) // _TRAINING_ROWS_CHECKED))
-    if not checked:
+    scores_rollouts = objective.takes == "prompts" and options.max_steps != 0
+    if not held_out and not scores_rollouts:
         raise UserError("--reward scores replies to held-out rows. Give --eval_data or --val_size.")
 
+    loaded = rewards.load(options)
+    checked = [(source, range(len(source))) for source in held_out]
+    if scores_rollouts:
+        checked.append((dataset, range(0, len(dataset), 1 + len(dataset) // _TRAINING_ROWS_CHECKED)))
+
+    if not all(reward.is_check for reward in loaded):
+        _warn_of_tables([source for one, _ in checked for source in one.sources])
+
     columns: dict[str, Any] = {}
-    for dataset, stride in checked:
-        questions = [question_of(dataset, number, run.tok, options) for number in range(0, len(dataset), stride)]
+    for source, numbers in checked:
+        questions = [question_of(source, number, run.tok, options) for number in numbers]
         for question in questions:
             columns |= question.columns
             run.largest_id = max(run.largest_id, *question.ids)
-        for name in filter(rewards.is_check, options.reward):
-            _require_answers(name, questions)
-    return rewards.load(options, list(columns))
+        for reward in loaded:
+            if reward.is_check:
+                _require_answers(reward, questions)
+    return [rewards.with_columns(reward, list(columns)) for reward in loaded]
 
 
-def _require_answers(name: str, questions: list[Question]) -> None:
-    lacking = [one for one in questions if graders.score(graders.CHECKS[name], "", one.right_answers) is None]
+def _warn_of_tables(sources: list[Source]) -> None:
+    """`datasets` would guess a type for each column. Here "007" stays as it was typed."""
+    tables = [name for source in sources for name in source.prepared.files if re.search(r"(?i)\.[ct]sv\b", name)]
+    if tables:
+        log.warn(f"The cells of {tables[0]} reach a reward as text, numbers too. Convert them in the function.")
+
+
+def _require_answers(reward: Reward, questions: list[Question]) -> None:
+    lacking = [one for one in questions if graders.score(reward.function, "", one.right_answers) is None]
     if not lacking:
         return
-    what = "an answer with a number in it" if name == "number" else "an answer"
+    what = "an answer with a number in it" if reward.name == "number" else "an answer"
     count = f"{len(lacking):,} of {len(questions):,} rows"
-    problem = f"--reward {name} needs {what}, and {count} have none, such as {lacking[0].place}"
+    problem = f"--reward {reward.name} needs {what}, and {count} have none, such as {lacking[0].place}"
     if len(lacking) == len(questions):
         raise UserError(f"{problem}. Name its key, as in --columns answer=KEY. A reply labelled false is none.")
     log.warn(f"{problem}. It does not score those.")
