@@ -78,6 +78,12 @@ def _when(wanted: bool, **settings: Any) -> Callable[[bool, Settings], Meaning]:
     return meaning
 
 
+def _use_flash_attn(on: bool, under: Settings) -> Meaning:
+    if not on:
+        return Meaning(defaults={"attention": "portable"})
+    return Meaning(defaults={"attention": "auto"}) if under.get("attention") == "portable" else Meaning()
+
+
 def _dtype(name: str, under: Settings) -> Meaning:
     switches = {"bfloat16": "bf16", "float16": "fp16"}
     if name == "auto":
@@ -309,7 +315,7 @@ TABLE: dict[str, Rule] = {
     "cast_lm_head_to_fp32": Refused("--precision sets the type of the head as of the rest", unless="false"),
     # Precision and hardware
     "dtype torch_dtype": Means(str, _dtype, "bfloat16 and float16 set --precision"),
-    "use_flash_attn": Means(bool, _when(False, attention="portable"), "false is --attention portable"),
+    "use_flash_attn": Means(bool, _use_flash_attn, "false is --attention portable"),
     "use_cpu no_cuda": Means(bool, _when(True, device="cpu"), "--device cpu"),
     "torch_compile": Renamed("compile"),
     "activation_checkpointing": Renamed("gradient_checkpointing"),
@@ -382,6 +388,8 @@ class Translator:
                 with self.reader.noting():
                     meaning = _meaning_of(name, value, under)
                     for ours, setting in meaning.settings.items():
+                        if ours in ("bf16", "fp16"):  # a --dtype counts, and not a switch that is merely off
+                            settings.pop(ours, None)
                         assign(settings, ours, setting, spelling)
                     defaults |= meaning.defaults
                     if meaning.note:
@@ -412,8 +420,6 @@ class Translator:
         note = self.reader.notes.append
         if self.idle:
             note(f"These change nothing here: --{', --'.join(dict.fromkeys(self.idle))}.")
-        if "packing" in turned_on and not options.batch_tokens:
-            note("--packing changes only the speed here. For TRL's larger and fewer steps, give --batch_tokens.")
         for name in ("max_length", "cutoff_len"):
             if name in written and options.overlong == "truncate":
                 note(f"--{name} cuts long rows (--overlong truncate). Plain text is split into blocks of that length.")

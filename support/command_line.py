@@ -206,6 +206,9 @@ class Reader:
         if options.overwrite_output_dir and means_to_keep:
             problem = "--overwrite_output_dir deletes the folder's model and checkpoints here"
             self.mistakes.append(f"{problem}, and this command means to keep them. Leave it out.")
+        is_a_repeat = options.config.endswith(("run.json", "state.json"))  # such a file lists every option
+        if "packing" in self.written and options.packing and not (options.batch_tokens or is_a_repeat):
+            self.notes.append("--packing changes only the speed here. For TRL's larger steps, give --batch_tokens.")
         if switches.get("do_eval") and not (options.eval_data or options.val_size or options.dataset_name):
             self.notes.append("--do_eval has nothing to evaluate on. --val_size 0.05 holds out what run_clm.py would.")
         if switches.get("do_eval") and "do_train" not in switches and options.max_steps != 0:

@@ -23,6 +23,7 @@ from support import UserError
 
 NO_SPLIT = "none"  # as a --dataset_test_split
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?")
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 # The defaults that an objective changes.
@@ -585,6 +586,11 @@ class Options:
             yield "--instruction_template needs --response_template."
         if self.lora_rank and self.from_scratch:
             yield "LoRA adapts trained weights. Leave out --lora_rank or --from_scratch."
+        if self.reward and self.reward_weights:
+            are_numbers = all(map(_NUMBER.fullmatch, self.reward_weights))
+            if not are_numbers or len(self.reward_weights) != len(self.reward):
+                given = " ".join(self.reward_weights)
+                yield f"--reward_weights takes a number for each of the {len(self.reward)} rewards, not '{given}'."
         try:
             "a".encode(self.encoding)
         except LookupError:

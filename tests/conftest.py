@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,6 +17,13 @@ settings.load_profile("seeded")
 def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"], os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("cache")), HF_HOME
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """`fit` collects garbage twice, and each pass over the objects of transformers and pytest would take a second."""
+    gc.collect()
+    gc.freeze()
 
 
 HF_HOME = os.environ.get("HF_HOME") or os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface")

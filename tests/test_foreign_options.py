@@ -104,6 +104,12 @@ def test_a_flag_undoes_what_a_config_has_set(tmp_path):
     assert given(undoing, "--config", tmp_path / "a.yaml") == given("") != given("", "--config", tmp_path / "a.yaml")
 
 
+def test_a_switch_that_is_merely_off_gives_way():
+    assert given("--dtype bfloat16 --bf16 false").precision == "bf16"
+    assert given("--fp16 false --torch_dtype float16").precision == "fp16"
+    assert given("--use_flash_attn false --attention flex").attention == "flex"
+
+
 def test_a_token_is_neither_kept_nor_shown():
     with pytest.raises(UserError, match="HF_TOKEN") as raised:
         given("--hub_token hf_secret --token hf_secret")
@@ -115,6 +121,8 @@ def test_idle_options_share_a_line_and_a_name_that_differs_has_its_own(capsys):
     idle, packing, length = capsys.readouterr().err.splitlines()
     assert idle == "note: These change nothing here: --overwrite_cache, --optim, --ddp_timeout."
     assert "--batch_tokens" in packing and "--max_length cuts long rows" in length
+    given("--packing")
+    assert "--batch_tokens" in capsys.readouterr().err
     given("--packing false --max_seq_length 9")
     assert not capsys.readouterr().err
 

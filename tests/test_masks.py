@@ -97,7 +97,7 @@ def test_a_window_skips_far_blocks():
 def test_flex_forward_equals_the_portable_back_end(monkeypatch):
     from torch.nn.attention.flex_attention import flex_attention
 
-    monkeypatch.setattr(masks, "flex_kernel", lambda: flex_attention)
+    monkeypatch.setattr(flex, "flex_kernel", lambda: flex_attention)
     forest = masks.lay_out([np.arange(150), np.append(np.arange(90), np.arange(30)), np.arange(5, 25)], multiple=128)
     q, k, v = (torch.randn(len(forest.tokens), heads, 16) for heads in (4, 2, 2))
     for layer in (Layer(0, 0, 0.3, 0.0, None), Layer(0, 20, 0.3, 1.5, None)):

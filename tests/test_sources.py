@@ -97,6 +97,10 @@ def test_rows_know_their_lines(tmp_path):
     assert [row.line for row in stream(tmp_path, "a.txt", "a\n\n\nb\nc\n\nd", text_split="paragraph")] == [1, 4, 7]
 
 
+def test_any_number_of_blank_lines_may_come_before_a_header(tmp_path):
+    assert values(tmp_path, "a.csv", "\n" * 99 + table(ROWS)) == ROWS
+
+
 def test_a_bare_chat_is_one_row(tmp_path):
     assert values(tmp_path, "a.jsonl", jsonl([CHAT, CHAT])) == [CHAT, CHAT]
     assert values(tmp_path, "a.json", json.dumps(CHAT, indent=2)) == [CHAT]

@@ -254,8 +254,7 @@ def test_a_broken_compiler_is_reported_and_the_run_goes_on(tmp_path, llama, rows
 def rehearse_on_the_cpu():
     import train as script
 
-    scaler = torch.amp.GradScaler(enabled=False)
-    tiny.WATCHERS.append(lambda run, step: script.try_longest_example(run, scaler))
+    tiny.WATCHERS.append(lambda run, step: script.try_longest_example(run))
 
 
 def test_rehearsing_the_longest_example_changes_nothing(tmp_path, llama, rows, alone):

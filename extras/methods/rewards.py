@@ -114,7 +114,8 @@ def _or_null(value: float) -> float | None:
 def load(options: Options) -> list[Reward]:
     rewards: list[Reward] = []
     modules: dict[str, ModuleType] = {}
-    for given, weight in zip(options.reward, _weights(options)):
+    weights = [float(text) for text in options.reward_weights] or [1.0] * len(options.reward)
+    for given, weight in zip(options.reward, weights):
         is_check = given in graders.CHECKS and not isinstance(given, Given)
         function = graders.CHECKS[given] if is_check else _function(given, modules)
         name = given.rpartition(":")[2]
@@ -122,18 +123,6 @@ def load(options: Options) -> list[Reward]:
             name = f"{name}_{len(rewards) + 1}"
         rewards.append(Reward(name, weight, function, is_check))
     return rewards
-
-
-def _weights(options: Options) -> list[float]:
-    count = len(options.reward)
-    try:
-        weights = [float(text) for text in options.reward_weights] or [1.0] * count
-    except ValueError:
-        weights = []
-    if len(weights) != count or not all(map(math.isfinite, weights)):
-        given = " ".join(options.reward_weights)
-        raise UserError(f"--reward_weights takes a number for each of the {count} rewards, not '{given}'.")
-    return weights
 
 
 def _function(given: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:

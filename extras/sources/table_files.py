@@ -29,7 +29,8 @@ def read(file: File, options: Options, notes: Counter[str]) -> Iterator[Row]:
     if not head.strip(_BLANK):
         return
     top = io.StringIO(head, newline="").readlines()
-    titles, delimiter = _find_header(top[:_HEADER_WITHIN], _known_names(options))
+    blank_lines = next(index for index, line in enumerate(top) if line.strip(_BLANK))
+    titles, delimiter = _find_header(top[: blank_lines + _HEADER_WITHIN], _known_names(options))
     dialect = _dialect(top[titles:], delimiter)
     for setting, value in dialect.items():
         if value not in (",", _NO_DELIMITER):
@@ -122,7 +123,7 @@ def _find_header(lines: list[str], known: set[str]) -> tuple[int, str]:
     """Return the count of lines above the header, and the delimiter. What could be read in two ways is refused."""
     fitting = [[one for one in _DELIMITERS if known.intersection(_names(line, one))] for line in lines]
     if not any(fitting):
-        first = "".join(lines).strip().splitlines()[0]
+        first = "".join(lines).strip().partition("\n")[0]
         raise ValueError(f"no known column name is in its first lines, which start with {first!r:.200}. {_NAME_THEM}")
     index = next(index for index, delimiters in enumerate(fitting) if delimiters)
     line = lines[index]
