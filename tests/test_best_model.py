@@ -42,7 +42,7 @@ def assert_exports(folder, plain, step, atol=0):
     torch.testing.assert_close(weights_in(folder), weights_in(plain / f"checkpoint-{step}"), atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize(("ranks", "atol"), [(0, 0), (3, 1e-4)])
+@pytest.mark.parametrize(("ranks", "atol"), [(0, 0), (2, 1e-4), pytest.param(3, 1e-4, marks=pytest.mark.slow)])
 def test_the_export_is_the_best_evaluations_whatever_is_saved(tmp_path, recipe, plain, ranks, atol):
     step = best_step(plain)
     assert 1 < step < STEPS - 2

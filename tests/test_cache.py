@@ -348,6 +348,7 @@ def allow_256_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
 
+@pytest.mark.slow
 def test_three_hundred_sources_train_with_256_file_descriptors(tmp_path, llama):
     (tmp_path / "data").mkdir()
     for number in range(300):

@@ -148,7 +148,7 @@ def test_the_heads_matmul_has_a_multiple_of_8_rows_and_the_spare_ones_count_for_
         (EXACT | {"precision": "fp16", "ranks": 1}, 0.01),
         (FAST | {"compile": False}, 0.03),
         slow(FAST | {"ranks": TWO}, 0.03),
-        (FAST | {"gradient_checkpointing": True}, 0.03),
+        slow(FAST | {"gradient_checkpointing": True}, 0.03),
         slow(FAST | {"attention": "flex"}, 0.03),
         (EXACT | {"ranks": TWO, "shard_size": TWO, "micro_batch_tokens": 60}, 1e-4),
     ],
@@ -164,7 +164,7 @@ def test_training_follows_the_cpu(tmp_path, on_cpu, settings, tolerance):
 @cards.needs_the_stand_in
 @pytest.mark.parametrize(
     ("card", "defaults"),
-    [("H100", "bf16, varlen"), ("A100", "bf16, varlen"), ("RTX4090", "bf16, varlen"), ("T4", "fp16, portable")],
+    [("H100", "bf16, varlen"), slow("A100", "bf16, varlen"), slow("RTX4090", "bf16, varlen"), ("T4", "fp16, portable")],
 )
 def test_each_card_gets_its_defaults(tmp_path, on_cpu, card, defaults):
     common, wanted = on_cpu
@@ -180,7 +180,7 @@ def test_each_card_gets_its_defaults(tmp_path, on_cpu, card, defaults):
 
 
 @pytest.mark.parametrize("kernels", [{}, slow(FAST)], ids=["eager", "compiled"])
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", slow("gemma4"), slow("gpt_oss")])
 def test_the_other_kinds_of_layer_follow_the_cpu(tmp_path, rows, family, kernels):
     (tmp_path / "prompts.txt").write_text("one\nanother one\n")
     model = tiny.make_model(tmp_path / "model", family, head_dim=32, **tiny.GEMMA_EXPERTS if family == "gemma4" else {})
@@ -241,7 +241,7 @@ def kill_all_at(step):
     tiny.WATCHERS.append(lambda run, number: number == step and os.kill(os.getpid(), signal.SIGKILL))
 
 
-@pytest.mark.parametrize("count", [3, slow(8)])
+@pytest.mark.parametrize("count", [2, slow(3), slow(8)])
 def test_a_killed_job_resumes_and_exports(tmp_path, on_cpu, count):
     """A step has 5 examples, so on 8 ranks some have none."""
     common, wanted = on_cpu
@@ -287,8 +287,8 @@ def settings_around_fit(statement, options):
     ("statement", "inherits"),
     [
         ("torch.backends.cuda.matmul.fp32_precision = 'tf32'; torch._dynamo.config.recompile_limit = 5", False),
-        ("torch.backends.cuda.matmul.allow_tf32 = True", False),
-        ("torch.backends.fp32_precision = 'tf32'", True),
+        slow("torch.backends.cuda.matmul.allow_tf32 = True", False),
+        slow("torch.backends.fp32_precision = 'tf32'", True),
     ],
 )
 def test_fit_uses_its_own_settings_and_leaves_the_callers(tmp_path, on_cpu, statement, inherits):

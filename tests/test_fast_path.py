@@ -18,7 +18,12 @@ from comparing import step_of
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("llama", {}), ("gpt2", {"lora_rank": 2, "gradient_checkpointing": True, "precision": "bf16"})],
+    [
+        ("llama", {}),
+        pytest.param(
+            "gpt2", {"lora_rank": 2, "gradient_checkpointing": True, "precision": "bf16"}, marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_fifty_steps_of_varied_lengths_compile_a_few_whole_graphs(tmp_path, monkeypatch, capsys, family, settings):
     counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
@@ -42,6 +47,7 @@ def trace_only():
     torch.compile = partial(torch.compile, backend="aot_eager")
 
 
+@pytest.mark.slow
 def test_compiled_checkpointed_and_sharded_blocks_train_as_eager_ones_do(tmp_path, llama, rows):
     recipe = {"model": llama, "data": rows, "batch_size": 5, "learning_rate": 1e-3, "logging_steps": 1, "val_size": 1}
     fast = {"compile": True, "gradient_checkpointing": True, "ranks": 2, "before": trace_only}

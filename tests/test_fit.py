@@ -81,11 +81,12 @@ def test_a_mistake_raises_and_the_next_run_works(fit, mistake, message):
 def process_state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
     threads = {thread.name for thread in threading.enumerate()}
-    return handlers, gc.get_freeze_count(), gc.get_threshold(), dict(os.environ), threads
+    return handlers, gc.get_freeze_count() > 0, gc.get_threshold(), dict(os.environ), threads
 
 
 @pytest.mark.parametrize("runs", [4, pytest.param(20, marks=pytest.mark.slow)])
 def test_many_runs_leave_nothing_behind(fit, runs):
+    gc.unfreeze()  # so that the runs freeze what exists, and must thaw it
     fit(val_size=2, save_steps=1)  # torch imports some things, and sets some variables, at their first use
     gc.collect()
     before, files, seed = process_state(), len(os.listdir("/proc/self/fd")), torch.get_rng_state()

@@ -118,7 +118,7 @@ def test_a_token_is_neither_kept_nor_shown():
 
 def test_idle_options_share_a_line_and_a_name_that_differs_has_its_own(capsys):
     given("--overwrite_cache --packing --max_length 9 --optim adamw_torch --ddp_timeout 9 --eos_token E")
-    idle, packing, length = capsys.readouterr().err.splitlines()
+    idle, length, packing = capsys.readouterr().err.splitlines()
     assert idle == "note: These change nothing here: --overwrite_cache, --optim, --ddp_timeout."
     assert "--batch_tokens" in packing and "--max_length cuts long rows" in length
     given("--packing")

@@ -138,14 +138,25 @@ def without_room_for_a_copy():
     budget.fit = then_run_out
 
 
-@pytest.mark.parametrize("more", [pytest.param({}, marks=pytest.mark.slow), {"lora_rank": 2, "beta": 0.2}], ids=str)
-def test_the_layout_and_a_resume_change_nothing(tmp_path, train, more):
+LORA_AND_KL = {"lora_rank": 2, "beta": 0.2}
+
+
+@pytest.mark.parametrize(
+    ("more", "ranks"),
+    [
+        (LORA_AND_KL, 2),
+        pytest.param(LORA_AND_KL, 4, marks=pytest.mark.slow),
+        pytest.param({}, 4, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_layout_and_a_resume_change_nothing(tmp_path, train, more, ranks):
     """Rounding may flip a near tie between two tokens. With this seed the closest are 0.2% apart."""
     train = partial(train, seed=1, val_size=2, eval_steps=1, save_steps=1, save_total_limit=0, prompt="Hi", **more)
     train(output_dir=tmp_path / "one")
     train(output_dir=tmp_path / "apart", micro_batch_tokens=1, share_prefixes=False)
-    train(output_dir=tmp_path / "ranks", ranks=4, shard_size=2, micro_batch_tokens=50, gradient_checkpointing=True)
-    train(output_dir=tmp_path / "tight", ranks=3, before=without_room_for_a_copy)
+    train(output_dir=tmp_path / "ranks", ranks=ranks, shard_size=2, micro_batch_tokens=50, gradient_checkpointing=True)
+    train(output_dir=tmp_path / "tight", ranks=min(ranks, 3), before=without_room_for_a_copy)
     for name in ("apart", "ranks", "tight"):
         for key in [*FIGURES.split(), "eval_reward", "kl"]:
             assert logged(tmp_path / name, key) == pytest.approx(logged(tmp_path / "one", key), abs=1e-4), (name, key)
@@ -187,7 +198,8 @@ def test_a_prompt_is_computed_once_and_a_group_with_no_advantage_not_at_all(tmp_
 @pytest.mark.parametrize(
     ("fault", "ranks", "said"),
     [
-        ("raises", 3, "raised KeyError: 'boom' (" + FUNCTIONS),
+        ("raises", 2, "raised KeyError: 'boom' (" + FUNCTIONS),
+        pytest.param("raises", 3, "raised KeyError: 'boom' (" + FUNCTIONS, marks=pytest.mark.slow),
         ("exits", 0, "raised SystemExit"),
         ("short", 0, "returned 3 scores for 4 replies"),
         ("nothing", 0, "returned None, and not a list"),

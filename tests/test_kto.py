@@ -55,15 +55,19 @@ def stop_among_the_mismatched():
     on_call(data, "my_batches", stop, lambda *_: threading.current_thread().name == "MainThread")
 
 
-@pytest.mark.parametrize("more", [{}, pytest.param({"lora_rank": 2}, marks=pytest.mark.slow)], ids=str)
-def test_the_layout_and_a_resume_change_nothing(tmp_path, llama, labelled, more):
+@pytest.mark.parametrize(
+    ("more", "ranks"),
+    [({}, 2), pytest.param({}, 4, marks=pytest.mark.slow), pytest.param({"lora_rank": 2}, 4, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_the_layout_and_a_resume_change_nothing(tmp_path, llama, labelled, more, ranks):
     recipe = {"batch_size": 3, "max_steps": 5, "lr": 1e-3, "adam_epsilon": 1e-5, "logging_steps": 2, "val_size": 3}
     recipe |= {"save_steps": 1, "save_total_limit": 0, "desirable_weight": 3}
     train = partial(tiny.train, model=llama, data=labelled, objective="kto", **recipe, **more)
     train(output_dir=tmp_path / "one")
     assert logged(tmp_path / "one", "eval_kl")[0] == 0 < logged(tmp_path / "one", "eval_kl")[-1]
 
-    train(output_dir=tmp_path / "ranks", ranks=4, micro_batch_tokens=1)
+    train(output_dir=tmp_path / "ranks", ranks=ranks, micro_batch_tokens=1)
     train(output_dir=tmp_path / "stopped", before=stop_among_the_mismatched, status=128 + signal.SIGTERM)
     train(output_dir=tmp_path / "stopped")
     for name in ("ranks", "stopped"):

@@ -72,6 +72,7 @@ def trainers_run(model, rows, folder, **recipe):
     return theirs
 
 
+@pytest.mark.slow
 @every_family("qwen3_5_moe")
 def test_training_follows_trainer_in_any_layout_and_resumes_exactly(tmp_path, long_rows, case):
     model = made(tmp_path / "model", case)

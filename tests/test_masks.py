@@ -159,7 +159,14 @@ def test_the_varlen_back_end_equals_a_dense_mask(flash_on_the_cpu, sequences, wi
     assert got.isfinite().all()
 
 
-@pytest.mark.parametrize(("family", "more"), [("mistral", {"sliding_window": 9}), ("gpt_neox", {}), ("phi3", {})])
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("mistral", {"sliding_window": 9}),
+        pytest.param("gpt_neox", {}, marks=pytest.mark.slow),
+        pytest.param("phi3", {}, marks=pytest.mark.slow),
+    ],
+)
 def test_a_run_on_varlen_equals_one_on_the_portable_back_end(
     tmp_path, monkeypatch, capsys, flash_on_the_cpu, pairs, family, more
 ):

@@ -104,7 +104,9 @@ def test_a_group_keeps_its_own_rate_through_the_schedule_and_a_resume(tmp_path, 
         assert (after[name] - before[name]).abs().max().item() == pytest.approx(rate, rel=1e-2), name
 
 
-@pytest.mark.parametrize("more", [{}, {"ranks": 3}, {"ranks": 2, "lora_rank": 2}], ids=str)
+@pytest.mark.parametrize(
+    "more", [{}, pytest.param({"ranks": 3}, marks=pytest.mark.slow), {"ranks": 2, "lora_rank": 2}], ids=str
+)
 def test_an_added_parameter_and_buffer_keep_their_values_and_are_saved(tmp_path, llama, more):
     [row] = tiny.make_rows(1)
     recipe = {"model": llama, "data": tiny.write_rows(tmp_path / "row.jsonl", [row]), "max_steps": 2, "lr": 1e-3}

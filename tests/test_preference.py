@@ -105,7 +105,9 @@ def test_reference_free_losses_and_gradients_are_trls(tmp_path, llama, pairs, ob
     torch.testing.assert_close(weights_in(tmp_path), stepped, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("objective", ["dpo", "ipo", "simpo", "orpo"])
+@pytest.mark.parametrize(
+    "objective", ["dpo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ipo", "simpo", "orpo"))]
+)
 def test_the_layout_changes_nothing(tmp_path, llama, pairs, objective):
     common = {"model": llama, "data": pairs, "objective": objective, **RECIPE}
     train(output_dir=tmp_path / "alone", micro_batch_tokens=1, share_prefixes=False, **common)
@@ -160,6 +162,7 @@ def test_useless_pairs_are_dropped_and_counted(tmp_path, llama):
     assert "4 read, 1 kept" in output and output.count("dropped, ") == 3
 
 
+@pytest.mark.slow
 @tiny.needs_shared
 @pytest.mark.parametrize("path", sorted((tiny.SHARED / "formats").glob("pref_*")), ids=lambda path: path.name)
 def test_every_published_preference_file_trains(tmp_path, llama, path):

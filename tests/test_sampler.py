@@ -91,7 +91,9 @@ def test_the_host_looks_only_now_and_then(llama):
     assert [len(reply.ids) for [reply] in looks] == [1, 17, 33]
 
 
-@pytest.mark.parametrize("case", ["llama", "two ropes", "soft caps", "gpt2"])
+@pytest.mark.parametrize(
+    "case", ["llama", *(pytest.param(case, marks=pytest.mark.slow) for case in ("two ropes", "soft caps", "gpt2"))]
+)
 def test_a_decoding_step_is_one_graph_for_all_shapes(tmp_path, monkeypatch, capsys, case):
     """A wait for the host would break the graph."""
     tiny.make_model(tmp_path, CASES[case][0], **CASES[case][1])
@@ -153,7 +155,15 @@ def draws(logits, rule, noise, position):
 
 
 @pytest.mark.parametrize("varying", ["noise", pytest.param("position", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (300, 1.0), (0, 0.7), (400, 0.8)])
+@pytest.mark.parametrize(
+    ("top_k", "top_p"),
+    [
+        (0, 1.0),
+        pytest.param(300, 1.0, marks=pytest.mark.slow),
+        pytest.param(0, 0.7, marks=pytest.mark.slow),
+        (400, 0.8),
+    ],
+)
 def test_tokens_come_with_transformers_probabilities(top_k, top_p, varying):
     logits, count = 0.5 * torch.randn(1, 700, generator=torch.Generator().manual_seed(0)), 40_000
     steady, rising = torch.full((count,), 7), torch.arange(count)

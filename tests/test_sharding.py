@@ -119,8 +119,10 @@ def be_slow_once(place):
     ("place", "more"),
     [
         ("support.runs.manifest:discard", {"save_steps": 1, "save_total_limit": 1}),  # then a step
-        ("support.log:_rounded", {"logging_steps": 1, "val_size": 2, "eval_steps": 1}),  # then an evaluation
-        ("support.runs.saving:_merged", {"lora_rank": 2}),
+        pytest.param(
+            "support.log:say", {"logging_steps": 1, "val_size": 2, "eval_steps": 1}, marks=pytest.mark.slow
+        ),  # then an evaluation
+        pytest.param("support.runs.saving:_merged", {"lora_rank": 2}, marks=pytest.mark.slow),
         pytest.param("extras.methods.rewards:score", GRPO, marks=pytest.mark.slow),
     ],
     ids=["deleting a checkpoint", "logging", "merging the export", "a reward"],

@@ -45,6 +45,7 @@ def test_it_gives_torchrun_only_flags_that_every_supported_version_has():
     assert set(re.findall(r"--[\w-]+", launch)) == {"--nnodes", "--nproc_per_node", "--master_addr", "--master_port"}
 
 
+@pytest.mark.slow
 def test_at_the_time_limit_the_job_saves_and_is_requeued(tmp_path, llama, rows):
     with job(tmp_path, {"model": llama, "data": rows, "max_steps": 99999, "logging_steps": 1}) as process:
         wait_until((tmp_path / "out" / "metrics.jsonl").exists, lambda: process.poll() is None)

@@ -128,6 +128,7 @@ def test_evaluation_is_the_mean_over_all_targets(tmp_path, alone):
     assert not (tmp_path / "out" / "config.json").exists()
 
 
+@pytest.mark.slow
 def test_a_command_copied_from_another_trainer_runs(tmp_path, llama, rows):
 
     from transformers import AutoTokenizer
@@ -190,7 +191,7 @@ def test_fp16_skips_and_counts_an_infinite_gradient(tmp_path, llama, rows):
     assert all(torch.equal(first[name], second[name]) and not torch.equal(first[name], third[name]) for name in first)
 
 
-@pytest.mark.parametrize(("precision", "step"), [("fp32", 2), ("fp16", 18)])
+@pytest.mark.parametrize(("precision", "step"), [("fp32", 2), pytest.param("fp16", 18, marks=pytest.mark.slow)])
 def test_an_infinite_gradient_that_cannot_be_skipped_stops_the_run(tmp_path, llama, rows, precision, step):
 
     recipe = RECIPE | {"precision": precision, "save_steps": 1, "max_steps": 30, "eval_strategy": "no"}
