@@ -46,6 +46,7 @@ def reply_log_prob(folder, row):
     return -torch.nn.functional.cross_entropy(logits, ids, reduction="sum").item()
 
 
+@pytest.mark.slow
 def test_the_walk_through_shows_real_values(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = doctest.testfile(str(HACKING), module_relative=False, optionflags=doctest.NORMALIZE_WHITESPACE)
