@@ -42,7 +42,7 @@ from support import Stop, UserError, budget, extra, hardware, has_extra, hub, lo
 from support.batch import FILLER, Batch, Totals
 from support.models import model_files, tensor_names, weights
 from support.options import Options, longest_reply
-from support.rows import corpus, tokenizer
+from support.rows import cache, corpus, tokenizer
 from support.runs import checkpoint, manifest, output_folder, saving
 
 _MOST_PENDING_STEPS = 100  # on a GPU, so that a run that seldom logs still stops soon after it has diverged
@@ -291,7 +291,7 @@ def _how_to_resume(run: Run) -> str:
 def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Run:
     """Do one whole run, from its options to its export. `customize` may fill its seams, and change its model."""
     device, options = hardware.settle(options)
-    with process.keeping_freed_memory(device), output_folder.claim(options) as options:
+    with process.keeping_freed_memory(device), cache.closing_maps(), output_folder.claim(options) as options:
         # Everything that can be wrong with the data is found before the weights are fetched.
         run = read_data(options, device)
         add_extras(run)

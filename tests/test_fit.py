@@ -86,6 +86,7 @@ def process_state():
 
 @pytest.mark.parametrize("runs", [4, pytest.param(20, marks=pytest.mark.slow)])
 def test_many_runs_leave_nothing_behind(fit, runs):
+    fit = partial(fit, cache_dir="a-cache-of-its-own")
     gc.unfreeze()  # so that the runs freeze what exists, and must thaw it
     fit(val_size=2, save_steps=1)  # torch imports some things, and sets some variables, at their first use
     gc.collect()
@@ -96,6 +97,7 @@ def test_many_runs_leave_nothing_behind(fit, runs):
         result = fit(data=tiny.make_rows(6, pairs=number % 2, seed=number), val_size=2, save_steps=1, dropout=0.1)
         folders.add(result.folder)
         assert len(os.listdir("/proc/self/fd")) <= files
+        assert "a-cache-of-its-own" not in Path("/proc/self/maps").read_text()
     model = weakref.ref(result.model)
     del result
     gc.collect()

@@ -7,7 +7,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from hashlib import blake2b, sha256
@@ -104,6 +104,15 @@ def _map_arrays(folder: Path, built_at: int) -> Arrays:
         path = folder / name
         arrays.append(np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype))
     return Arrays(*arrays)
+
+
+@contextmanager
+def closing_maps() -> Iterator[None]:
+    """Unmap all sources after a run, so that a program which goes on holds none of their files."""
+    try:
+        yield
+    finally:
+        _map_arrays.cache_clear()
 
 
 def prepare(
