@@ -151,7 +151,7 @@ def source_shape(
             if isinstance(row.value, BadRow):
                 raise row.value
             if takes == "prompts" or may_lack_replies:
-                prompt_rows = extra("extras.sampling.prompt_rows", "Rows with no reply")
+                prompt_rows = extra("extras.sampling.prompt_rows", "A row with no reply")
                 if takes == "prompts" or prompt_rows.has_no_reply(row.value, options):
                     return prompt_rows.shape_of(row.value, options)
             return shapes.find_among([later.value for later in rows[index:]], options, takes)
