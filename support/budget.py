@@ -80,11 +80,6 @@ def _room_for_logits(head: Any, device: torch.device) -> int:
     return 2**30 if device.type == "cuda" and head.weight.requires_grad else 2**28
 
 
-def unpacked_at_once(device: torch.device) -> int:
-    """Weights of a 4-bit matrix. On a CPU they should stay in its cache, and on a GPU repay the kernels' launches."""
-    return 2**18 if device.type == "cpu" else 2**22
-
-
 class Needed(NamedTuple):
     peak: float
     state: float  # the weights, their gradients and the optimizer

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
 from support import UserError
+from support.rows.messages import with_booleans
 
 NO_SPLIT = "none"  # as a --dataset_test_split
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
@@ -610,9 +611,7 @@ def template_kwargs(options: Options) -> dict[str, Any]:
         raise UserError(f"--chat_template_kwargs takes a JSON object, not {text!r:.60}.") from None
     if variables.keys() & {"messages", "add_generation_prompt"}:
         raise UserError("--chat_template_kwargs cannot set messages or add_generation_prompt, which vary by turn.")
-
-    booleans = {"true": True, "false": False}  # a template would take the text "false" for true
-    return {name: booleans.get(str(value).lower(), value) for name, value in variables.items()}
+    return with_booleans(variables)
 
 
 def cache_folder(options: Options) -> Path:

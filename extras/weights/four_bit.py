@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from extras.weights.bnb_files import GROUP, METHOD, Packed, Scheme, StoredPacked, scheme_in
 from model import Decoder, Linear, recomputed
-from support import UserError, budget, hardware, hub, log, process, read_json, write_json
+from support import UserError, hardware, hub, log, process, read_json, write_json
 from support.models import families, lora_choices, tensor_names, weights
 from support.models.model_files import Blueprint
 from support.options import Options
@@ -170,7 +170,9 @@ def _nearest(rows: Tensor, scales: Tensor, levels: Tensor) -> Tensor:
 
 def _pieces(blocks: int, block: int, device: torch.device) -> Iterator[slice]:
     """A matrix is worked on a few blocks at a time, since the steps on the way take more memory than the result."""
-    step = max(budget.unpacked_at_once(device) // block, 1)
+    # On a CPU a piece should stay in its cache, and on a GPU it should repay the kernels' launches.
+    weights_at_once = 2**18 if device.type == "cpu" else 2**22
+    step = max(weights_at_once // block, 1)
     return (slice(start, start + step) for start in range(0, blocks, step))
 
 

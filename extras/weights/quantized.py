@@ -1,5 +1,6 @@
 """Read a checkpoint in FP8, in MXFP4 or in bitsandbytes' 4 bits as plain numbers, which is all that training sees."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -75,8 +76,10 @@ def _with_scales(matrix: Stored, scales: Stored, scheme: Scheme) -> Stored:
     block = _block_in(scheme)
     if grid in ((1, 1), (sizes[0], 1)):  # one scale for the matrix, or for each row
         block = [sizes[0] // grid[0], sizes[1]]
-    is_lone = len(scales.shape) == len(matrix.shape) or scales.shape in (matrix.shape[:-2], (*matrix.shape[:-2], 1))
-    if not is_lone or not block or grid != tuple(-(-size // step) for size, step in zip(sizes, block)):
+    experts = matrix.shape[:-2]  # empty unless it is a stack
+    has_known_layout = len(scales.shape) == len(matrix.shape) or scales.shape in (experts, (*experts, 1))
+    covers_it = bool(block) and grid == tuple(math.ceil(size / step) for size, step in zip(sizes, block))
+    if not has_known_layout or not covers_it:
         raise UserError(f"{scales.key} has the shape {scales.shape}, which does not fit {matrix.shape}. {_WAY_OUT}.")
     return _Scaled(matrix.path, matrix.key, matrix.shape, scales, (block[0], block[1]))
 

@@ -167,8 +167,14 @@ def _is_exact(values: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _are_equal(a: Stored, b: Stored) -> bool:
-    starts = range(0, max(a.shape[0], b.shape[0]), ROWS)
-    return a == b or all(torch.equal(a.read(at, at + ROWS).float(), b.read(at, at + ROWS).float()) for at in starts)
+    """Compare two tables a piece at a time, since they may be large."""
+    if a == b:
+        return True
+    for start in range(0, max(a.shape[0], b.shape[0]), ROWS):
+        stop = start + ROWS
+        if not torch.equal(a.read(start, stop).float(), b.read(start, stop).float()):
+            return False
+    return True
 
 
 def with_lora(plain: Blueprint, options: Options, used_tokens: list[int]) -> Blueprint:
