@@ -80,6 +80,10 @@ class Run:
     in_checkpoints: list[Callable[["Run", Path], None]] = field(default_factory=list)  # each may add files to one
     after_training: list[Callable[["Run"], None]] = field(default_factory=list)  # also if it had finished already
 
+    # Whatever else decides the weights, or only the evaluation: {what a message calls it: its fingerprint}.
+    training_inputs: dict[str, str] = field(default_factory=dict)
+    evaluation_inputs: dict[str, str] = field(default_factory=dict)
+
     # These are set while the run is prepared.
     largest_id: int = 0  # of the tokens that the model will be given
     blueprint: Blueprint = field(init=False)
