@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 import filelock
 
@@ -30,6 +31,12 @@ def atomic_write(path: Path) -> Iterator[Path]:
         rename(temporary, path)
     finally:
         remove(temporary)
+
+
+def open_private(path: Path, mode: str = "w") -> IO[Any]:
+    """Open a file for what comes from the user's rows. If it is new, only its owner can read it."""
+    encoding = None if "b" in mode else "utf-8"
+    return open(path, mode, encoding=encoding, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def rename(source: Path, target: Path) -> None:

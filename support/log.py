@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from support import printable, ranks
+from support import files, printable, ranks
 from support.runs import manifest
 
 Metrics = dict[str, float]
@@ -129,7 +129,9 @@ class Log(ExitStack):
         if ranks.rank() == 0:
             for name in manifest.listed(folder) & {"samples.jsonl", "replies.jsonl"}:
                 rewind(folder / name, step)
+                (folder / name).chmod(0o600)
             manifest.claim(folder, "metrics.jsonl")
+            (folder / "metrics.jsonl").touch()  # it holds only numbers, so it keeps the umask
             rewind(folder / "metrics.jsonl", step)
 
     def start_bar(self, step: int) -> None:
@@ -141,7 +143,7 @@ class Log(ExitStack):
         if name not in self._claimed:
             manifest.claim(self.folder, name)
             self._claimed.add(name)
-        with (self.folder / name).open("a", encoding="utf-8") as file:
+        with files.open_private(self.folder / name, "a") as file:
             file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
     def write(self, step: int, metrics: Metrics) -> None:
@@ -178,8 +180,6 @@ def _rounded(value: float) -> str:
 
 def rewind(path: Path, step: int) -> None:
     """Truncate a file to the lines that came before the checkpoint after `step`."""
-    if not path.exists():
-        return
     kept_bytes = 0
     with path.open("r+b") as file:
         for text in file:

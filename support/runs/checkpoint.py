@@ -138,9 +138,18 @@ def find_damage(path: Path) -> str:
     return f"{altered[0]} is missing or altered" if altered else ""
 
 
+def require_undamaged(folder: Path) -> None:
+    """Refuse a model that is a checkpoint, or a checkpoint's best/, if its weights fail their checksums."""
+    path, prefix = (folder.parent, "best/") if folder.name == "best" else (folder, "")
+    # People delete the optimizer's state to save room, and edit the small files.
+    altered = altered_files(path, lambda name: name.startswith((f"{prefix}model", f"{prefix}adapter_model")))
+    if altered:
+        raise UserError(f"{path} is damaged: {altered[0]} is missing or altered. Use an earlier checkpoint.")
+
+
 def altered_files(path: Path, matters: Callable[[str], bool]) -> list[str]:
     """Return those of a checkpoint's files that matter, and are missing or altered. Other folders have none."""
-    wanted = read_json(path / "state.json").get("files", {})
+    wanted = manifest.read_record(path / "state.json").get("files", {})
     names = list(filter(matters, wanted))
     found = _checksums(path, names)
     return [name for name in names if found.get(name) != wanted[name]]
