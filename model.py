@@ -305,7 +305,7 @@ class Decoder(nn.Module):
 
         layers = self.config.layers
         ropes = {layer.rope for layer in layers}
-        angles = {rope: rope_angles(rope, position) for rope in ropes}
+        angles = {rope: rope_angles(rope, position, attend) for rope in ropes}
         for block, layer in zip(self.blocks, layers):
             # Past the last attention, a token that predicts no target has no effect.
             keep = predictors if layer is layers[-1] else None
@@ -335,11 +335,13 @@ def frequencies(rope: Rope, device: torch.device) -> Tensor:
     return torch.tensor(rope.frequencies, dtype=torch.float32, device=device)
 
 
-def rope_angles(rope: Rope | None, position: Tensor) -> Angles:
+def rope_angles(rope: Rope | None, position: Tensor, layout: Attend | None = None) -> Angles:
     """Return the cosines and sines in fp32: bf16 cannot even tell position 256 from 257."""
     if rope is None:
         return None
     speeds = frequencies(rope, position.device)
+    if rope.beyond:  # the frequencies depend on the length of each token's sequence
+        speeds = rope.beyond.frequencies(speeds, position, layout)
     angles = position[:, None, None].float() * speeds
     return angles.cos() * rope.scale, angles.sin() * rope.scale
 

@@ -270,7 +270,6 @@ def load_frozen(
     """
     # Of the caller's options, only these suit any model. An adapter brings its own rank.
     plain = hub.options_for(Options(precision=options.precision, max_steps=0, **base_as), origin)
-    plain = replace(plain, max_seq_length=options.max_seq_length)
     blueprint = model_files.make_blueprint(origin, tok, plain, [], least_vocab)
 
     model = build(blueprint, plain, device)

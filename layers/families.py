@@ -20,8 +20,8 @@ class Special(Family):
     sparse: Sparse | None = None
     in_memory: dict[str, str] = field(default_factory=dict)  # where transformers renames a module as it loads
 
-    def config(self, given: Settings, length: int) -> Config:
-        config = super().config(given, length)
+    def config(self, given: Settings) -> Config:
+        config = super().config(given)
         rope = given.get("rope_parameters") or {}
         return replace(
             config,
@@ -33,8 +33,8 @@ class Special(Family):
             sparse=self.sparse,
         )
 
-    def layer(self, given: Settings, index: int, length: int) -> Layer:
-        layer = self.dense_layer(given, index, length)
+    def layer(self, given: Settings, index: int) -> Layer:
+        layer = self.dense_layer(given, index)
         own = {key: value for key, value in given.items() if self.reads(key) or key == "intermediate_size"}
         sizes = experts.sizes_in(own, index) if self.sparse else None
         if self.sparse and sizes:
@@ -42,9 +42,9 @@ class Special(Family):
             return self.changed(layer, self.sparse.names, experts=sizes)
         return layer
 
-    def dense_layer(self, given: Settings, index: int, length: int) -> Layer:
+    def dense_layer(self, given: Settings, index: int) -> Layer:
         """Return the layer as it would be without experts."""
-        return replace(super().layer(given, index, length), mixer=self.mixer)
+        return replace(super().layer(given, index), mixer=self.mixer)
 
     def changed(self, layer: Layer, names: dict[str, str], **differences: Any) -> Layer:
         """Return the layer with other modules, and with its own values for fields of Config."""
@@ -56,8 +56,8 @@ class Special(Family):
 class Qwen35(Special):
     """Most of its layers are delta nets, and its files hold a small model that drafts tokens."""
 
-    def config(self, given: Settings, length: int) -> Config:
-        return replace(super().config(given, length), carried=("mtp.",))
+    def config(self, given: Settings) -> Config:
+        return replace(super().config(given), carried=("mtp.",))
 
     def layer_type(self, given: Settings, index: int) -> str:
         if not given.get("layer_types") and (index + 1) % given["full_attention_interval"]:
@@ -67,9 +67,9 @@ class Qwen35(Special):
             raise UserError(f"config.json has the layer type '{kind}', which is not supported.")
         return kind
 
-    def dense_layer(self, given: Settings, index: int, length: int) -> Layer:
+    def dense_layer(self, given: Settings, index: int) -> Layer:
         if self.layer_type(given, index) != "linear_attention":
-            return super().dense_layer(given, index, length)
+            return super().dense_layer(given, index)
         delta = delta_net.sizes_in(given)
         heads = {"heads": delta.value_heads, "head_size": delta.value_size, "kv_heads": 0}  # it has no KV cache
         layer = Layer(index, 0, 1.0, 0.0, None, "delta_net")
@@ -79,18 +79,18 @@ class Qwen35(Special):
 class Gemma4(Special):
     """Its full-attention layers have larger heads, and may have fewer for keys and no matrix for values."""
 
-    def config(self, given: Settings, length: int) -> Config:
+    def config(self, given: Settings) -> Config:
         for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
             if given.get(key):
                 problem = f"This is the E2B or E4B kind of Gemma 4 ({key} is {given[key]}), which is not supported"
                 raise UserError(f"{problem}. The larger kinds are, dense and with experts.")
-        return super().config(given, length)
+        return super().config(given)
 
     def layer_type(self, given: Settings, index: int) -> str:
         is_last = index == given["num_hidden_layers"] - 1  # transformers overrules config.json there
         return "full_attention" if is_last else super().layer_type(given, index)
 
-    def dense_layer(self, given: Settings, index: int, length: int) -> Layer:
+    def dense_layer(self, given: Settings, index: int) -> Layer:
         is_full = self.layer_type(given, index) == "full_attention"
         keys_are_values = is_full and given.get("attention_k_eq_v")
 
@@ -105,7 +105,7 @@ class Gemma4(Special):
         for key in own.keys() - fields.keys():
             raise UserError(f"config.json's per_layer_config sets {key}, which is not implemented.")
         own = {key: value for key, value in own.items() if value}
-        layer = super().dense_layer(given | own, index, length)
+        layer = super().dense_layer(given | own, index)
         return self.changed(layer, {"v": ""} if keys_are_values else {}, **{fields[key]: own[key] for key in own})
 
 

@@ -191,6 +191,8 @@ def options_for(options: Options, origin: Origin) -> Options:
     length = options.max_seq_length or min(positions, _LONGEST_DEFAULT)
     if length > origin.position_limit:
         raise UserError(f"--max_seq_length is {length}, but this model has only {origin.position_limit} positions.")
+    if not families.describe(origin.config, length).can_share_prefixes:
+        options = replace(options, share_prefixes=False)
 
     rank = options.lora_rank
     alpha = options.lora_alpha or 2.0 * rank

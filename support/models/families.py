@@ -62,6 +62,7 @@ class Config:
     interleaved: bool = False  # RoPE turns neighbours, not halves
     qkv_by_head: bool = False  # the fused matrix holds q, k, v of head 0, then of head 1
     wide_qk_norm: bool = False  # q and k are normalised over all heads at once
+    can_share_prefixes: bool = True
 
     # Only layers/families.py and wrapper models set the rest.
     matrices: tuple[str, ...] = MATRICES  # the names that LoRA can adapt
@@ -93,7 +94,7 @@ class Family:
     def reads(self, key: str) -> bool:
         return key in self.defaults or key in self.keys.split()
 
-    def config(self, given: Settings, length: int) -> Config:
+    def config(self, given: Settings) -> Config:
         biased = self.biased.split()
         if given.get("attention_bias"):
             biased += self.optional_bias.split()
@@ -105,7 +106,7 @@ class Family:
         return Config(
             names={ours: theirs for ours, theirs in self.names.items() if theirs},
             biased=tuple(biased),
-            layers=tuple(self.layer(given, index, length) for index in range(given["num_hidden_layers"])),
+            layers=tuple(self.layer(given, index) for index in range(given["num_hidden_layers"])),
             vocab=given["vocab_size"],
             width=width,
             heads=given["num_attention_heads"],
@@ -126,7 +127,7 @@ class Family:
             **traits,
         )
 
-    def layer(self, given: Settings, index: int, length: int) -> Layer:
+    def layer(self, given: Settings, index: int) -> Layer:
         kind = self.layer_type(given, index)
         if kind not in ("full_attention", "sliding_attention"):
             raise UserError(f"config.json has the layer type '{kind}', which is not supported.")
@@ -139,7 +140,7 @@ class Family:
         if given.get("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
 
-        rope = rotary.make_rope(given, kind, head_size, length) if self.has_rope(given, index) else None
+        rope = rotary.make_rope(given, kind, head_size) if self.has_rope(given, index) else None
         return Layer(index, window or 0, scale, given.get("attn_logit_softcapping") or 0.0, rope)
 
     def has_rope(self, given: Settings, index: int) -> bool:
@@ -373,7 +374,7 @@ _OFF_AT: dict[str, tuple[Any, ...]] = {
 
 
 def describe(raw: Settings, length: int) -> Config:
-    """Return the decoder's config. `length` is the longest sequence to come, which fixes some RoPE scalings."""
+    """Return the decoder's config. `length` is the longest sequence to be trained on."""
     text = text_config(raw)
     _refuse_foreign_maths(text)
     given = settings(text)
@@ -381,9 +382,13 @@ def describe(raw: Settings, length: int) -> Config:
         known = ", ".join(ACTIVATIONS)
         raise UserError(f"The activation '{given['hidden_act']}' is not supported. These are: {known}.")
     try:
-        config = family_of(text).config(given, length)
+        config = family_of(text).config(given)
     except KeyError as error:
         raise UserError(f"config.json lacks {error}.") from None
+
+    # Where RoPE depends on a sequence's length, the same prefix has other keys in a longer sequence.
+    limits = [layer.rope.beyond.limit for layer in config.layers if layer.rope and layer.rope.beyond]
+    config = replace(config, can_share_prefixes=all(length <= limit for limit in limits))
     return wrappers().wrap(config, raw) if is_wrapper(raw) else config
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from support import UserError, hub, read_json
 from support.hub import Origin
-from support.models import families, lora_choices, rotary, weights
+from support.models import families, lora_choices, weights
 from support.models.families import TOKEN_TABLES, Config
 from support.models.tensor_names import is_added, is_carried, is_lora, is_obsolete, is_stack, our_name, stored_name
 from support.models.weights import ROWS, Index, Stored, Tensors
@@ -298,9 +298,5 @@ def notes(blueprint: Blueprint, options: Options) -> Iterator[str]:
     adapter_rate = blueprint.origin.adapter_config.get("lora_dropout")
     if adapter_rate and adapter_rate != options.lora_dropout:
         yield f"not applied: the adapter's lora_dropout {adapter_rate}; --lora_dropout is {options.lora_dropout:g}"
-
-    rope_type = rotary.keys_of(families.settings(text))["rope_type"]
-    if rope_type in ("longrope", "dynamic"):
-        yield f"the {rope_type} frequencies are fixed at those for {options.max_seq_length:,} tokens"
     if (options.max_seq_length or 0) > config.positions:
         yield f"--max_seq_length is beyond the {config.positions:,} positions that the model was trained on"

@@ -1,7 +1,8 @@
 """Compute RoPE's frequencies, under each of the scalings that stretch a model to longer sequences.
 
 RoPE turns each pair of a head's dimensions by the angle position x frequency. A scaling slows some of the frequencies
-down, so that a longer sequence meets only angles that the model was trained on.
+down, so that a longer sequence meets only angles that the model was trained on. Those that are not
+Llama's own are in layers/ropes.py.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from support import UserError
+from support import extra
 
 Settings = dict[str, Any]  # config.json, as `families.settings` gives it
 Keys = dict[str, Any]  # one layer's RoPE keys, as `keys_of` gives them
@@ -20,6 +21,7 @@ Keys = dict[str, Any]  # one layer's RoPE keys, as `keys_of` gives them
 class Rope:
     frequencies: tuple[float, ...]
     scale: float  # of the cosines and sines
+    beyond: Any = None  # how a sequence of over `beyond.limit` tokens gets other frequencies, if it does
 
 
 def keys_of(settings: Settings, layer_type: str = "full_attention") -> Keys:
@@ -58,11 +60,9 @@ def old_keys(settings: Settings) -> Settings:
     return old
 
 
-def make_rope(settings: Settings, layer_type: str, head_size: int, length: int) -> Rope:
-    """`length` is the longest sequence to come. Dynamic RoPE and LongRoPE choose their frequencies by it."""
+def make_rope(settings: Settings, layer_type: str, head_size: int) -> Rope:
     keys = keys_of(settings, layer_type)
     kind = keys["rope_type"]
-    theta = keys["rope_theta"]
     dims = settings.get("rotary_dim") or int(head_size * keys["partial_rotary_factor"])
 
     # The model was pre-trained on `original` positions, and then stretched by `factor`.
@@ -71,32 +71,18 @@ def make_rope(settings: Settings, layer_type: str, head_size: int, length: int) 
     original: int = settings.get(original_key) or keys.get(original_key) or longest
     factor = keys.get("factor", longest / original)
 
-    frequencies = _frequencies(theta, dims)
-    scale = 1.0
+    frequencies = plain_frequencies(keys["rope_theta"], dims)
     if kind == "linear":
         frequencies /= factor
-    elif kind == "dynamic":
-        stretch = factor * max(length, longest) / longest - factor + 1
-        frequencies = _frequencies(theta * stretch ** (dims / (dims - 2)), dims)
     elif kind == "llama3":
         frequencies *= _llama3_multipliers(keys, frequencies, original, factor)
-    elif kind == "yarn":
-        frequencies *= _yarn_multipliers(keys, dims, original, factor)
-        scale = keys.get("attention_factor", _yarn_scale(keys, factor))
-    elif kind == "longrope":
-        frequencies /= keys["long_factor" if length > original else "short_factor"]
-        growth = math.log(max(factor, 1)) / math.log(original)
-        scale = keys.get("attention_factor", math.sqrt(1 + growth))
-    elif kind == "proportional":  # the whole head is paired up, and the slowest pairs stand still
-        frequencies = _frequencies(theta, head_size) / keys.get("factor", 1.0)
-        frequencies[dims // 2 :] = 0
     elif kind != "default":
-        known = "linear, dynamic, llama3, yarn, longrope, proportional"
-        raise UserError(f"The RoPE type '{kind}' is not supported. These are: {known}.")
-    return Rope(tuple(frequencies.tolist()), scale)
+        keys |= {original_key: original, "max_position_embeddings": longest}
+        return extra("layers.ropes", f"The RoPE type '{kind}'").make_rope(keys, dims, head_size)
+    return Rope(tuple(frequencies.tolist()), 1.0)
 
 
-def _frequencies(theta: float, dims: int) -> np.ndarray:
+def plain_frequencies(theta: float, dims: int) -> np.ndarray:
     """Return one for each pair, falling geometrically from 1 towards 1 / theta."""
     return theta ** -(np.arange(0, dims, 2) / dims)
 
@@ -108,29 +94,3 @@ def _llama3_multipliers(keys: Keys, frequencies: np.ndarray, original: int, fact
     fast = keys["high_freq_factor"]
     kept = np.clip((turns - slow) / (fast - slow), 0, 1)
     return kept + (1 - kept) / factor
-
-
-def _yarn_multipliers(keys: Keys, dims: int, original: int, factor: float) -> np.ndarray:
-    """Blend as Llama 3 does, but by a pair's index."""
-    # The blend runs from the pair that turns beta_fast times over the original length, to that which turns beta_slow.
-    turns = np.array([keys.get("beta_fast", 32), keys.get("beta_slow", 1)])
-    periods = original / (2 * math.pi * turns)
-    first, last = dims * np.log(periods) / (2 * math.log(keys["rope_theta"]))
-    if keys.get("truncate", True):
-        first = math.floor(first)
-        last = math.ceil(last)
-    first = max(first, 0)
-    last = min(last, dims - 1)
-
-    span = (last - first) or 0.001  # as in transformers, so as not to divide by zero
-    pairs = np.arange(dims // 2)
-    stretched = np.clip((pairs - first) / span, 0, 1)
-    return 1 - stretched + stretched / factor
-
-
-def _yarn_scale(keys: Keys, factor: float) -> float:
-    """Attention over more tokens is flatter, so YaRN sharpens it. The 0.1 is its authors' fit."""
-    growth = 0.1 * math.log(max(factor, 1))
-    if keys.get("mscale") and keys.get("mscale_all_dim"):
-        return (keys["mscale"] * growth + 1) / (keys["mscale_all_dim"] * growth + 1)
-    return growth + 1
