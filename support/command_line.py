@@ -121,6 +121,12 @@ def spellings(kind: type[Options]) -> dict[str, Option]:
     return {spelling: option for option in options for spelling in (option.name, *option.aliases.split())}
 
 
+def hide_urls(given: Settings, kind: type[Options] = Options) -> Settings:
+    """Return these options with each URL's password and query hidden from everything but its download."""
+    may_have_secrets = any(re.search(r":/.*[@?#]", repr(value)) for value in given.values())
+    return extra("extras.sources.urls", "A URL").hidden_in(given, kind) if may_have_secrets else given
+
+
 def items_of(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -182,6 +188,7 @@ class Reader:
 
     def options(self, given: Settings, demo: bool) -> Options:
         """Return the options. What is given overrides its --config, which overrides the defaults."""
+        given = hide_urls(given, self.kind)
         if LEADING in given:
             given = self._translator().read_leading_words(given)
         if "config" in given:
@@ -217,6 +224,7 @@ class Reader:
 
     def read(self, given: Settings, under: Settings) -> Settings:
         """Return what the flags, or the keys of one file, set. `under` holds the settings that they will override."""
+        given = hide_urls(given, self.kind)
         known = spellings(self.kind)
         settings: Settings = {}
         theirs = {}

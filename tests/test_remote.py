@@ -1,24 +1,33 @@
 """Remote sources, against servers on loopback: plain HTTP, moto's S3, and a stand-in for the hub."""
 
+import base64
 import hashlib
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import threading
+import traceback
+from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import stand_in_hub
 import tiny
 from extras.sources import remote
+from resuming import signal_in_step
 from support import UserError
+from support.command_line import hide_urls, options_from, parse
 from support.rows import sources
 
 BODY = b'{"text": "one"}\n{"text": "two"}\n'
+OFFLINE = ["HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE"]
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -28,9 +37,16 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, unquote(urlsplit(self.path).path)
         server.requests.append(path)
+        server.logins.append(self.headers["Authorization"])
+        if self.path in server.files:  # its query chooses the file
+            path = self.path
+        if path in server.moved:
+            self.send_response(302)
+            self.send_header("Location", server.moved[path])
+            return self.end_headers()
         fault = server.faults.pop(0) if server.faults else None
         if isinstance(fault, int) or path not in server.files:
-            return self.send_error(fault or 404)
+            return self.send_error(fault or 404, f"No {self.path}")
         body = server.files[path]
         self.send_response(200)
         self.send_header(*(("Transfer-Encoding", "chunked") if fault == "cut chunk" else ("Content-Length", len(body))))
@@ -46,18 +62,27 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def loopback(monkeypatch):
     monkeypatch.setattr(remote, "WAITS", (0, 0, 0, 0))
+    for name in OFFLINE:
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
 
-@pytest.fixture
-def server():
+@contextmanager
+def serving():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.faults, server.requests, server.stamps = {"/a.jsonl": BODY}, [], [], True
+        server.logins, server.moved = [], {}
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def server():
+    with serving() as server:
+        yield server
 
 
 def contents(url, cache):
@@ -94,14 +119,103 @@ def test_an_unchanged_file_is_not_downloaded_again(server, tmp_path):
 
 
 @pytest.mark.parametrize("stamps", [True, False])
-def test_a_changed_file_is_downloaded_and_serves_when_the_server_is_down(server, tmp_path, stamps):
+@pytest.mark.parametrize("variable", OFFLINE)
+def test_an_old_copy_serves_only_in_offline_mode(server, tmp_path, monkeypatch, stamps, variable):
     server.stamps = stamps
     contents(server.url + "/a.jsonl", tmp_path)
     server.files["/a.jsonl"] = changed = BODY.replace(b"one", b"One")
     assert contents(server.url + "/a.jsonl", tmp_path) == [changed]
-    server.faults = [503] * 4
+    server.faults = [503] * 5
+    monkeypatch.setenv(variable, "0")
+    with pytest.raises(UserError, match="503.*HF_HUB_OFFLINE=1"):
+        contents(server.url + "/a.jsonl", tmp_path)
+
+    monkeypatch.setenv(variable, "True")
     [file] = sources.locate(server.url + "/a.jsonl", tmp_path)
     assert file.path.read_bytes() == changed and "last downloaded copy" in file.notes[0]
+    assert file.path.stat().st_mode & 0o777 == 0o600
+    server.files["/a.jsonl"] = BODY
+    assert contents(server.url + "/a.jsonl", tmp_path) == [BODY]
+
+
+def test_offline_a_copy_serves_from_a_cache_that_cannot_be_locked(server, tmp_path, monkeypatch):
+    contents(server.url + "/a.jsonl", tmp_path)
+    [lock] = tmp_path.rglob("lock")
+    lock.unlink()
+    lock.mkdir()  # permissions would not stop root
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert contents(server.url + "/a.jsonl", tmp_path) == [BODY]
+
+
+def signed(server, name, query="sig=SECRET"):
+    return f"{server.url.replace('://', '://me:SECRET@')}/{name}?{query}#SECRET"
+
+
+def test_a_run_leaves_no_secret_and_resumes_with_a_new_signature(server, tmp_path, llama, rows):
+    for part, count in (("a", 2), ("b", 3)):
+        server.files[f"/held.jsonl?SECRET={part}"] = stand_in_hub.jsonl(tiny.make_rows(count, seed=count))
+    server.files |= {"/a.jsonl": rows.read_bytes(), "/prompts.txt": b"red\n"}
+    out = tmp_path / "out"
+    recipe = {"model": llama, "output_dir": out, "cache_dir": tmp_path / "cache", "max_steps": 2, "save_steps": 1}
+    recipe |= {"eval_data": [signed(server, "held.jsonl", f"SECRET={part}") for part in "ab"]}
+    recipe |= {"prompt_file": signed(server, "prompts.txt"), "prompt_tokens": 1}
+
+    stop = partial(signal_in_step, 1)
+    output = tiny.train(**recipe, data=signed(server, "a.jsonl") + "::2", before=stop, status=143).output
+    output += tiny.train(**recipe, data=signed(server, "a.jsonl", "sig=SECRET2") + "::2").output
+    assert all(text in output for text in ("after step 1", "taken 2 times", "2 read", "3 read"))
+    assert len({name for line in tiny.read_lines(out / "metrics.jsonl") for name in line if "held" in name}) == 2
+
+    requests = len(server.requests)
+    output += tiny.run("data", config=out / "run.json", status=2).output
+    assert "Give the whole URL again" in output and len(server.requests) == requests
+    assert "SECRET" not in output
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("https://SECRET@h:80/a.csv#SECRET::0.5", "https://***@h:80/a.csv?***::0.5"),
+        ("https://me:SECRET@SECRET@h/a@1/b?to=SECRET@h", "https://***@h/a@1/b?***"),
+        ("s3://SECRET:SECRET/SECRET@bucket/part-?.csv", "s3://***@bucket/part-?.csv"),
+        ("az://box/folder?sv=1&sig=SECRET/SECRET", "az://box/folder?***"),
+        ("zip://*.csv::simplecache::https://SECRET@h/a?SECRET", "zip://*.csv::simplecache::https://***@h/a?***"),
+        ("https://h/a https://me:SECRET@h/b", "https://h/a https://***@h/b"),
+        ("hf://datasets/me/set@v1/c#/part-?/day=1/*", None),
+        ("file:///a/b.c?#d=1", None),
+    ],
+)
+def test_options_hold_only_the_form_that_is_shown(tmp_path, given, shown):
+    config = tmp_path / "run.json"
+    config.write_text(json.dumps({"format_version": 1, "options": {"model": "m", "data": [given], "prompt": [given]}}))
+    from_flags = parse(["--model", "m", f"--train_file={given}", "--prompt", given])
+    from_python = options_from({"model": "m", "dataset": given, "prompt": given})
+    for options in (from_flags, from_python, parse(["--config", str(config)])):
+        assert options.data == (shown or given,) and options.prompt == (given,)
+        assert b"SECRET" not in pickle.dumps(options.data)
+
+
+@pytest.mark.parametrize("words", ["URL", "-data=URL", "--seed URL", "--config URL", "--precision URL", "--rl x URL"])
+def test_a_mistake_echoes_no_secret(words):
+    with pytest.raises(UserError) as raised:
+        parse([*words.replace("URL", "https://me:SECRET@h/a.json?SECRET").split(), "--model", "m"])
+    assert "SECRET" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("chain", "cause"), [("", "HTTPError 404"), ("simplecache::", "FileNotFoundError")])
+def test_a_failure_quotes_no_secret_from_a_server_or_a_library(server, tmp_path, chain, cause):
+    url = hide_urls({"data": chain + signed(server, "absent.jsonl")})["data"]
+    with pytest.raises(UserError, match=cause) as raised:
+        contents(url, tmp_path)
+    assert "SECRET" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_password_is_sent_to_its_own_server_alone(server, tmp_path):
+    with serving() as other:
+        server.moved = {"/old.jsonl": "/new.jsonl", "/new.jsonl": other.url + "/a.jsonl"}
+        assert contents(server.url.replace("://", "://me:a%2Fb@") + "/old.jsonl", tmp_path) == [BODY]
+    assert server.logins == ["Basic " + base64.b64encode(b"me:a/b").decode()] * 2 and other.logins == [None]
 
 
 def test_with_no_version_stamp_a_copy_that_is_being_read_is_left_alone(server, tmp_path, llama, rows):

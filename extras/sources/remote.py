@@ -2,17 +2,23 @@
 
 import glob
 import hashlib
+import os
 import re
 import time
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from http.client import HTTPResponse
 from pathlib import Path
 from shutil import copyfileobj
+from socket import gaierror
+from ssl import SSLError
 from urllib import parse, request
+from urllib.error import URLError
 
-from extras.sources import folders
+from extras.sources import folders, urls
 from support import UserError, need, read_json, write_json
+from support.command_line import BOOLEANS
 from support.files import atomic_write, remove, rename
 from support.rows.cache import lock_in, short_hash
 from support.rows.sources import File
@@ -23,42 +29,76 @@ _BACK_ENDS = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "mtime")  # where fsspec's back ends put a file's version, best first
 
 
+class _CutOff(ConnectionError):
+    """A body that ended early."""
+
+
 def download(url: str, cache: Path) -> list[File]:
     # fsspec's own HTTP back end needs aiohttp, which the base install lacks.
-    attempt = _fetch_http if re.match("https?://", url) else _fetch_fsspec
-    return fetch(url, cache / "downloads" / short_hash(url), attempt)
+    attempt = _fetch_http if re.match("https?://", url, re.IGNORECASE) else _fetch_fsspec
+    return fetch(url, cache / "downloads" / short_hash(urls.address_of(url)), attempt)
+
+
+def is_offline() -> bool:
+    """Say whether offline mode was asked for, by a variable that `huggingface_hub` or `datasets` reads."""
+    for_the_hub = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE", "")
+    return BOOLEANS.get(os.environ.get("HF_DATASETS_OFFLINE", for_the_hub).lower(), False)
 
 
 def fetch(url: str, folder: Path, attempt: Callable[[str, Path], Iterable[File]]) -> list[File]:
-    """Bring the copy in `folder` up to date, with retries. Where the server cannot be reached, the last copy serves."""
+    """Bring the copy in `folder` up to date, with retries. Only in offline mode does the last copy serve instead."""
     index = folder / "files.json"  # each file's name, and which copy is its latest
-    shown = url.split("?")[0]  # a query may hold a signature
-    for wait in WAITS:
+    has_copy = os.path.exists(index)
+
+    # Offline there is still one attempt. A cluster that cannot reach the hub may well reach its own storage.
+    for wait in WAITS[:1] if is_offline() and has_copy else WAITS:
         time.sleep(wait)
         try:
-            with lock_in(folder, f"downloading {shown}"), atomic_write(index) as temporary:
+            with lock_in(folder, f"downloading {url}"), atomic_write(index) as temporary:
                 files = list(attempt(url, folder))
                 write_json(temporary, {file.name: file.path.name for file in files})
             return files
         except UserError:
             raise
         except Exception as error:  # every back end has exception classes of its own
-            failure = UserError(f"Cannot fetch {shown}: {type(error).__name__}: {error}")
-            if _is_refusal(error):
-                raise failure from None
-            if type(error).__name__ == "OfflineModeIsEnabled":  # the hub's client is slow to import
+            failure = f"Cannot fetch {url}: {described(error, url)}"
+            is_refused = _is_refusal(error)
+            if is_refused or type(error).__name__ == "OfflineModeIsEnabled":  # the hub's client is slow to import
                 break
 
-    if not index.exists():
-        raise failure
-    notes = (f"the last downloaded copy is used. {failure}",)
-    return [File(name, folder / copy, notes) for name, copy in read_json(index).items()]
+    if has_copy and is_offline():
+        notes = (f"offline, so the last downloaded copy is used. {failure}",)
+        return [File(urls.without_secrets(name), folder / copy, notes) for name, copy in read_json(index).items()]
+    if has_copy and not is_refused:
+        failure += ". To use the last downloaded copy, which may be out of date, set HF_HUB_OFFLINE=1."
+    raise UserError(failure)
+
+
+def described(error: BaseException, url: str) -> str:
+    """Say what went wrong, with no secret of the URL nor of one that it redirects to."""
+    if urls.without_secrets(urls.address_of(url)) == url:
+        words = [urls.without_secrets(word) for word in str(error).split()]
+        return " ".join([f"{type(error).__name__}:", *words])
+
+    # A library may quote a secret in any form, and so may a server. So none of their text is passed on.
+    cause = error.reason if isinstance(error, URLError) else error
+    details = [type(error).__name__, _status(error)]
+    if isinstance(cause, _CutOff | SSLError | gaierror):  # these know at most the host
+        details.append(str(cause))
+    elif isinstance(cause, OSError) and isinstance(cause.errno, int):
+        details.append(os.strerror(cause.errno))
+    return " ".join(map(str, filter(None, details)))
+
+
+def _status(error: BaseException) -> int:
+    """Return the HTTP status, where urllib, aiohttp or the hub's client puts it, or else 0."""
+    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", 0)
+    return status if isinstance(status, int) else 0
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Return whether asking again would get the same answer. An old copy must not hide such an error."""
-    status = getattr(error, "code", None) or getattr(getattr(error, "response", None), "status_code", 0)
-    if status in range(400, 500) and status not in (408, 429):  # a time-out, and too many requests
+    """Return whether asking again would get the same answer."""
+    if _status(error) in range(400, 500) and _status(error) not in (408, 429):  # a time-out, and too many requests
         return True
     # The clouds' libraries are optional, and their errors for missing credentials share no class.
     return isinstance(error, FileNotFoundError | PermissionError | ValueError) or "Credentials" in repr(error)
@@ -70,6 +110,7 @@ def keep(folder: Path, version: str, save: Callable[[Path], object]) -> Path:
     if not (version and path.exists()):
         with atomic_write(path) as temporary:
             save(temporary)
+            temporary.chmod(0o600)
     if version:
         return path
 
@@ -82,14 +123,31 @@ def keep(folder: Path, version: str, save: Callable[[Path], object]) -> Path:
     return named
 
 
+class _BasicAuth(request.BaseHandler):
+    """Sends a user and password to one server, and to no other that it redirects to."""
+
+    def __init__(self, address: str, user: str) -> None:
+        self.first = request.Request(address)
+        self.credentials = b64encode(parse.unquote_to_bytes(user if ":" in user else f"{user}:")).decode()
+
+    def http_request(self, sent: request.Request) -> request.Request:
+        if parse.urlsplit(sent.full_url).netloc == self.first.host and sent.type in (self.first.type, "https"):
+            sent.add_unredirected_header("Authorization", f"Basic {self.credentials}")
+        return sent
+
+    https_request = http_request
+
+
 def _fetch_http(url: str, folder: Path) -> list[File]:
-    address = parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
-    with request.urlopen(request.Request(address, headers={"User-Agent": "plaintune"}), timeout=60) as reply:
+    scheme, user, place, query = urls.parts(urls.address_of(url))
+    address = parse.quote(scheme + place + query, safe="%/:=&?~#+!$,;'@()*[]")
+    opener = request.build_opener(_BasicAuth(address, user)) if user else request.build_opener()
+    with opener.open(request.Request(address, headers={"User-Agent": "plaintune"}), timeout=60) as reply:
         if reply.peek(64).lstrip().lower().startswith((b"<!doctype html", b"<html")):
-            raise ValueError("this is a web page. Give the link to the raw file.")
+            raise UserError(f"Cannot fetch {url}: this is a web page. Give the link to the raw file.")
         stamp = reply.headers["ETag"] or reply.headers["Last-Modified"]
         path = keep(folder, f"{stamp} {reply.length}" if stamp else "", partial(_save_body, reply))
-    return [File(re.split("[?#]", url)[0], path)]
+    return [File(urls.without_secrets(url), path)]
 
 
 def _save_body(reply: HTTPResponse, path: Path) -> None:
@@ -97,15 +155,15 @@ def _save_body(reply: HTTPResponse, path: Path) -> None:
         copyfileobj(reply, out)
     # Read in blocks, a body that ends early raises nothing. `length` is what was promised and has not come.
     if reply.length:
-        raise ConnectionError(f"the body was cut off {reply.length:,} bytes early")
+        raise _CutOff(f"the body was cut off {reply.length:,} bytes early")
 
 
 def _fetch_fsspec(url: str, folder: Path) -> Iterator[File]:
     need(_BACK_ENDS.get(url.split(":")[0], "fsspec"), url)
-    remote, root = need("fsspec", url).core.url_to_fs(url)
+    remote, root = need("fsspec", url).core.url_to_fs(urls.address_of(url))
     remote.invalidate_cache()  # fsspec keeps listings for as long as the process lives
 
-    is_glob = glob.has_magic(root)
+    is_glob = glob.has_magic(urls.without_secrets(root))  # the ? of a query is no wildcard
     notes: tuple[str, ...] = ()
     if not is_glob and remote.info(root)["type"] == "file":
         details = {root: remote.info(root)}
@@ -118,4 +176,4 @@ def _fetch_fsspec(url: str, folder: Path) -> Iterator[File]:
     for name in names:
         stamp = next(filter(None, map(details[name].get, _VERSION_KEYS)), None)
         path = keep(folder, f"{name} {stamp}" if stamp else "", partial(remote.get_file, name))
-        yield File(remote.unstrip_protocol(name), path, notes)
+        yield File(urls.without_secrets(remote.unstrip_protocol(name)), path, notes)

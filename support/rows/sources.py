@@ -11,7 +11,7 @@ from support import UserError, extra
 KINDS = "jsonl, ndjson, json, csv, tsv, txt, md, parquet, arrow, tokens"
 SUFFIX = re.compile(rf"\.({KINDS.replace(', ', '|')})(\.gz)?$", re.I)
 
-_REPEAT = re.compile(r"(.+)::(-?[\d.]+(?:e-?\d+)?)", re.DOTALL)  # loose, so that a mistyped number is not a path
+_REPEAT = re.compile(r".+::(-?[\d.]+(?:e-?\d+)?)", re.DOTALL)  # loose, so that a mistyped number is not a path
 _UNSIGNED_NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)(e-?\d+)?")
 
 
@@ -37,10 +37,10 @@ def split_repeat(given: str) -> Repeated:
     match = _REPEAT.fullmatch(given)
     if not match:
         return Repeated(given, 1.0)
-    name, number = match.groups()
+    number = match[1]
     if not _UNSIGNED_NUMBER.fullmatch(number) or not 0 < float(number) <= 1e6:
         raise UserError(f"{given}: the number after :: is how many times an epoch takes it: above 0, at most 1e6.")
-    return Repeated(name, float(number))
+    return Repeated(given.removesuffix(f"::{number}"), float(number))
 
 
 def locate(source: str, cache: Path) -> list[File]:
