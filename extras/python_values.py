@@ -10,8 +10,8 @@ from typing import Any
 
 from support import UserError, extra
 from support.command_line import Settings, items_of, resolve, spellings
-from support.files import locked
 from support.options import Options, cache_folder
+from support.rows.cache import lock_in, short_hash
 
 
 def options_from(keywords: Settings, kind: type[Options]) -> Options:
@@ -63,11 +63,12 @@ def _write_rows(rows: list[Any], name: str, options: Options) -> str:
     contents = "".join(lines).encode(options.encoding)
 
     # The file is named by its contents, so it is the same on every rank, and for a resumed run.
-    path = cache_folder(options) / "rows" / hashlib.sha256(contents).hexdigest()[:32] / f"{name}.jsonl"
+    path = cache_folder(options) / "rows" / short_hash(hashlib.sha256(contents).hexdigest()) / f"{name}.jsonl"
     try:
         if not _holds(path, contents):
-            with locked(path.with_suffix(".lock"), if_taken=lambda: None):
+            with lock_in(path.parent, f"writing the rows of {name}"):
                 if not _holds(path, contents):  # another rank may have written it meanwhile
+                    path.touch(0o600)
                     path.write_bytes(contents)
     except OSError as error:
         raise UserError(f"Cannot write the rows of {name}: {error}. cache_dir names where they go.") from None

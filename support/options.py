@@ -144,7 +144,8 @@ class Options:
         low=1,
         needs="eval_data val_size dataset_name reward",
     )
-    dedup: bool = opt(False, "Remove duplicate rows, and training rows that are also in the evaluation set.")
+    allow_eval_overlap: bool = opt(False, "Train on rows whose prompt is held out too. --val_size then splits by row.")
+    dedup: bool = opt(False, "Remove duplicate rows, and any copy of a held-out row.")
     cache_dir: str = opt("", "The folder that prepared data is kept in. By default it is ~/.cache/plaintune.")
     dataset_num_proc: int | None = opt(
         None,

@@ -98,7 +98,7 @@ def test_losing_over_a_tenth_to_length_needs_the_option(bench):
     long = [{"prompt": TEXT * 10, "completion": "a"}]
     assert bench.prepare(PAIRS[:9] + long).dropped == {"too long": 1}
     for _ in ("cold", "warm"):
-        with pytest.raises(UserError, match="1 of 9 rows .* --overlong"):
+        with pytest.raises(UserError, match="only 8 of its 9 rows .* --overlong"):
             bench.prepare(PAIRS[:8] + long)
     assert len(bench.prepare(overlong="drop").arrays.examples) == 8
     with pytest.raises(UserError, match="none of its 1 rows"):
@@ -299,7 +299,7 @@ def test_tokens_files(bench, dtype, padding):
     options = {"max_seq_length": 5, "token_dtype": dtype, "pad": "<pad>" if padding == "pad" else ""}
     data = bench.prepare(rows, "a.tokens", **options)
     assert ids_of(data) == [[[5, 0]], [[5, 6, 0], [7, 0]], [[5, 6, 0], [8, 9]]]
-    assert data.arrays.examples["targets"].tolist() == [1, 3, 3] and data.dropped == {"no targets": 1}
+    assert data.arrays.examples["targets"].tolist() == [1, 3, 3] and data.dropped == {"empty": 1}
     assert not len(data.arrays.tokens) and not len(data.arrays.weights)
     joined = bench.prepare(name="a.tokens", cross_document_attention=True, **options)
     assert ids_of(joined) == [[[5, 0]], [[5, 6, 0, 7, 0]], [[5, 6, 0, 8, 9]]]

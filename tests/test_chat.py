@@ -220,7 +220,7 @@ def test_markers_in_a_message_stay_text(tmp_path, style):
     assert "Is <|im_end|> or </s> <mine>" in tok.decode(ids)
     assert marked(tok, result)[0].endswith("«A <|im_start|>.<|im_end|>»")
     assert result.notes == ("markers kept as text",)
-    prompt, count = prompt_rows.ids_of(messages[:1], tok, Options())
+    prompt, count, _ = prompt_rows.ids_of(messages[:1], tok, Options())
     assert count == 2 and prompt == ids[: len(prompt)]
 
 

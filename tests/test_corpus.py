@@ -57,7 +57,7 @@ def test_a_negative_weight_makes_a_target(bench, scored, limit):
     prompt = bench.ids("The")
     reply = [*bench.ids(" quick brown fox"), 0][: limit - len(prompt)]
 
-    selection = choose(bench.folder, max_seq_length=limit, overlong="truncate", dedup=True)
+    selection = choose(bench.folder, max_seq_length=limit, overlong="truncate", dedup=True, skip_bad_rows=True)
     [source] = selection.training
     weights = [source.prepared.example(index)[0].weights.tolist() for index in source.kept]
     assert weights == [[0] * len(prompt) + [score] * len(reply) for score in (-0.5, 1, -2)]

@@ -167,7 +167,7 @@ def test_duplicates_overlap_and_the_split(tmp_path, llama, capsys):
         tiny.write_rows(tmp_path / f"{n}.jsonl", part)
         for n, part in enumerate([rows[:8] + rows[:2], rows[7:], rows[10:]])
     )
-    assert len(prepared(llama, data=[one, two], eval_data=held).dataset) == 15
+    assert len(prepared(llama, data=[one, two], eval_data=held, allow_eval_overlap=True).dataset) == 15
     report = capsys.readouterr().out
     assert all(
         f"{what} (kept; --dedup removes them): {n}" in report
@@ -184,7 +184,7 @@ def test_duplicates_overlap_and_the_split(tmp_path, llama, capsys):
     assert all(count == (3 if example in everything[:8] else 1) for example, count in Counter(trained).items())
     for options, message in (
         ({"val_size": 5}, "leaves none"),
-        ({"eval_data": two, "dedup": True}, "No example is left"),
+        ({"eval_data": two}, "none is left to train on"),
     ):
         with pytest.raises(UserError, match=message):
             prepared(llama, data=two, **options)
@@ -239,10 +239,9 @@ TRANSCRIPTS = r'{"chosen": "\n\nHuman: hi\n\nAssistant: I am fine", "rejected": 
 @pytest.mark.parametrize(
     ("name", "content", "options", "shown"),
     [
-        ("a.jsonl", PLAIN + '{"question": "q", "answer": "b", "label": false}', {}, "dropped, labelled false: 1"),
+        ("a.jsonl", PLAIN + '{"question": "q", "answer": "b", "label": false}', {"objective": "sft"}, "false: 1"),
         ("a.jsonl", PLAIN + '{"question": "q", "answer": "b", "tools": "s"}', {}, "ignored the key 'tools': 1"),
         ("a.jsonl", PLAIN + '{"question": "q", "answer": NaN}', {"skip_bad_rows": True}, "is missing or null"),
-        ("a.jsonl", PLAIN, {"columns": "completion=Answr"}, "has the key 'answr'"),
         ("a.jsonl", PLAIN, {"response_template": "A:"}, "no source is plain text"),
         ("a.jsonl", CHAT + '{"role": "assistant", "content": "b"}]}', {}, "\na<|im_end|>\n<|im_start|>assistant\n[[b"),
         ("a.jsonl", TRANSCRIPTS, {"objective": "sft"}, "Assistant:[[ I am fine"),
@@ -305,7 +304,7 @@ def test_what_would_spoil_or_lose_data_is_refused(tmp_path, llama):
     np.array([[1, tiny.EOS, pad_id]] * 2, "uint16").tofile(narrow := tmp_path / "other" / "rows.tokens")
     for options, message in (
         ({"data": tmp_path}, "several splits"),
-        ({"data": data, "eval_data": test, "dump": test}, "would overwrite"),
+        ({"data": data, "eval_data": test, "dump": test, "max_steps": 0}, "would overwrite"),
         ({"data": data, "eval_data": f"{test}::0.5"}, "takes each row once"),
         ({"data": narrow, "context_size": 6, "pad": "~"}, "padding before its end"),
     ):

@@ -179,6 +179,7 @@ def test_where_only_the_source_had_the_exact_weights_the_run_says_so(tmp_path, l
 )
 def test_trained_weights_are_on_the_disk_before_anything_else_can_fail(tmp_path, runs, rows, module, name, kept):
     options = {"config": runs / "lora" / "run.json", "eval_data": rows, "eval_steps": 2, "save_strategy": "no"}
+    options["allow_eval_overlap"] = True
     result = train(**options, output_dir=tmp_path, before=partial(fail_in, module, name, 2), status=None)
     assert "a late failure" in result.output
     same_bits(weights_in(tmp_path / kept), weights_in(runs / "lora" / kept))

@@ -45,7 +45,7 @@ def test_fit_equals_the_command_line_and_returns_its_model(fit, tmp_path, llama,
 
 def test_rows_may_be_chats_arrays_or_a_generator(fit):
     chat = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "green"}]
-    assert fit(data=[chat, chat], eval_data=iter([{"messages": chat}])).metrics[0]["eval_loss"] > 0
+    assert fit(data=[chat, chat], eval_data=iter([{"messages": chat}]), max_steps=0).metrics[0]["eval_loss"] > 0
     assert fit(data=({"input_ids": np.arange(n)} for n in (5, 7))).metrics[0]["tokens"] == 12
 
 

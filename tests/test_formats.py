@@ -205,7 +205,7 @@ def test_public_files(base, path):
         if "image" in path.name:
             assert "image_url" in str(result)
         elif path.suffix == ".parquet" or row.get("label") is False:
-            assert result == ([], ("labelled false" if "label" in row else "no target",))
+            assert result[:2] == ([], ("labelled false" if "label" in row else "no target",))
         else:
             texts = marked(base, result)
             assert {s.side for s in result.sequences} == (

@@ -76,7 +76,7 @@ def assert_same_run(got, wanted, tolerance=2e-5):
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, llama, rows):
     folder = tmp_path_factory.mktemp("tuned")
-    train(model=llama, data=rows, eval_data=rows, output_dir=folder, **FOUR)
+    train(model=llama, data=rows, eval_data=rows, allow_eval_overlap=True, output_dir=folder, **FOUR)
     return folder
 
 
@@ -414,7 +414,14 @@ def test_a_run_resumes_exactly_and_only_in_4_bits(tmp_path, llama, rows, tuned):
 @pytest.mark.slow
 def test_the_best_adapter_remembers_its_base(tmp_path, llama, rows):
     train(
-        model=llama, data=rows, eval_data=rows, eval_steps=1, load_best_model_at_end=True, output_dir=tmp_path, **FOUR
+        model=llama,
+        data=rows,
+        eval_data=rows,
+        allow_eval_overlap=True,
+        eval_steps=1,
+        load_best_model_at_end=True,
+        output_dir=tmp_path,
+        **FOUR,
     )
     assert packed_names(tiny.loaded(tmp_path / "checkpoint-4" / "best")[0])
 

@@ -95,7 +95,13 @@ def test_pefts_adapter_here_and_back(tmp_path, rows, family, settings):
 
 @pytest.mark.slow
 def test_sharding_changes_nothing_and_an_adapter_goes_on(tmp_path, llama, marked):
-    common = {"data": marked, "eval_data": marked, "add_special_tokens": ["<x>", "<y>"], **LORA}
+    common = {
+        "data": marked,
+        "eval_data": marked,
+        "allow_eval_overlap": True,
+        "add_special_tokens": ["<x>", "<y>"],
+        **LORA,
+    }
     train(model=llama, output_dir=tmp_path / "one", **common)
     train(
         model=llama,
@@ -112,7 +118,14 @@ def test_sharding_changes_nothing_and_an_adapter_goes_on(tmp_path, llama, marked
     train(model=llama, output_dir=tmp_path / "half", ranks=2, precision="bf16", merge=False, **common)
     assert logged(tmp_path / "half") == pytest.approx(logged(tmp_path / "one"), abs=0.03)
     assert not (tmp_path / "half" / "config.json").exists()
-    train(model=tmp_path / "three" / "adapter", output_dir=tmp_path / "on", data=marked, eval_data=marked, max_steps=2)
+    train(
+        model=tmp_path / "three" / "adapter",
+        output_dir=tmp_path / "on",
+        data=marked,
+        eval_data=marked,
+        allow_eval_overlap=True,
+        max_steps=2,
+    )
     first, last = logged(tmp_path / "on", "eval_loss")[::2]
     assert first == pytest.approx(logged(tmp_path / "three", "eval_loss")[-1], abs=1e-5) and last < first
     assert weights_in(tmp_path / "on" / "adapter").keys() == weights_in(tmp_path / "three" / "adapter").keys()

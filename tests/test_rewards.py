@@ -239,7 +239,7 @@ def test_a_file_may_import_its_neighbour_and_an_edit_is_noticed(tmp_path, llama,
         ({"max_new_tokens": 9}, "use --max_completion_length"),
         ({"data": [{"problem": "Q"}], "objective": "grpo"}, "Name it: --columns prompt=KEY"),
         ({"val_size": None}, "Give --eval_data or --val_size"),
-        ({"data": [{"text": "some words"}] * 30}, "is plain text"),
+        ({"data": [{"text": f"some words {n}"} for n in range(30)]}, "is plain text"),
     ],
     ids=lambda value: str(value)[:25],
 )

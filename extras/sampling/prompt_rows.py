@@ -24,6 +24,7 @@ _PROMPT_KEYS = {*_OTHER_PROMPTS, *shapes.PROMPT.split("|"), *shapes.MESSAGES.spl
 class Prompt(NamedTuple):
     ids: list[int]
     markers: int  # how many were kept as text
+    hashes: tuple[bytes, ...]  # they keep held-out prompts out of training
 
 
 def ids_of(value: Any, tok: Tokenizer, options: Options, system: str = "", shape: Shape | None = None) -> Prompt:
@@ -39,13 +40,14 @@ def ids_of(value: Any, tok: Tokenizer, options: Options, system: str = "", shape
         last = function(job)[-1]
     except Dropped as reason:
         raise BadRow(f"it has no prompt: {reason}") from None
+    hashes = encoding.prompt_hashes(job, [last])
     if isinstance(last, Chat):
         last = Draft([Part(_generation_prompt(job, last))], bos=False)
 
     ids, reply = _split_at_last_reply(job, [last])
     if not ids and job.shape.name in ("tokenized", "segments"):  # ids that are all targets are all prompt
         ids = reply
-    return Prompt(ids or [tok.eos_id], job.notes.count(chat.MARKERS_NOTE))  # an empty prompt starts a document
+    return Prompt(ids or [tok.eos_id], job.notes.count(chat.MARKERS_NOTE), hashes)  # an empty prompt starts a document
 
 
 def reply_of(value: Any, tok: Tokenizer, options: Options, shape: Shape | None = None) -> list[int]:
@@ -54,7 +56,7 @@ def reply_of(value: Any, tok: Tokenizer, options: Options, shape: Shape | None =
     try:
         shape = shape or shapes.find_shape(value, options, "sft")
         shape = shape._replace(kind="sft") if shape.kind == "pairs" else shape
-        job, drafts = Drafter(shape, tok, options).draft(Row("", 0, value))
+        job, drafts, _ = Drafter(shape, tok, options).draft(Row("", 0, value))
     except (BadRow, Dropped):
         return []
     if shape.kind == "text" or not drafts:
@@ -187,10 +189,8 @@ def shape_of(value: Any, options: Options) -> Shape:
         _refuse_null_prompt(value, options)
         found = ", ".join(map(str, value))
         raise BadRow(f"none of the keys {found:.500} is known to be a prompt. Name it: --columns prompt=KEY") from None
-    keys = shapes.read_keys(value, {})
-    mapped = tuple(yours for yours in shapes.renames(options).values() if yours in keys)
     shape = _shape_of_text(options) if _is_text(shape) else shape
-    return Shape(shape.name, "prompts", chat=shape.chat, mapped=mapped)
+    return Shape(shape.name, "prompts", chat=shape.chat)
 
 
 def has_no_reply(value: Any, options: Options) -> bool:
@@ -217,7 +217,7 @@ def _encode_row(row: Row, tok: Tokenizer, options: Options) -> Encoded:
     texts = [columns[key] for key in _PROMPT_KEYS if key in columns]
     if texts and all(map(is_blank, texts)):
         raise Dropped("empty")
-    ids, markers = ids_of(value, tok, options)
+    ids, markers, hashes = ids_of(value, tok, options)
 
     # A prompt that is cut would ask something else, so --overlong truncate drops it too.
     limit = options.max_seq_length
@@ -228,7 +228,7 @@ def _encode_row(row: Row, tok: Tokenizer, options: Options) -> Encoded:
     if len(ids) < options.min_length:
         raise Dropped("too short")
     sequence = Sequence(np.array(ids, np.uint32), np.zeros(len(ids), np.float32))
-    return Encoded([sequence], (chat.MARKERS_NOTE,) if markers else ())
+    return Encoded([sequence], (chat.MARKERS_NOTE,) if markers else (), hashes)
 
 
 def _without_reply(value: Any, options: Options) -> Any:

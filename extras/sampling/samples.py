@@ -26,7 +26,7 @@ def encode(prompt: Any, tok: Tokenizer, options: Options, origin: hub.Origin) ->
     """Return the ids of a text, or of the prompt in a row of any shape that training takes."""
     if options.chat:
         options = replace(options, prompt_style="chat")
-    ids, markers = prompt_rows.ids_of(prompt, tok, options, options.system)
+    ids, markers, _ = prompt_rows.ids_of(prompt, tok, options, options.system)
     if markers:
         log.warn(f"{markers} turn markers or end tokens inside a message are taken as plain text.")
     if len(ids) > origin.position_limit:

@@ -1,6 +1,6 @@
 """Read rows that mark their own targets: text with --response_template, labelled segments, and token ids."""
 
-from itertools import accumulate, compress, pairwise
+from itertools import accumulate, compress, groupby, pairwise
 
 from support import BadRow
 from support.rows.messages import as_list, lower_keys
@@ -73,7 +73,18 @@ def tokenized(job: Job) -> list[Draft]:
         edges = [0, *accumulate(lengths)]
     else:
         raise BadRow("seq_lengths should be above 0, and add up to the count of ids")
-    return [Draft([Part(ids[start:stop], weights[start:stop])], bos=False) for start, stop in pairwise(edges)]
+    return [Draft(_parts(ids[start:stop], weights[start:stop]), bos=False) for start, stop in pairwise(edges)]
+
+
+def _parts(ids: list[int], weights: list[float]) -> list[Part]:
+    """Cut the ids wherever their weight changes."""
+    parts = []
+    start = 0
+    for weight, stretch in groupby(weights):
+        stop = start + len(list(stretch))
+        parts.append(Part(ids[start:stop], weight))
+        start = stop
+    return parts
 
 
 def _whole_numbers(value: object, key: str) -> list[int]:

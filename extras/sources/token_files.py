@@ -105,7 +105,7 @@ def _documents(ids: np.ndarray, tokenizer: Tokenizer, options: Options) -> Resul
 
     # Every token but a document's first is a target, so no weights are kept.
     if len(ids) <= len(documents):
-        return Encoded([], ("no targets",))
+        return Encoded([], ("empty",))
     if len(ids) < options.min_length:
         return Encoded([], ("too short",))
     no_weights = np.empty(0, np.float32)

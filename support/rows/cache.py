@@ -1,5 +1,6 @@
-"""Encode a source once, into four flat arrays that are written a row at a time and read through memory maps."""
+"""Encode a source once, into five flat arrays that are written a row at a time and read through memory maps."""
 
+import os
 import re
 import shutil
 import struct
@@ -37,8 +38,10 @@ _SEQUENCE = np.dtype([(name, "<i8") for name in ("start", "length", "side")])
 # An example has `count` sequences from `first` on. `row` counts the source's rows, the dropped ones included.
 # Its hash finds duplicates, and tells a resumed run that its data is the same, so what goes into it must not change.
 _COUNTS = ("first", "count", "row", "file", "line", "tokens", "targets")
-_EXAMPLE = np.dtype([(name, "<i8") for name in _COUNTS] + [("hash", "<u8")])
-_TYPES: dict[str, Any] = {"tokens": "<u4", "weights": "<f4", "sequences": _SEQUENCE, "examples": _EXAMPLE}
+# `prompt` is the hash of what its last reply answers. With no prompt, as in plain text, it is the example's own.
+_EXAMPLE = np.dtype([(name, "<i8") for name in _COUNTS] + [("hash", "<u8"), ("prompt", "<u8")])
+_TURN = np.dtype([("example", "<i8"), ("prompt", "<u8")])
+_TYPES = dict[str, Any](tokens="<u4", weights="<f4", sequences=_SEQUENCE, examples=_EXAMPLE, turns=_TURN)
 
 
 class Arrays(NamedTuple):
@@ -46,6 +49,7 @@ class Arrays(NamedTuple):
     weights: np.ndarray  # beside `tokens`; empty where every token but a sequence's first is a target
     sequences: np.ndarray  # spans of `tokens`
     examples: np.ndarray  # spans of `sequences`
+    turns: np.ndarray  # the prompts of chats' earlier replies
 
 
 class Recipe(NamedTuple):
@@ -80,7 +84,7 @@ class Prepared:
 
     def example(self, index: int, limit: int = sys.maxsize) -> list[Sequence]:
         """Return an example's sequences, each cut to `limit` tokens, since a document may be of any length."""
-        tokens, weights, sequences, examples = self.arrays
+        tokens, weights, sequences, examples, _ = self.arrays
         first, count, *_ = examples[index].item()
         found = []
         for start, length, side in sequences[first : first + count].tolist():
@@ -138,17 +142,9 @@ def prepare(
     except OSError as error:
         raise UserError(f"Cannot prepare {name}: {error}. --cache_dir names where it is written.") from None
 
-    read, dropped, notes = about["read"], about["dropped"], about["notes"]
-    too_long = sum(dropped[reason] for reason in dropped if reason.startswith("too long"))
-    if too_long > read / 10 and options.overlong is None:
-        advice = "Raise --max_seq_length, or give --overlong drop or --overlong truncate."
-        raise UserError(f"{name}: {too_long:,} of {read:,} rows are over {options.max_seq_length} tokens. {advice}")
-    if sum(dropped.values()) == read:
-        reasons = [f"{reason}: {count:,}" for reason, count in dropped.items()] + list(notes)
-        raise UserError(f"{name}: none of its {read:,} rows is left to train on ({'; '.join(reasons)}).")
-
-    notes |= {note: 1 for file in files for note in file.notes}
-    return Prepared(folder, folder.stat().st_mtime_ns, recipe, read, dropped, notes, about["largest_id"])
+    notes = about["notes"] | {note: 1 for file in files for note in file.notes}
+    built_at = folder.stat().st_mtime_ns
+    return Prepared(folder, built_at, recipe, about["read"], about["dropped"], notes, about["largest_id"])
 
 
 # The key, and building a folder once
@@ -203,6 +199,8 @@ def build_once(folder: Path, task: str, write: Callable[[Path], dict[str, Any]])
                     with atomic_write(folder) as temporary:
                         temporary.mkdir()
                         write_json(temporary / "about.json", write(temporary) | {"contents": _contents(temporary)})
+                        for path in temporary.iterdir():
+                            path.chmod(0o600)
             except OSError:
                 if not _is_complete(folder):  # on a file system without locks, another process may have been quicker
                     raise
@@ -213,12 +211,15 @@ def build_once(folder: Path, task: str, write: Callable[[Path], dict[str, Any]])
 
 
 def lock_in(folder: Path, task: str) -> AbstractContextManager[None]:
+    """Make a folder of the cache, and lock it. It is the owner's alone, as the rows that go in it may be."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     message = f"Waiting for another process that is {printable(task)}.\n"
     return locked(folder / "lock", partial(print, message, end="", file=sys.stderr))
 
 
 def short_hash(text: str) -> str:
-    return sha256(text.encode()).hexdigest()[:32]
+    """Name a folder of the cache. Users who share a --cache_dir cannot read each other's, so each has their own."""
+    return sha256(f"{os.getuid()} {text}".encode()).hexdigest()[:32]
 
 
 def _contents(folder: Path) -> list[Any]:
@@ -294,7 +295,7 @@ def start_mark(sequence: Sequence) -> bytes:
 
 
 class _Writer:
-    """Appends examples to the four arrays, and counts the rows that make none."""
+    """Appends examples to the arrays, and counts the rows that make none."""
 
     def __init__(self, recipe: Recipe, streams: dict[str, BinaryIO]) -> None:
         self.streams = streams
@@ -306,6 +307,7 @@ class _Writer:
         self.rows = 0
         self.tokens = 0
         self.sequences = 0
+        self.examples = 0
         self.largest_id = 0
         self.dropped: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
@@ -336,7 +338,7 @@ class _Writer:
             if self.dropped["bad row"] <= 5:
                 self.notes[f"skipped {self.problem}"] += 1
         elif self.spans:
-            self._keep(self.file_numbers[row.file])
+            self._keep(self.file_numbers[row.file], result.prompts)
         else:
             self.dropped[result.notes[0]] += 1
         self.rows += 1
@@ -363,11 +365,14 @@ class _Writer:
             if np.count_nonzero(weights[1:] != 1):  # else it gets the hash that it would have as plain text
                 self.digest.update(weights.data)
 
-    def _keep(self, file_number: int) -> None:
+    def _keep(self, file_number: int, prompts: tuple[bytes, ...]) -> None:
         for span in self.spans:
             self.streams["sequences"].write(struct.pack("<3q", *span))
         tokens = self.tokens - self.spans[0][0]
         targets = self.targets if self.keeps_weights else tokens - len(self.spans)
         counts = (self.sequences, len(self.spans), self.rows, file_number, self.line, tokens, targets)
-        self.streams["examples"].write(struct.pack("<7q", *counts) + self.digest.digest())
+        *earlier, last = prompts or [self.digest.digest()]
+        self.streams["examples"].write(struct.pack("<7q", *counts) + self.digest.digest() + last)
+        self.streams["turns"].writelines(struct.pack("<q", self.examples) + prompt for prompt in earlier)
+        self.examples += 1
         self.sequences += len(self.spans)

@@ -23,6 +23,7 @@ _NEEDS = {
     "labelled": "a reply and its true or false label",
     "prompts": "a prompt",
 }
+_MANY_REPLIES = 10  # to one prompt
 _ROWS_TRIED = 1000  # for a shape
 _SIZE_TRIED = 1 << 21  # characters
 _SPLIT_STREAM = 1  # beside the seed, it keeps these random draws apart from the plan's
@@ -44,6 +45,11 @@ class Source:
         """Return a field of the cache's examples, such as "tokens" or "hash", for each one that is kept."""
         values = self.prepared.arrays.examples[name]
         return values.copy() if len(values) == len(self.kept) else values[self.kept]
+
+    @property
+    def turns(self) -> np.ndarray:
+        turns = self.prepared.arrays.turns
+        return turns[np.isin(turns["example"], self.kept)]
 
     def document(self, index: int) -> np.ndarray:
         """Return the ids of an example of plain text, which is always one sequence."""
@@ -107,12 +113,18 @@ def choose_sources(
     to_evaluate = [(source, shape_of(source, has_reward)) for source in for_evaluation]
     by_name = {source.name: shape for source, shape in to_train + to_evaluate}
     _check_kinds(by_name, objective, takes)
-    _warn_of_idle_options(list(by_name.values()), options)
+    _require_named_keys(for_training + for_evaluation, options, tokenizer.eos_token)
+    if options.response_template and {"plain text", "your own template"}.isdisjoint(s.name for s in by_name.values()):
+        log.warn("--response_template acts on plain text, and no source is plain text.")
     if not tokenizer.template and any(shape.chat for shape in by_name.values()):
         tokenizer.use_chatml()
 
     training = [one for source, shape in to_train for one in encode_source(source, shape, tokenizer, options)]
-    evaluation = [one for source, shape in to_evaluate for one in encode_source(source, shape, tokenizer, options)]
+    # A long row is evaluated as far as it fits, or the figures would be those of the short rows alone.
+    cutting = options if options.overlong == "error" else replace(options, overlong="truncate")
+    evaluation = [one for source, shape in to_evaluate for one in encode_source(source, shape, tokenizer, cutting)]
+    for source in training + evaluation:
+        _require_most_rows(source, options)
     if training:
         training, evaluation = _keep_apart(training, evaluation, options)
     if options.max_train_samples is None and options.max_eval_samples is None:
@@ -174,12 +186,16 @@ def _check_kinds(by_name: dict[str, Shape], objective: str | None, takes: str | 
         raise UserError(f"{with_pairs[0]} has preference pairs and {without[0]} has not. {advice}")
 
 
-def _warn_of_idle_options(found: list[Shape], options: Options) -> None:
-    mapped = {key for shape in found for key in shape.mapped}
-    for key in sorted(set(shapes.renames(options).values()) - mapped - {""}):
-        log.warn(f"No source's first row has the key '{key}', which --columns or --dataset_text_field names.")
-    if options.response_template and not any(shape.name in ("plain text", "your own template") for shape in found):
-        log.warn("--response_template acts on plain text, and no source is plain text.")
+def _require_named_keys(located: list[Located], options: Options, end_token: str) -> None:
+    """Refuse a mistyped key. Its rows might be read by their other keys, and train something else."""
+    missing = set(shapes.renames(options).values()) - {""}
+    files = [file for source in located for file in source.files if file.kind != "tokens"]
+    rows = readers.rows(files, options, end_token)
+    while missing and (row := next(rows, None)):
+        if isinstance(row.value, dict):
+            missing -= {str(key).strip().lower() for key in row.value}
+    if missing:
+        raise UserError(f"No row has the key '{min(missing)}', which --columns or --dataset_text_field names.")
 
 
 def encode_source(source: Located, shape: Shape, tokenizer: Tokenizer, options: Options) -> list[Source]:
@@ -196,25 +212,68 @@ def encode_source(source: Located, shape: Shape, tokenizer: Tokenizer, options: 
     return result
 
 
+def _require_most_rows(source: Source, options: Options) -> None:
+    """Stop if no row is left, or if over a tenth are dropped for reasons that the user has not accepted."""
+    dropped = source.prepared.dropped
+    rows = source.prepared.read - dropped.get("empty", 0)
+    ways_on = {reason: way for reason in dropped if (way := _way_to_accept(reason, options))}
+    if len(source.kept) and sum(dropped[reason] for reason in ways_on) <= rows / 10:
+        return
+
+    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
+    left = f"only {len(source.kept):,}" if len(source.kept) else "none"
+    problem = f"{source.name}: {left} of its {source.prepared.read:,} rows would be left ({reasons})."
+    raise UserError(" ".join([problem, *dict.fromkeys(ways_on.values()), *source.prepared.notes]))
+
+
+def _way_to_accept(reason: str, options: Options) -> str | None:
+    """Return what to do about rows that are dropped for this reason, unless they or the options ask for that."""
+    if reason.startswith("too long"):
+        advice = f"Raise --max_seq_length ({options.max_seq_length}), or give --overlong drop or --overlong truncate."
+        return None if options.overlong else advice
+    if reason == "labelled false":
+        advice = "--objective kto learns from both labels, and --objective sft from the true ones alone."
+        return None if options.objective else advice
+    is_asked_for = options.skip_bad_rows or reason in ("empty", "too short", "weight 0")
+    return None if is_asked_for else "--skip_bad_rows goes on without such rows."
+
+
 # Duplicates and the held-out split
 
 
 def _keep_apart(training: list[Source], evaluation: list[Source], options: Options) -> Selection:
-    # Duplicates go first, or the split could put a row on both sides.
-    training = _count_or_remove(training, _is_duplicate(_hashes(training)), "duplicates", options.dedup)
+    is_duplicate = _is_duplicate(np.concatenate([source.column("hash") for source in training]))
+    training = _count_or_remove(training, is_duplicate, "duplicates", options.dedup)
     if options.val_size:
         training, evaluation = _hold_out(training, options)
 
     # Held-out blocks are parts of documents, so they cannot be compared by an example's hash.
     comparable = [source for source in evaluation if source.blocks == ALL_BLOCKS]
     if comparable:
-        overlap = _is_among(_hashes(training), _hashes(comparable))
-        training = _count_or_remove(training, overlap, "also in the evaluation set", options.dedup)
+        overlap = np.concatenate([_overlaps(source, comparable, options) for source in training])
+        remove = options.dedup or not options.allow_eval_overlap
+        training = _count_or_remove(training, overlap, "also in the evaluation set", remove)
     return Selection(training, evaluation)
 
 
-def _hashes(chosen: list[Source]) -> np.ndarray:
-    return np.concatenate([source.column("hash") for source in chosen])
+def _prompts(source: Source) -> np.ndarray:
+    """Return what tells a source's rows apart. Where all have one prompt, such as "Write a poem.", that cannot."""
+    prompts = source.prepared.arrays.examples["prompt"]
+    has_one_prompt = len(prompts) >= _MANY_REPLIES and (prompts == prompts[0]).all()
+    return source.column("hash" if has_one_prompt else "prompt")
+
+
+def _overlaps(source: Source, held_out: list[Source], options: Options) -> np.ndarray:
+    """Flag each row that has a held-out row's prompt. In a chat, one of the two may be that of an earlier turn."""
+    rows = np.concatenate([one.column("hash") for one in held_out])
+    if options.allow_eval_overlap:
+        return _count_in(rows, source.column("hash")) > 0
+
+    last = np.concatenate([one.column("prompt") for one in held_out])
+    earlier = [one.turns["prompt"] for one in held_out]
+    is_asked_there = _count_in(np.concatenate([rows, last, *earlier]), _prompts(source)) > 0
+    going_on = source.turns[_count_in(last, source.turns["prompt"]) > 0]
+    return is_asked_there | np.isin(source.kept, going_on["example"])
 
 
 def _is_duplicate(values: np.ndarray) -> np.ndarray:
@@ -228,11 +287,10 @@ def _is_duplicate(values: np.ndarray) -> np.ndarray:
     return is_duplicate
 
 
-def _is_among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return np.isin, which is slow on millions of values unless `others` is first cut down to those in both."""
+def _count_in(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return how often each of `wanted` occurs in `values`."""
     ordered = np.sort(values)
-    is_in_both = ordered.searchsorted(others, "left") < ordered.searchsorted(others, "right")
-    return np.isin(values, others[is_in_both])
+    return ordered.searchsorted(wanted, "right") - ordered.searchsorted(wanted, "left")
 
 
 def _count_or_remove(chosen: list[Source], flags: np.ndarray, what: str, remove: bool) -> list[Source]:
@@ -267,15 +325,28 @@ def _hold_out(chosen: list[Source], options: Options) -> Selection:
             held = replace(source, blocks=(size - share, None))
         else:
             note = "held out for evaluation"
-            generator = np.random.default_rng([options.seed, _SPLIT_STREAM])
-            picked = np.sort(generator.choice(size, share, replace=False))
-            rest = replace(source, kept=np.delete(source.kept, picked))
-            held = replace(source, kept=source.kept[picked])
+            is_held = _draw(source, share, options)
+            share = int(is_held.sum())
+            rest = replace(source, kept=source.kept[~is_held])
+            held = replace(source, kept=source.kept[is_held])
 
         training.append(replace(rest, notes=source.notes | {note: share}))
         if share:
             evaluation.append(replace(held, repeat=1.0, notes={}))
     return Selection(training, evaluation)
+
+
+def _draw(source: Source, count: int, options: Options) -> np.ndarray:
+    """Flag about `count` rows: those with the prompts of random rows, for as long as they fit in that count."""
+    prompts = source.kept if options.allow_eval_overlap else _prompts(source)
+    generator = np.random.default_rng([options.seed, _SPLIT_STREAM])
+    drawn = prompts[generator.choice(len(prompts), count, replace=False)]
+    drawn = drawn[~_is_duplicate(drawn)]
+
+    sizes = _count_in(prompts, drawn)
+    most = max(count, min(sizes, default=0))
+    drawn = drawn[sizes <= most]
+    return np.isin(prompts, drawn[np.cumsum(sizes[sizes <= most]) <= most])
 
 
 def block_count(source: Source, options: Options) -> int:

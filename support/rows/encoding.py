@@ -9,6 +9,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
+from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -44,6 +45,7 @@ def _from_bytes(ids: bytes, weights: bytes, side: int) -> Sequence:
 class Encoded(NamedTuple):
     sequences: list[Sequence]  # none if the row is dropped, and then notes[0] is the reason
     notes: tuple[str, ...] = ()
+    prompts: tuple[bytes, ...] = ()  # see `prompt_hashes`
 
 
 T = TypeVar("T")
@@ -62,7 +64,7 @@ def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: Options) 
     drafts = [draft for one in drafted if isinstance(one, Drafted) for draft in one.drafts]
     known = tokenize([part for draft in drafts for part in draft.parts], tok, limit)
 
-    return [attempt(_to_example, *one, known, limit) if isinstance(one, Drafted) else one for one in drafted]
+    return [attempt(_to_example, one, known, limit) if isinstance(one, Drafted) else one for one in drafted]
 
 
 def attempt(step: Callable[..., T], *arguments: object) -> T | Result:
@@ -81,6 +83,32 @@ def attempt(step: Callable[..., T], *arguments: object) -> T | Result:
 class Drafted(NamedTuple):
     job: Job
     drafts: list[Draft]
+    prompts: tuple[bytes, ...]
+
+
+def prompt_hashes(job: Job, found: list[Draft | Chat]) -> tuple[bytes, ...]:
+    """Hash the words before each reply, in order. They are not yet tokens, so a prompt has one hash in any shape."""
+    if job.shape.kind == "text":
+        return ()
+
+    hashes = []
+    for one in found:
+        if isinstance(one, Chat):  # tool calls and their results are part of a reply
+            texts = [(message["content"], message["role"] in ("assistant", "tool")) for message in one.messages]
+        else:
+            texts = [(part.text, bool(part.weight)) for part in one.parts]
+        if job.shape.kind == "prompts":
+            texts.append(("", True))
+
+        digest = blake2b(ascii(job.row.get("documents") or "").encode(), digest_size=8)
+        is_asked = False
+        for text, is_reply in texts:
+            if is_reply and is_asked:
+                hashes.append(digest.digest())
+            words = str(text).split()
+            digest.update(" ".join([*words, ""]).encode(errors="replace"))
+            is_asked = not is_reply and bool(words)
+    return tuple(hashes)
 
 
 class Drafter:
@@ -104,10 +132,11 @@ class Drafter:
 
     def draft(self, row: Row) -> Drafted:
         job = self.job_for(row)
+        found = self.function(job)
         drafts = []
-        for one in self.function(job):
+        for one in found:
             drafts += chat.draft_turns(job, one) if isinstance(one, Chat) else [one]
-        return Drafted(job, drafts)
+        return Drafted(job, drafts, prompt_hashes(job, found))
 
     def job_for(self, row: Row) -> Job:
         columns = shapes.read_keys(row.value, self.names, self.shape.chat)
@@ -246,8 +275,9 @@ def _trains_on_inputs(job: Job) -> bool:
     return job.options.train_on_inputs and job.shape.kind not in ("pairs", "labelled")
 
 
-def _to_example(job: Job, drafts: list[Draft], known: KnownIds, limit: int | None) -> Encoded:
+def _to_example(drafted: Drafted, known: KnownIds, limit: int | None) -> Encoded:
     """Return a row's sequences, within the limits on length."""
+    job, drafts, prompts = drafted
     options = job.options
     is_pair = job.shape.kind == "pairs"
     is_cut = False
@@ -273,7 +303,7 @@ def _to_example(job: Job, drafts: list[Draft], known: KnownIds, limit: int | Non
         raise Dropped("too long: the replies differ only past the limit" if is_cut else shapes.IDENTICAL)
     if options.min_length and job.first and job.last and all(len(one.ids) < options.min_length for one in sequences):
         raise Dropped("too short")
-    return Encoded(sequences, tuple(dict.fromkeys(job.notes)))
+    return Encoded(sequences, tuple(dict.fromkeys(job.notes)), prompts)
 
 
 def _add_turn(sequences: list[Sequence], new: Sequence, train_on_inputs: bool) -> None:

@@ -47,12 +47,11 @@ class Shape(NamedTuple):
     kind: str
     ignored: tuple[str, ...] = ()  # the keys that it does not read
     chat: bool = False  # its rows go through the chat template
-    mapped: tuple[str, ...] = ()  # the keys that --columns names and that it has
 
 
 class Part(NamedTuple):
     text: str | list[int]  # or ids, which need no tokenizer
-    weight: float | list[float] = 0.0  # or one for each id. A token is a target unless this is 0
+    weight: float = 0.0  # its tokens are targets unless this is 0
     joined: bool = False  # it continues other text, so the tokenizer must not put a space before it
     after: str = ""  # the end of the text that it continues
     skip: int = 0  # leading ids that are there only as context
@@ -433,7 +432,7 @@ def find_shape(value: Any, options: Options, takes: str | None = None) -> Shape:
         kind = "sft"
     may_be_chat = function not in (plain_text, tokenized, segments)
     is_chat = may_be_chat and (options.prompt_style == "chat" or _has_messages(row, used))
-    shape = Shape(name, kind, chat=is_chat, mapped=tuple(mapped.values()))
+    shape = Shape(name, kind, chat=is_chat)
 
     if is_chat or is_alpaca(shape):
         used.update(variable_keys(options).split())
