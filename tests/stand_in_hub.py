@@ -32,9 +32,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
+        if path == "/api/whoami-v2":
+            return self.reply({"name": "me"})
         if path.startswith("/api/models/"):
-            name = path.removeprefix("/api/models/")
-            return self.reply({"id": name, "siblings": [{"rfilename": file} for file in hub.models[name]]})
+            return self.describe_model(path.removeprefix("/api/models/"))
+        if (fetched := re.fullmatch(r"/(.+)/resolve/\w+/(.+)", path)) and fetched[1] in hub.models:
+            return self.send_file(hub.models[fetched[1]], fetched[2])
         listed = re.fullmatch(r"/api/datasets/(.+?)(?:/revision/(.+))?", path)
         fetched = re.fullmatch(r"/datasets/(.+)/resolve/\w{40}/(.+)", path)
         name = (listed or fetched or [0, ""])[1]
@@ -44,13 +47,24 @@ class Handler(BaseHTTPRequestHandler):
 
         files = hub.data_sets[name]
         if fetched:
-            body = files[fetched[2]]
-            return self.reply(body, ETag=f'"{hashlib.sha1(body).hexdigest()}"', X_Repo_Commit=commit_of(files))
+            return self.send_file(files, fetched[2])
         if listed[2] not in (None, "main", commit_of(files)):
             return self.reply({}, 404, X_Error_Code="RevisionNotFound")
         self.reply({"id": name, "sha": commit_of(files), "siblings": [{"rfilename": file} for file in files]})
 
     do_HEAD = do_GET
+
+    def send_file(self, files, name):
+        body = files[name]
+        self.reply(body, ETag=f'"{hashlib.sha1(body).hexdigest()}"', X_Repo_Commit=commit_of(files))
+
+    def describe_model(self, name):
+        hub = self.server
+        if name not in hub.models:
+            return self.reply({}, 404, X_Error_Code="RepoNotFound")
+        files = hub.models[name]
+        siblings = [{"rfilename": file} for file in files]
+        self.reply({"id": name, "private": name in hub.private, "sha": commit_of(files), "siblings": siblings})
 
     def do_POST(self):
         hub = self.server
@@ -60,17 +74,25 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "You cannot write here"}, 403)
         if self.path == "/api/repos/create":
             name = f"{lines[0].get('organization') or 'me'}/{lines[0]['name']}"
-            hub.models.setdefault(name, {})
-            hub.created[name] = lines[0]
+            if name in hub.models:
+                return self.reply({"url": f"{hub.url}/{name}"}, 409)
+            hub.models[name] = {}
+            if lines[0].get("private") or lines[0].get("visibility") == "private":
+                hub.private.add(name)
             return self.reply({"url": f"{hub.url}/{name}"})
 
         name, action = re.match(r"/api/models/(.+)/(preupload|commit)/main", self.path).groups()
         if action == "preupload":
             modes = [file | {"uploadMode": "regular", "shouldIgnore": False} for file in lines[0]["files"]]
+            hub.before_commit()
             return self.reply({"files": modes})
+        if lines[0]["value"].get("parentCommit") not in (None, commit_of(hub.models[name])):
+            return self.reply({"error": "A commit has happened since"}, 412)
         for line in lines:
             if line["key"] == "file":
                 hub.models[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del hub.models[name][line["value"]["path"]]
         self.reply({"commitUrl": f"{hub.url}/{name}/commit/{'a' * 40}", "commitOid": "a" * 40})
 
     def log_message(self, *_):
@@ -81,8 +103,9 @@ class Handler(BaseHTTPRequestHandler):
 def serving(monkeypatch, home):
     """Processes that start inside the block know no other hub, and none of the user's logins."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.data_sets, hub.renamed, hub.models, hub.created, hub.requests = {}, {}, {}, {}, []
+        hub.data_sets, hub.renamed, hub.models, hub.private, hub.requests = {}, {}, {}, set(), []
         hub.is_read_only = False
+        hub.before_commit = lambda: None
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
             monkeypatch.delenv(name)
