@@ -1,8 +1,11 @@
 """--report_to: send each line of metrics to TensorBoard or Weights & Biases too."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from run import Interrupted, Run
 from support import first_line, log, need, ranks
@@ -51,8 +54,20 @@ def _tensorboard(run: Run) -> Tracker:
 
 def _wandb(run: Run) -> Tracker:
     wandb = need("wandb", "--report_to wandb")
-    record = run.record
-    theirs = wandb.init(id=record["id"], name=run.folder.name, dir=run.folder, config=record["options"], resume="allow")
+    # An argument would override wandb's own variable, so each is given only where that is not set.
+    defaults = {
+        "WANDB_RUN_ID": {"run_id": run.record["id"]},
+        "WANDB_NAME": {"run_name": run.folder.resolve().name},
+        "WANDB_DIR": {"root_dir": str(run.folder.resolve())},
+        "WANDB_RESUME": {"resume": "allow"},
+        "WANDB_CONSOLE": {"console": "off"},  # the screen shows samples, and errors that quote rows
+    }
+    settings: dict[str, Any] = {"x_disable_meta": True}  # it has the command line as typed, with any URL's password
+    for variable, default in defaults.items():
+        if not os.environ.get(variable):
+            settings |= default
+    config = {name: _without_folders(value) for name, value in run.record["options"].items()}
+    theirs = wandb.init(config=config, settings=settings)
 
     def finish(failure: type[BaseException] | None, *_: object) -> None:
         with _tolerating("wandb did not close"):
@@ -61,6 +76,15 @@ def _wandb(run: Run) -> Tracker:
     run.log.push(finish)  # its own __exit__ prints a traceback
     theirs.define_metric("*", step_metric="step")  # wandb's own counter cannot go back to a checkpoint
     return lambda metrics, step: theirs.log(metrics | {"step": step})
+
+
+def _without_folders(value: Any) -> Any:
+    """Cut each absolute path in an option's value to its last part."""
+    if isinstance(value, list | tuple):
+        return [_without_folders(item) for item in value]
+    if isinstance(value, str) and re.match(r"(file://|~\w*)?/[^/\s]+/", value):
+        return Path(value).name
+    return value
 
 
 def _until_it_fails(send: Tracker) -> Tracker:
