@@ -66,16 +66,20 @@ def _one_of(ours: str, **values: Any) -> Callable[[str, Settings], Meaning]:
     return meaning
 
 
-def _when(wanted: bool, **settings: Any) -> Callable[[bool, Settings], Meaning]:
-    """Return the meaning of a switch that sets some options at one of its values, and undoes that at the other."""
+def _use_cpu(on: bool, under: Settings) -> Meaning:
+    if on:
+        return Meaning({"device": "cpu"})
+    return Meaning(defaults={"device": "auto"}) if under.get("device") == "cpu" else Meaning()
 
-    def meaning(value: bool, under: Settings) -> Meaning:
-        if value == wanted:
-            return Meaning(settings)
-        undone = [name for name in settings if under.get(name) == settings[name]]
-        return Meaning(defaults={name: getattr(Options, name) for name in undone})
 
-    return meaning
+def _completion_only_loss(on: bool, under: Settings) -> Meaning:
+    return Meaning({"train_on_inputs": not on})
+
+
+def _disable_dropout(on: bool, under: Settings) -> Meaning:
+    if not on:
+        raise UserError("it can only be true here: the config's dropout is never applied, and --dropout sets a rate.")
+    return Meaning({"dropout": 0.0, "lora_dropout": 0.0})
 
 
 def _use_flash_attn(on: bool, under: Settings) -> Meaning:
@@ -120,7 +124,7 @@ def _lora_target(words: _WORDS, under: Settings) -> Meaning:
 
 
 def _percentage(percent: float, under: Settings) -> Meaning:
-    return Meaning(defaults={"val_size": percent / 100})
+    return Meaning({"val_size": percent / 100})
 
 
 def _max_length(text: str, under: Settings) -> Meaning:
@@ -218,7 +222,7 @@ TABLE: dict[str, Rule] = {
     "sequence_len": Renamed("max_seq_length"),
     "max_length cutoff_len": Means(str, _max_length, "--max_seq_length, with --overlong truncate"),
     "streaming dataset_streaming": Means(bool, _streaming, "the split is downloaded whole, and a note says so"),
-    "completion_only_loss": Means(bool, _when(False, train_on_inputs=True), "false is --train_on_inputs"),
+    "completion_only_loss": Means(bool, _completion_only_loss, "false is --train_on_inputs"),
     "train_on_prompt": Renamed("train_on_inputs"),
     "train_sampling_strategy": Means(
         str, _one_of("shuffle", random=True, sequential=False), "sequential is --shuffle false"
@@ -255,7 +259,7 @@ TABLE: dict[str, Rule] = {
     "label_smoothing_factor label_smoothing": Refused("labels are not smoothed; see losses.py", unless="0"),
     "neftune_noise_alpha": Refused("no noise is added to embeddings, though there is --dropout", unless="0"),
     "router_aux_loss_coef": Refused("there is no balancing loss, so leave it out", unless="0"),
-    "disable_dropout": Refused("the config's dropout is never applied, and --dropout sets a rate", unless="true"),
+    "disable_dropout": Means(bool, _disable_dropout, "true is --dropout 0 --lora_dropout 0, and false is refused"),
     "ignore_data_skip": Refused("a resumed run goes on where it was, at no cost, so leave it out", unless="false"),
     "full_determinism": Refused("--seed fixes every draw, but a GPU's kernels may round differently", unless="false"),
     # LoRA
@@ -316,7 +320,7 @@ TABLE: dict[str, Rule] = {
     # Precision and hardware
     "dtype torch_dtype": Means(str, _dtype, "bfloat16 and float16 set --precision"),
     "use_flash_attn": Means(bool, _use_flash_attn, "false is --attention portable"),
-    "use_cpu no_cuda": Means(bool, _when(True, device="cpu"), "--device cpu"),
+    "use_cpu no_cuda": Means(bool, _use_cpu, "--device cpu"),
     "torch_compile": Renamed("compile"),
     "activation_checkpointing": Renamed("gradient_checkpointing"),
     """attn_implementation flash_attn flash_attention use_liger_kernel enable_liger_kernel liger_kernel_config
@@ -413,6 +417,8 @@ class Translator:
             mistake(f"--data_seed can only equal --seed here, which is {options.seed} and also orders the data.")
         if "assistant_only_loss" in turned_on and options.train_on_inputs:
             mistake("--assistant_only_loss trains only replies, and another option prompts too. Leave out one.")
+        if "shuffle_dataset" in turned_on and not options.shuffle:
+            mistake("--shuffle_dataset shuffles the rows, and another option keeps their order. Leave out one.")
         if "lora_target_linear" in turned_on and options.is_set("target_modules"):
             mistake("--lora_target_linear adapts every matrix, and another option names some. Leave out one.")
 

@@ -254,6 +254,85 @@ def test_yaml_keeps_text_as_it_is_written(tmp_path):
     assert parse([str(tmp_path / "a.yaml")]).revision == "0123"
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "response_template: ## secret:",
+        "response-template:  # secret",
+        "response_template:\n  ## secret:\nseed: 1",
+        "response_template: [/secret]",
+        "pad_token: [secret]",
+        "eot: ###secret",
+        "system: Rank it #secret",
+        "system: You know C # secret",
+        "system: !secret Be brief",
+        "system: &secret is a reference",
+        "system:\n  # secret\n  Be brief",
+        "data_formatter_template: Q {{q}}  ## secret {{a}}",
+        "data_formatter_template: Q {{q}}\n  ### secret {{a}}",
+        "prompt:\n- Hello\n- What is #secret?",
+        "add_tokens:\n- a\n- ##secret",
+        "add_tokens: [a, null]",
+        "<<:\n  instruction_template: ## secret",
+    ],
+)
+def test_yaml_drops_no_part_of_a_text(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(f"lr: 1\n{text}")
+    with pytest.raises(UserError, match=r"a\.yaml, line \d: .* in quotes") as raised:
+        given("--config", tmp_path / "a.yaml")
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_ordinary_comments_are_comments(tmp_path, ending):
+    text = """
+        ### model
+        eos_token: <|im_end|> # as in TRL
+        response_template: "## Reply:" # quoted
+        instruction_template: Ask#1  # two spaces set a comment off
+                                     # and it may go on
+        system:
+
+        ### output
+        data_formatter_template: null # none
+        report_to: none  # choices: [none, wandb]
+        wandb_project: # your project
+        max_steps: #100
+        output_dir: out # or another
+        add_tokens: # two
+          - a # the first
+          # - b
+          - '#c'
+        prompt: |-
+          ### Ask # me
+    """
+    (tmp_path / "a.yaml").write_text(text, newline=ending)
+    texts = ["--response_template", "## Reply:", "--prompt", "### Ask # me"]
+    wanted = "--eot <|im_end|> --instruction_template Ask#1 --report_to none --output_dir out --add_tokens a #c"
+    assert given("--config", tmp_path / "a.yaml") == given(wanted, *texts)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "learning-rate: 1\nlearning_rate: 2"),
+        ("a.yaml", "learning_rate: 1\nlearning-rate:"),
+        ("a.yaml", "lr: 1\nlearning_rate: 2"),
+        ("a.yaml", "val_size: 0.1\nvalidation_split_percentage: 5"),
+        ("a.yaml", "chat_template_kwargs: {think: true, think: false}"),
+        ("a.yaml", "datasets:\n- path: a/b\n  path: c/d"),
+        ("a.yaml", "<<: {seed: 1, seed: 2}"),
+        ("a.json", '{"seed": 1, "seed": 2}'),
+        ("a.json", '{"chat_template_kwargs": {"think": true, "think": false}}'),
+        ("a.toml", "batch-size = 1\nbatch_size = 2"),
+    ],
+)
+def test_no_key_is_set_twice(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match="twice"):
+        given("--config", tmp_path / name)
+
+
 def test_one_message_has_every_mistake(tmp_path):
     (tmp_path / "a.yaml").write_text("sede: 1\nlr: fast\nuse_dora: true")
     with pytest.raises(UserError) as raised:
