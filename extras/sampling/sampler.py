@@ -161,12 +161,18 @@ def _append(slots: Slots, logits: Tensor, rule: Rule, stops: Tensor) -> None:
     slots.is_idle.logical_or_(has_stopped | (slots.position >= slots.last))
 
 
+def _scalings_by_length(model: Decoder) -> set[Any]:
+    """LongRoPE and dynamic NTK give a sequence other frequencies once it is longer than their `limit`."""
+    return {layer.rope.beyond for layer in model.config.layers if layer.rope and layer.rope.beyond}
+
+
 def _prefill(model: Decoder, slots: Slots, requests: list[Request], rule: Rule, stops: Tensor) -> None:
     """Run the requests' prompts as one forest, fill a slot for each request, and choose its first token."""
     device = slots.tokens.device
     to_device = partial(masks.to_device, device=device)
     prompts = list(dict.fromkeys(tuple(request.prompt) for request in requests))
-    forest = masks.lay_out([np.array(prompt) for prompt in prompts])
+    can_share = all(len(prompt) <= scaling.limit for scaling in _scalings_by_length(model) for prompt in prompts)
+    forest = masks.lay_out([np.array(prompt) for prompt in prompts], can_share)
     prompt_of = [prompts.index(tuple(request.prompt)) for request in requests]
 
     # For each token of each request: where it is in the forest, and where it goes.
@@ -253,6 +259,7 @@ class _Scheduler:
     ) -> None:
         self.model = model
         self.requests = requests
+        self.rope_limits = [scaling.limit for scaling in _scalings_by_length(model) if scaling.outdates_cache]
         self.rule = rule
         self.pace = pace
         self.compile = compile
@@ -303,18 +310,28 @@ class _Scheduler:
         admitted: list[int] = []
         tokens = 0
         while self.waiting and len(admitted) + len(self.waiting[0]) <= free:
-            tokens += len(self.requests[self.waiting[0][0]].prompt)
+            tokens += len(self._next_stage(self.waiting[0][0]).prompt)
             if admitted and tokens > _PROMPT_TOKENS:
                 break
             admitted += self.waiting.popleft()
         return admitted
 
+    def _next_stage(self, index: int) -> Request:
+        """LongRoPE's limit outdates a reply's KV cache. So the reply pauses there, and goes on as a longer prompt."""
+        prompt, noise, limit = self.requests[index]
+        made = self.replies[index].ids
+        prompt = prompt + made
+        pauses = [last + 1 - len(prompt) for last in self.rope_limits if len(prompt) <= last]
+        return Request(prompt, noise, min([limit - len(made), *pauses]))
+
     def start(self, admitted: list[int]) -> None:
         first = len(self.running)
         self.running += admitted
-        requests = [self.requests[index] for index in admitted]
+        requests = [self._next_stage(index) for index in admitted]
         slots = self.slots.part(first, len(self.running), self.slots.tokens.shape[1])
         _prefill(self.model, slots, requests, self.rule, self.stops)
+        if self.rope_limits:
+            slots.entropy.add_(torch.tensor([self.replies[index].entropy for index in admitted], device=self.device))
 
     def decode(self) -> None:
         """Decode until the next look. Attention reads only as much of the KV cache as can be filled by then."""
@@ -370,6 +387,8 @@ class _Scheduler:
             reply.ids += tokens[slot, known : positions[slot] + 1].tolist()
             reply.stopped = reply.ids[-1] in self.rule.stops
             reply.entropy = entropies[slot]
+            if is_idle[slot] and not reply.stopped and len(reply.ids) < self.requests[index].limit:  # it has paused
+                self.waiting.append([index])
 
         # The unfinished replies at the back fill the holes at the front.
         live = is_idle.count(False)
