@@ -123,8 +123,8 @@ def choose_sources(
     # A long row is evaluated as far as it fits, or the figures would be those of the short rows alone.
     cutting = options if options.overlong == "error" else replace(options, overlong="truncate")
     evaluation = [one for source, shape in to_evaluate for one in encode_source(source, shape, tokenizer, cutting)]
-    for source in training + evaluation:
-        _require_most_rows(source, options)
+    for encoded in training + evaluation:
+        _require_most_rows(encoded, options)
     if training:
         training, evaluation = _keep_apart(training, evaluation, options)
     if options.max_train_samples is None and options.max_eval_samples is None:
