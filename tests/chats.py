@@ -38,9 +38,10 @@ def bot(text, **more):
     return {"role": "assistant", "content": text, **more}
 
 
-def encode(tok, values, takes=None, **options):
+def encode(tok, values, takes=None, sample=1, **options):
+    """The shape is found from the first `sample` rows."""
     options = Options(**{"max_seq_length": 100_000} | options)
-    shape = shapes.find_shape(values[0], options, takes)
+    shape = shapes.find_among(values[:sample], options, takes)
     if shape.chat and not tok.template:
         tok.use_chatml()
     rows = [SimpleNamespace(value=value, first=True, last=True) for value in values]
@@ -78,11 +79,11 @@ RAW = [
     ({"text": "Q: x A: y\nQ: z A: w"}, MARKERS, ["<s>Q: x A:« y»\nQ: z A:« w</s>»"]),
     ({"text": "Q: x A: y\nQ: z"}, MARKERS, ["<s>Q: x A:« y»\nQ: z</s>"]),
     ({"prompt": "sun", "completion": "set</s>"}, {}, ["<s>sun«set</s>»"]),
-    ({"prompt": "a</s>", "Response": 42, "text": "no"}, {}, ["<s>a</s>«42</s>»"]),
+    ({"prompt": "a</s>", "Response": 42, "text": "a</s> 42"}, {}, ["<s>a</s>«42</s>»"]),
     ({"context": "a", "target": "b"}, {"train_on_inputs": True}, ["<s>«ab</s>»"]),
     ({"input": "a", "output": "b"}, {}, ["<s>a« b</s>»"]),
     ({"question": "a\n", "answer": "b"}, {}, ["<s>a\n«b</s>»"]),
-    ({"Q": "a", "A": "b", "label": "0"}, {"columns": ("prompt=Q", "completion=A")}, ["<s>a«b</s>»"]),
+    ({"Q": "a", "A": "b", "label": "0"}, {"columns": ("prompt=Q", "completion=A", "label=")}, ["<s>a«b</s>»"]),
     ({"prompt": "a", "completion": "b"}, {"columns": ("prompt=Q", "completion=A")}, ["<s>a«b</s>»"]),
     ({"prompt": "a", "completion": '[{"role": 1}]', "messages": None}, {}, ['<s>a«[{"role": 1}]</s>»']),
     ({"instruction": "a", "input": None, "output": "b"}, {}, ["<s>" + ALPACA]),

@@ -134,7 +134,7 @@ def test_what_a_published_template_cannot_express_is_named(tmp_path, name, messa
 )
 def test_plain_rows_need_no_extra(tmp_path, monkeypatch, name):
     tok = load(write_tokenizer(tmp_path), chat_template=name) if name == "chatml" else published(tmp_path, name)[0]
-    for module in ("vendor_messages", "marked_rows", "rewritten_turns"):
+    for module in ("vendor_messages", "marked_rows", "rewritten_turns", "unread_keys"):
         monkeypatch.setitem(sys.modules, f"extras.sources.{module}", None)  # so that importing it fails
     rows = [
         [SYSTEM, *TALK * 10],
@@ -179,6 +179,7 @@ def test_a_base_model_gets_chatml_and_the_export_agrees(tmp_path, style):
     assert oracle.apply_chat_template([user("q"), bot("r")], tokenize=False) == text
     for _ in range(20):  # whitespace at the seams, where a turn's own ids and its ids as history can differ
         texts = ["".join(random_.choices(["sun", "set", " ", "\n", "."], k=3)) for _ in range(6)]
+        texts[1::2] = [text if text.strip() else f"{text}." for text in texts[1::2]]  # a blank reply is dropped
         messages = [(bot if n % 2 else user)(text) for n, text in enumerate(texts)]
         check(tok, oracle, messages, [text + "<|im_end|>" for text in texts[1::2]])
 

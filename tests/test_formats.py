@@ -28,7 +28,7 @@ from chats import (  # noqa: F401
 )
 from support import BadRow, UserError
 from support.options import Options
-from support.rows import encoding, shapes
+from support.rows import encoding, readers, shapes
 from tiny import SHARED, needs_shared
 from tiny_tokenizers import STYLES, hub_folder, load, write_tokenizer
 
@@ -160,6 +160,173 @@ def test_a_bad_row_leaves_its_neighbours_alone(instruct, good, bad, message):
     before, error, after = encode(instruct, [good, bad, good])
     assert isinstance(error, BadRow) and message in str(error)
     assert marked(instruct, before) == marked(instruct, after) != []
+
+
+TALK = {"messages": TWO[:2]}
+TASK = {"instruction": "Name a tree.", "input": "A tall one.", "output": "Oak."}
+SIDES = {"prompt": "a", "chosen": "b", "rejected": "c"}
+
+
+@pytest.mark.parametrize(
+    ("row", "more"),
+    [
+        ({"input": "red", "output": "rouge"}, {"prompt": "Translate:"}),
+        ({"input": "red", "output": "rouge"}, {"prompt": "Translate: red"}),
+        ({"question": "Who?", "answer": "Al"}, {"text": "Al came."}),
+        ({"question": "Sum?", "answer": "4"}, {"response": "2 and 2 make 4"}),
+        ({"text": "Is it yes or no?"}, {"completion": "yes"}),
+        ({"text": "Is it so?"}, {"answer": "yes"}),
+        ({"text": "Is it so?"}, {"system": "Be brief."}),
+        (GOOD, {"context": "A passage."}),
+        (GOOD, {"context": TWO}),
+        (GOOD, {"documents": [{"text": "A passage."}]}),
+        (GOOD, {"rejected": "c"}),
+        (TASK, {"context": "A passage."}),
+        (TALK, {"context": TWO[2:]}),
+        (TALK, {"response": "more"}),
+        ({"messages": TWO[:3]}, {"answer": "more"}),
+        ({"messages": [{"role": "system", "content": "Be long."}, *TWO]}, {"system_prompt": "Be brief."}),
+        (SIDES, {"context": "A passage."}),
+        (SIDES, {"question": "Why?"}),
+        *[(row, {"label": 0}) for row in (GOOD, TALK, TASK, SIDES)],
+        *[(GOOD, {"label": label}) for label in ("0", 0.0, -1, "No", "bad")],
+        (GOOD | {"completion": "No."}, {"label": False}),
+        (SIDES, {"label": False}),
+        (GOOD, {"weight": 0.5}),
+        ({"text": "a"}, {"sample_weight": "2"}),
+    ],
+)
+def test_a_known_key_that_would_be_lost_is_refused_in_any_row(instruct, row, more):
+    [key] = more
+    good, bad = encode(instruct, [row, row | more])
+    assert isinstance(bad, BadRow) and f"'{key}'" in str(bad) and f"--columns {key}=" in str(bad)
+    [ignoring] = encode(instruct, [row | more], columns=(f"{key}=",))
+    assert marked(instruct, ignoring) == marked(instruct, good) != []
+
+
+@pytest.mark.parametrize(
+    ("row", "more"),
+    [
+        (TALK, {"prompt": "Q ", "prompt_id": "1f"}),
+        (TALK, {"text": "<|user|>q<|assistant|>r"}),
+        (TALK, {"instruction": "q", "response": "r", "answer": 7}),
+        ({"chosen": TWO[:2], "rejected": [user("q"), bot("x")]}, {"prompt": "q", "messages": TWO[:2], "question": "q"}),
+        (TASK, {"text": "### Instruction:\nName a tree.\n\n### Input:\nA tall one.\n\n### Response:\nOak."}),
+        (TASK, {"prompt": "Task: Name a tree. Given: A tall one. Reply:", "context": "", "history": []}),
+        (GOOD, {"answer": "7", "label": 1, "weight": 1.0, "loss": 2.3}),
+        (GOOD, {"label": "sports", "weight": "5 kg", "tools": [{"name": "f"}]}),
+        ({"text": "Q: a\nA: b"}, {"completion": "b", "label": 0}),
+        ({"input_ids": [5, 6]}, {"text": "other", "messages": TWO}),
+    ],
+)
+def test_copies_and_unknown_keys_change_nothing(instruct, row, more):
+    expected = marked(instruct, encode(instruct, [row])[0])
+    assert marked(instruct, encode(instruct, [row | more])[0]) == expected != []
+
+
+def test_a_label_that_all_rows_share_is_a_class_where_the_user_names_the_reply(base):
+    rows = [{"Q": "a", "A": "b", "label": label} for label in (0, 0, 1)]
+    columns = ("prompt=Q", "completion=A")
+    assert marked(base, encode(base, rows[:2], columns=columns)[0]) == ["<s>a«b</s>»"]
+    assert "'label' is 0" in str(encode(base, rows, sample=3, columns=columns)[0])
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        (GOOD | {"weight": 0}, {}),
+        (TALK | {"weight": "0.0"}, {}),
+        (SIDES | {"train": False}, {}),
+        ({"text": "a", "weight": 0}, {}),
+        ({"input_ids": [5, 6], "weight": 0}, {}),
+        ({"ask": "a", "weight": 0}, {"data_formatter_template": "{{ask}}"}),
+    ],
+)
+def test_a_row_of_weight_0_is_dropped(instruct, row, options):
+    assert encode(instruct, [row], **options) == [([], ("weight 0",))]
+
+
+def test_training_on_inputs_does_not_overrule_a_replys_weight(instruct):
+    [result] = encode(instruct, [[user("q"), bot("r", weight=0), *TWO[2:]]], train_on_inputs=True)
+    assert isinstance(result, BadRow) and "--train_on_inputs" in str(result)
+
+
+def test_a_long_documents_other_keys_are_checked(base):
+    row = readers.Row("", 1, {"text": "sun " * readers.PIECE, "completion": "set"}, size=4 * readers.PIECE)
+    shape = shapes.find_shape(row.value, Options())
+    pieces = encoding.cut_long_documents(iter([row]), shape, Options())
+    assert "'completion'" in str(encoding.encode(pieces, shape, base, Options())[-1])
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"context": [user("q")], "chosen": [bot("r")], "rejected": [bot("x")]}, PAIR),
+        ({"context": json.dumps([user("q")]), "chosen": "r", "rejected": "x"}, PAIR),
+        ({"context": [user("q")], "response": "r"}, ONE),
+        ({"context": TWO[:2], "question": "s", "answer": "t"}, ["u:q<e>a:r<e>u:s<e>a:«t<e>»"]),
+        ({"instruction": "q", "context": "c", "response": "r", "label": True}, ["u:q\n\nc<e>a:«r<e>»"]),
+    ],
+)
+def test_a_context_is_read(instruct, row, expected):
+    assert marked(instruct, encode(instruct, [row])[0]) == expected
+
+
+@pytest.mark.parametrize("blank", ["", " \n", "</s>"])
+def test_a_blank_reply_is_dropped(base, instruct, blank):
+    for tok, row, options in [
+        (base, {"prompt": "a", "completion": blank}, {}),
+        (base, {"question": "a", "answer": blank, "label": True}, {"takes": "labelled"}),
+        (base, TASK | {"output": blank}, {}),
+        (base, SIDES | {"rejected": blank}, {}),
+        (base, {"text": f"Q: x A:{blank}\nQ: z A: w"}, MARKERS),
+        (base, {"q": "x", "a": blank}, {"data_formatter_template": "{{q}} A: {{a}}"}),
+        (base, {"segments": [{"label": False, "text": "a"}, {"label": True, "text": blank}]}, {}),
+        (instruct, TASK | {"output": blank}, {}),
+        (instruct, TASK | {"history": [["q", blank]]}, {}),
+        (instruct, [user("q"), bot(blank), *TWO[2:]], {}),
+        (instruct, [user("q"), bot(blank, tool_calls=[])], {}),
+        (instruct, {"prompt": TWO[:1], "chosen": TWO[1:], "rejected": [*TWO[1:3], bot(blank)]}, {}),
+    ]:
+        assert encode(tok, [row], **options) == [([], ("an empty reply",))], row
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"instruction": "Is <s> a tag?", "input": "a </s> b", "output": "No, </s> and <|endoftext|> end.</s>"}, {}),
+        ({"instruction": "a", "chosen": "No, </s> and <|endoftext|> end.", "rejected": "b"}, {}),
+        ({"context": "a <s>", "question": "</s>?", "answer": "No, </s> and <|endoftext|> end."}, {}),
+        ({"q": "a <s>", "a": "No, </s> and <|endoftext|> end."}, {"data_formatter_template": "{{q}}\\n{{a}}"}),
+    ],
+)
+def test_an_end_token_stays_text_in_a_row_that_we_lay_out(tmp_path, row, options):
+    tok = load(write_tokenizer(tmp_path, special=["<|endoftext|>"]))
+    ids = encode(tok, [row], **options)[0].sequences[0].ids.tolist()
+    oracle = AutoTokenizer.from_pretrained(tmp_path)
+    assert oracle.decode(ids).endswith("No, </s> and <|endoftext|> end.</s>")
+    assert [index for index, token in enumerate(ids) if token in oracle.added_tokens_decoder] == [len(ids) - 1]
+
+
+def test_a_row_that_the_user_has_laid_out_keeps_its_tokens(base):
+    ids = encode(base, [{"input": "<s>a</s><s>b", "output": "c"}])[0].sequences[0].ids.tolist()
+    assert [ids.count(base.added[token]) for token in ("<s>", "</s>")] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_added"),
+    [
+        ("Translate: Be brief.", True),
+        ("Be brief. Is that rude?", True),
+        ("Who said it?\nBe brief.\n", True),
+        ("Be brief.\n\nWhy?", False),
+        ("<|system|>\nBe brief.<|end|>Why?", False),
+        ("[INST] <<SYS>>\nBe brief.\n<</SYS>> Why?", False),
+    ],
+)
+def test_system_text_is_put_before_a_prompt_that_does_not_open_with_it(base, prompt, is_added):
+    [result] = encode(base, [{"system": "Be brief.", "prompt": prompt, "completion": "b"}])
+    assert marked(base, result) == ["<s>" + "Be brief.\n\n" * is_added + prompt + "«b</s>»"]
 
 
 def test_detection_and_advice(base, instruct):

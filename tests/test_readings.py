@@ -208,8 +208,6 @@ def test_what_would_change_the_training_is_never_passed_over(instruct, good, bad
 @pytest.mark.parametrize(
     ("row", "note"),
     [
-        ({"system": "a", "messages": [{"role": "system", "content": "b"}, *TWO]}, "the row's 'system'"),
-        ([user("q"), bot("r") | {"text": "other"}], "message key 'text'"),
         ([user("q"), bot("r", thinking=True)], "message key 'thinking'"),
         ({"messages": TWO, "chat_template_kwargs": {"enable_thinkin": False}}, "no variable enable_thinkin"),
     ],

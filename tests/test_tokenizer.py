@@ -116,12 +116,64 @@ def test_a_wrappers_language_model_has_the_vocabulary_and_its_outer_config_the_e
     assert (wrapped.eos_token, wrapped.new_ids) == ("</s>", [tok.size - 1])
 
 
-def test_vocab_and_merges_alone(tmp_path):
-    whole = load(write_tokenizer(tmp_path / "whole"))
-    whole.backend.model.save(str(tmp_path))
-    (tmp_path / "added_tokens.json").write_text(json.dumps(whole.added))
-    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
-    assert load(tmp_path).encode("the sunset é</s>") == whole.encode("the sunset é</s>")
+SPLIT_IN_MANY_WAYS = "It'S 2024 (sunset).\n\n  the e\u0301 नमस्ते"
+
+
+def write_two_files(folder, model_type, **settings):
+    """The merges are learned with no splitting, so that each way of splitting gives other ids."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    special = ["<|endoftext|>", "<|padding|>", "<in>"]
+    trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=special, show_progress=False)
+    backend.train_from_iterator([SPLIT_IN_MANY_WAYS], trainer)
+    backend.model.save(str(folder))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (folder / "added_tokens.json").write_text(json.dumps({"<new>": backend.get_vocab_size()}))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gpt2", {}),
+        ("gptj", {"add_prefix_space": True, "add_bos_token": True}),
+        ("gpt_neox", {}),
+        ("qwen2", {}),
+        ("qwen2", {"tokenizer_class": "GPT2Tokenizer"}),
+        ("qwen3", {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("llama", {"tokenizer_class": "Qwen2TokenizerFast"}),
+        ("llama", {"tokenizer_class": "GPT2Tokenizer"}),
+    ],
+)
+def test_vocab_and_merges_alone(tmp_path, model_type, settings):
+    tok = load(write_two_files(tmp_path, model_type, additional_special_tokens=["<in>"], **settings))
+    text = SPLIT_IN_MANY_WAYS + "<new><in><|endoftext|>"
+    expected = AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert tok.encode(text) == expected == exported(tok, tmp_path, model_type).encode(text)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "named"),
+    [("llama", None), ("gpt2", "CLIPTokenizer"), ("olmo2", "GPT2Tokenizer"), ("qwen3_5", "Qwen2Tokenizer")],
+)
+def test_vocab_and_merges_with_an_unknown_splitting_are_refused(tmp_path, model_type, named):
+    with pytest.raises(UserError, match="how this model splits.*--tokenizer"):
+        load(write_two_files(tmp_path, model_type, tokenizer_class=named))
+
+
+@pytest.mark.parametrize("folder_is", ["old", "saved by transformers 4", "our export"])
+def test_the_older_files_count_where_they_do_in_transformers(tmp_path, folder_is):
+    listed = {"added_tokens_decoder": {}} if "transformers" in folder_is else {}
+    tok = load(write_tokenizer(tmp_path, special=["<e>"], **listed))
+    if folder_is == "our export":
+        tok.save(tmp_path)
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": {"content": "<e>"}}')
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<old>": tok.size}))
+    tok, oracle = load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert tok.eos_token == oracle.eos_token == ("<e>" if folder_is == "old" else "</s>")
+    assert tok.encode("a<old>") == oracle.encode("a<old>")
 
 
 def test_where_the_template_comes_from(tmp_path):

@@ -51,6 +51,7 @@ def test_every_row_shape_gets_the_same_ids_and_the_same_export(tmp_path, version
     folders += [hub_folder(published), tmp_path / "two files"]
     folders[-1].mkdir()
     load(folders[0]).backend.model.save(str(folders[-1]))
+    (folders[-1] / "config.json").write_text('{"model_type": "qwen2"}')
 
     version, theirs = under(version_1, tiny.encodings, folders, ROWS, ADDED, tmp_path / "new")
     _, ours = tiny.encodings(folders, ROWS, ADDED, tmp_path / "old")

@@ -308,6 +308,29 @@ def test_the_templates_variables(tmp_path):
     assert text_of(load(tmp_path), row | {"chat_template_kwargs": '{"voice": "Cy"}'}).startswith("Cy:")
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+def test_the_export_renders_with_the_variables_that_it_was_trained_with(tmp_path, is_named):
+    top = "\n  {% macro greet() %}{{ voice }}{{ style.sizes | tojson }}{% endmacro %}{{ greet() }}{{ bos_token }}"
+    source = template(BLOCK + PLAIN, "{{ '<think></think>' if enable_thinking is false }}", top=top)
+    named = [{"name": "default", "template": "D" + source}, {"name": "tool_use", "template": source}]
+    write_tokenizer(tmp_path, special=["<|turn|>", "<|end|>"], chat_template=named if is_named else source)
+    variables = {"voice": 'It\'s "é" %}\n\\', "style": {"sizes": [1.5, None]}, "enable_thinking": False}
+    variables |= {"tools": TOOLS, "bos_token": "B"}
+    tok = load(tmp_path, chat_template_kwargs=json.dumps(variables))
+    (export := tmp_path / "export").mkdir()
+    tok.save(export)
+
+    def prompt(folder, **given):
+        return AutoTokenizer.from_pretrained(folder).apply_chat_template(
+            [user("q")], add_generation_prompt=True, return_dict=False, **given
+        )
+
+    [(trained, _)] = turns_of(encode(tok, [[user("q"), bot("r")]])[0])
+    assert trained == prompt(tmp_path, **variables) == prompt(export)
+    assert prompt_rows.ids_of([user("q")], load(export), Options()).ids == trained
+    assert prompt(export, enable_thinking=True) == prompt(tmp_path, **variables | {"enable_thinking": True}) != trained
+
+
 def test_documents_are_written_or_refused(tmp_path):
     row = {"messages": [user("q"), bot("r")], "documents": [{"title": "t", "text": "At <|end|> nine."}]}
     tok, _ = pair(tmp_path / "a", template(top="{% for d in documents or [] %}{{ d.text }}{% endfor %}"))
@@ -321,9 +344,11 @@ def test_documents_are_written_or_refused(tmp_path):
 
 def test_a_messages_other_keys_are_written_or_named(tmp_path):
     tok, _ = pair(tmp_path, template("{{ m.mood }}" + PLAIN))
-    [result] = encode(tok, [[user("q") | {"name": "Al"}, bot("r", mood="glad ", function_calls="f()")]])
+    [result] = encode(tok, [[user("q") | {"name": "Al"}, bot("r", mood="glad ", id=7)]])
     assert marked(tok, result)[0].endswith("«glad r<|end|>»")
-    assert result.notes == ("ignored the message key 'function_calls'", "ignored the message key 'name'")
+    assert result.notes == ("ignored the message key 'id'", "ignored the message key 'name'")
+    for key in ("function_calls", "text", "refusal"):
+        assert f"would lose a message's '{key}'" in str(encode(tok, [[user("q"), bot("r") | {key: "f()"}]])[0])
 
 
 def test_any_end_token_in_a_message_stays_text_and_other_special_ones_are_counted(tmp_path):

@@ -1,10 +1,32 @@
-"""Read rows that mark their own targets: text with --response_template, labelled segments, and token ids."""
+"""Read rows that mark their own targets: text with a template of the user's, labelled segments, and token ids."""
 
 from itertools import accumulate, compress, groupby, pairwise
 
 from support import BadRow
+from support.rows import shapes
 from support.rows.messages import as_list, lower_keys
 from support.rows.shapes import MASKS, NO_LABEL, Draft, Dropped, Job, Part, join_texts, read_label, with_newlines
+
+
+def fill_in(job: Job) -> str:
+    """Return --data_formatter_template with the row's values in it. Of several keys, the last is the reply."""
+    pattern = with_newlines(job.options.data_formatter_template)
+    keys = shapes.FIELD.findall(pattern)
+    for key in keys:
+        if key.lower() not in job.row:
+            raise BadRow(f"--data_formatter_template needs '{key}', which is missing or null")
+    texts = [job.text(key.lower()) for key in keys]
+    if len(texts) > 1:
+        _require_reply(job, texts[-1])
+    values = iter(shapes.keep_as_text(job, texts))
+    return shapes.FIELD.sub(lambda _: next(values), pattern)
+
+
+def _require_reply(job: Job, reply: str) -> None:
+    for token in job.tok.boundaries:
+        reply = reply.replace(token, "")
+    if not reply.strip():
+        raise Dropped(shapes.EMPTY)
 
 
 def split_at_markers(job: Job, text: str) -> list[Draft]:
@@ -23,6 +45,7 @@ def split_at_markers(job: Job, text: str) -> list[Draft]:
         stop = text.find(prompt_marker, start) if prompt_marker else -1
         if stop < 0:
             stop = len(text)
+        _require_reply(job, text[start:stop])
         texts += [(text[done:start], 0.0), (text[start:stop], 1.0)]
         done = stop
     if done < len(text):
@@ -36,6 +59,10 @@ def segments(job: Job) -> list[Draft]:
         raise BadRow("each segment needs a text and a label")
 
     texts = [(segment["text"], float(read_label(segment.get("label")))) for segment in found]
+    for weight, run in groupby(texts, key=lambda pair: pair[1]):
+        reply = "".join(text for text, _ in run)
+        if weight and job.shape.kind != "prompts":
+            _require_reply(job, reply)
     if not any(job.tok.eos_token in text for text, weight in texts if weight):
         job.notes.append("no end token among its targets")
     return [join_texts(job, texts, end=False)]

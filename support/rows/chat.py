@@ -35,13 +35,12 @@ from support.rows.messages import (
     with_booleans,
 )
 from support.rows.readers import NOT_UNICODE, is_unicode
-from support.rows.shapes import CONTEXT, VARIABLES, Chat, Draft, Job, Part
+from support.rows.shapes import CONTEXT, EMPTY, MARKERS_NOTE, VARIABLES, Chat, Draft, Dropped, Job, Part
 from support.rows.tokenizer import CHATML, ESCAPE, Tokenizer
 
 Variables = dict[str, Any]  # a template's, beside the messages: the tools, documents, and --chat_template_kwargs
 
 WAY_OUT = "--chat_template takes another, or chatml"
-MARKERS_NOTE = "markers kept as text"
 SECOND_BLOCK = "the turn's reasoning would make a second think block, after the chat template's own"
 THINKING = ("enable_thinking", "thinking")  # the variables that switch it
 SEAM = 80  # characters on each side of where a prompt and its reply meet
@@ -80,7 +79,7 @@ def draft_turns(job: Job, chat: Chat) -> list[Draft]:
 
     if messages and messages[-1]["role"] != "assistant":
         job.notes.append("messages after the last reply left out")
-    _note_unwritten_keys(job, template, messages, variables)
+    _check_other_keys(job, template, messages, variables)
     return drafts
 
 
@@ -99,6 +98,8 @@ def _trained_turns(
     for index, message in enumerate(messages):
         if not _is_trained(job, message, index) or index < start:
             continue
+        if is_empty([message]):
+            raise Dropped(EMPTY)
         if not last:
             template.require_documents(messages[:index], variables)
         turn = long_chats.turn_from_excerpt(template, messages, last, index, prompt, variables) if whole else None
@@ -119,8 +120,9 @@ def prepare(job: Job, messages: list[Message]) -> tuple["Template", list[Message
     """Return the row's template, and its messages and variables with the markers that they spell escaped."""
     variables = _variables_of(job)
     chosen = template(job.tok, has_tools="tools" in variables)
-    if "system" in job.row and job.text("system") not in ("", messages[0]["content"] if messages else ""):
-        job.notes.append("ignored the row's 'system', since the chat has its own")
+    if "system" in job.given and messages and job.text("system").strip() not in messages[0]["content"]:
+        key = job.given["system"]
+        raise BadRow(f"it has '{key}', and its chat has another system message; --columns {key}= ignores the former")
     for name in sorted(variables.keys() - chosen.names - {"tools"})[:_KEYS_NOTED]:
         job.notes.append(f"the chat template has no variable {name:.30}")
 
@@ -157,14 +159,14 @@ def _is_trained(job: Job, message: Message, index: int) -> bool:
         if message.get("weight"):
             job.notes.append(f"a weight on a message of role '{role:.20}', which is never trained")
         return False
+    if job.trains_on_inputs and message.get("weight", 1) != 1:
+        raise BadRow("a reply has a weight, which --train_on_inputs would overrule; leave out one of the two")
     if message.get("weight") == 0:
         job.notes.append("a reply marked as not to be trained, kept as context")
         return False
     if index == 0:
         job.notes.append("an opening reply, with no prompt, kept as context")
         return False
-    if is_empty([message]):
-        job.notes.append("empty reply")
     return True
 
 
@@ -189,22 +191,14 @@ def _is_far_too_long(job: Job, prompt: str) -> bool:
     return len(job.tok.encode(prompt[: 32 * limit])) > limit
 
 
-def _note_unwritten_keys(job: Job, template: "Template", messages: list[Message], variables: Variables) -> None:
+def _check_other_keys(job: Job, template: "Template", messages: list[Message], variables: Variables) -> None:
     keys: set[str] = set()
     for message in messages:
         if len(message) > 2:
             keys |= message.keys() - _READ_KEYS - (_OF_A_RESULT if message["role"] == "tool" else set())
-    if not keys:
-        return
-
-    def render_without(left_out: str) -> str:
-        kept = [{key: message[key] for key in message if key != left_out} for message in messages]
-        return template.try_render(kept, variables, prompt=kept[-1]["role"] != "assistant")
-
-    whole = render_without("")
-    for key in sorted(keys)[:_KEYS_NOTED]:
-        if render_without(key) == whole:
-            job.notes.append(f"ignored the message key '{key:.30}'")
+    if keys:
+        unread_keys = extra("extras.sources.unread_keys", f"A message with the key '{min(keys):.30}'")
+        unread_keys.check_message_keys(job, template, messages, variables, keys)
 
 
 # One turn
@@ -283,9 +277,6 @@ _OF_REPLY = "part of the reply"
 
 _WRITTEN_IN_REPLIES = re.compile("think|tool.?call", re.I)  # tokens that a message may spell, and mean
 _LIKE_A_MARKER = re.compile(r"<[|｜][^<>\s]+[|｜]>|<\w+_of_turn>")
-_LIKE_AN_END = re.compile(
-    r"(end|begin|start).?of.?(text|turn|sentence)|im_(start|end)|\b(eo[stm]|bos|end)(_id)?\b|</?s>"
-)
 
 # All that decides whether a template loses something of a chat. For each message it is the role, whether it has
 # content, whether it has reasoning, and the number of its tool calls.
@@ -405,7 +396,7 @@ class Template:
         self.written = [token for token in added if token in plain_turns or token in tool_turns]
         self.unknown_markers = sorted(set(_LIKE_A_MARKER.findall(plain_turns)) - set(added))
 
-        self.markers = {*self.stops, self.call_end, *tok.named.values(), *filter(_LIKE_AN_END.search, tok.special)}
+        self.markers = {*self.stops, self.call_end, *tok.boundaries}
         for token in self.written:
             if (token in plain_turns or token in tok.special) and not _WRITTEN_IN_REPLIES.search(token):
                 self.markers.add(token)

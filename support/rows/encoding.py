@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from support import BadRow
+from support import BadRow, extra
 from support.options import Options
 from support.rows import chat, readers, shapes
-from support.rows.messages import is_blank
+from support.rows.messages import WEIGHT_KEYS, is_blank
 from support.rows.readers import Row
 from support.rows.shapes import Chat, Draft, Dropped, Job, Part, Shape
 from support.rows.tokenizer import ESCAPE, Tokenizer
@@ -105,7 +105,7 @@ def prompt_hashes(job: Job, found: list[Draft | Chat]) -> tuple[bytes, ...]:
         for text, is_reply in texts:
             if is_reply and is_asked:
                 hashes.append(digest.digest())
-            words = str(text).split()
+            words = str(text).replace(ESCAPE, "").split()
             digest.update(" ".join([*words, ""]).encode(errors="replace"))
             is_asked = not is_reply and bool(words)
     return tuple(hashes)
@@ -125,10 +125,6 @@ class Drafter:
             self.may_have += f" {shapes.variable_keys(options)}"
         self.matches: dict[tuple[str, ...], tuple[dict[str, str], list[str]]] = {}  # by a row's keys, which seldom vary
         self.reported = {key.strip().lower() for key in shape.ignored}  # the report lists the first row's already
-        has_prompt = self.function in (shapes.supervised, shapes.preference)
-        self.refused = ["history", *shapes.MASKS.split()] if has_prompt else []
-        if shape.name in ("input and output", "prompt and answer"):
-            self.refused.append("instruction")
 
     def draft(self, row: Row) -> Drafted:
         job = self.job_for(row)
@@ -141,32 +137,35 @@ class Drafter:
     def job_for(self, row: Row) -> Job:
         columns = shapes.read_keys(row.value, self.names, self.shape.chat)
         job = Job(columns, self.shape, self.tok, self.options, row.first, row.last)
-        if not self.needs:  # the user's own template may read any key
-            return job
-
         keys = tuple(columns)
         if keys not in self.matches:
             self.matches[keys] = self._match(keys)
         spellings, unread = self.matches[keys]
         job.row = {key: columns[spelling] for key, spelling in spellings.items()}
+        job.given = spellings
         if self.shape.kind == "labelled" or (self.function is shapes.supervised and shapes.has_label(columns)):
             if "label" not in columns:
                 raise BadRow("'label' is missing or null, and this objective needs one in every row")
             job.row["label"] = columns["label"]
 
-        # Most keys that the shape does not read are only noted. These are known to change the context or the targets.
         for key in unread:
-            if key in self.refused and not is_blank(columns[key]):
-                problem = f"it has '{key}', which rows of '{self.shape.name}' have no place for"
-                raise BadRow(f"{problem}; --columns {key}= ignores it")
-            is_label = key == "label" and key in job.row
-            if key not in self.reported and not is_label and len(job.notes) < _IGNORED_KEYS_NOTED:
+            if key == "label" and key in job.row:
+                continue
+            if key in shapes.KNOWN_KEYS and not is_blank(columns[key]):
+                extra("extras.sources.unread_keys", f"A row that also has '{key}'").check(job, key, columns[key])
+            if key not in self.reported and len(job.notes) < _IGNORED_KEYS_NOTED:
                 job.notes.append(f"ignored the key '{key:.30}'")
         return job
 
     def _match(self, keys: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
         """Return the row's spelling of each key of its shape, and the row's keys that the shape does not read."""
+        if not self.needs:  # the user's own template picks its keys, and leaves only a weight to be checked
+            picked = shapes.FIELD.findall(self.options.data_formatter_template.lower())
+            return dict(zip(keys, keys)), [key for key in keys if key in WEIGHT_KEYS and key not in picked]
+
         found = shapes.spellings_in(f"{self.needs} {self.may_have}", keys)
+        if found.get("prompt"):  # a pair may have either, and only a question has a context
+            found |= {"question": None, "context": None}
         spellings = {key: spelling for key, spelling in found.items() if spelling}
         for key in shapes.spellings_in(self.needs, keys):
             has_input_instead = key == "instruction" and shapes.is_alpaca(self.shape) and "input" in spellings
@@ -174,8 +173,8 @@ class Drafter:
             if key not in spellings and not has_input_instead and not needs_no_reply:
                 raise BadRow(f"'{key}' is missing or null, and this source's rows are '{self.shape.name}'")
 
-        read = set(spellings.values()) if self.is_chat else set(spellings.values()) - shapes.CHAT_ONLY_KEYS
-        return spellings, sorted(set(keys) - read - set(self.names.values()))
+        read = {key: one for key, one in spellings.items() if self.is_chat or one not in shapes.CHAT_ONLY_KEYS}
+        return read, sorted(set(keys) - set(read.values()) - set(self.names.values()))
 
 
 # 2. Texts to ids
@@ -258,7 +257,7 @@ def to_sequences(job: Job, drafts: list[Draft], known: KnownIds) -> Iterator[Seq
         offset = len(whole) - len(ids)
         for start, stop, weight in spans:
             weights[offset + start : offset + stop] = weight
-        if _trains_on_inputs(job):
+        if job.trains_on_inputs:
             weights[:] = 1
         if job.first:
             weights[:1] = 0  # nothing comes before the first token to predict it
@@ -269,10 +268,6 @@ def _ids_of(part: Part, known: KnownIds) -> list[int]:
     text, _, joined, after, skip = part
     ids = known[text, joined, after] if isinstance(text, str) else text
     return ids[skip:] if skip else ids
-
-
-def _trains_on_inputs(job: Job) -> bool:
-    return job.options.train_on_inputs and job.shape.kind not in ("pairs", "labelled")
 
 
 def _to_example(drafted: Drafted, known: KnownIds, limit: int | None) -> Encoded:
@@ -295,7 +290,7 @@ def _to_example(drafted: Drafted, known: KnownIds, limit: int | None) -> Encoded
             new = Sequence(new.ids[:limit], new.weights[:limit], new.side)
             is_cut = True
         if job.shape.kind == "text" or np.count_nonzero(new.weights):
-            _add_turn(sequences, new, _trains_on_inputs(job))
+            _add_turn(sequences, new, job.trains_on_inputs)
 
     if len({sequence.side for sequence in sequences}) < (2 if is_pair else 1):
         raise Dropped("too long: no target within the limit" if is_cut else "no target")
@@ -329,16 +324,20 @@ def cut_long_documents(rows: Iterator[Row], shape: Shape, options: Options) -> I
     are_documents = shape.name == "plain text" and shape.kind == "text"
     longest = 2 * readers.PIECE
     for row in rows:
-        text = None
+        columns = {}
         if are_documents and row.size > longest and isinstance(row.value, dict):
-            text = shapes.read_keys(row.value, shapes.renames(options)).get("text")
+            columns = shapes.read_keys(row.value, shapes.renames(options))
+        text = columns.get("text")
         start = 0
         while isinstance(text, str) and len(text) - start > longest:
             stop = readers.between_words(text, start + readers.PIECE)
             yield row._replace(value={"text": text[start:stop]}, last=False, size=readers.PIECE)
             row = row._replace(first=False, size=readers.PIECE)
             start = stop
-        yield row._replace(value={"text": str(text)[start:]}) if start else row
+        if start:  # the last piece keeps the row's other keys, to be checked
+            key = shapes.renames(options).get("text", "text")
+            row = row._replace(value=columns | {key: str(text)[start:]})
+        yield row
 
         # This row will stop the run. Reading on would only delay that, for ever if the row has no end.
         if isinstance(row.value, BadRow) and not options.skip_bad_rows:
@@ -357,7 +356,4 @@ def advice(shape: Shape, tok: Tokenizer, options: Options) -> list[str]:
             lines.append(f"The chat template has no variable {name}, so --chat_template_kwargs does not change it.")
     elif tok.template and shape.name.startswith(("prompt", "input", "preference", "labelled")):
         lines.append("The model has a chat template, and these prompts go in raw. --prompt_style chat applies it.")
-
-    if shape.kind == "sft" and any(key.strip().lower() == "label" for key in shape.ignored):
-        lines.append("'label' is not true or false, so it is ignored and every row is trained on.")
     return lines

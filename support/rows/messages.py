@@ -34,10 +34,10 @@ KEYS = {
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_mask", "loss_scale", "train", "training", "trainable")
 REPLY_KEYS = "assistant gpt bot output answer response completion target"
+# A message needs one of these. Only a template reads the last three.
+BODY_KEYS = {"content", "tool_calls", "reasoning_content", "function_calls", "tool_responses", "tools"}
 
 _ARGUMENT_KEYS = "arguments parameters input args"
-# A message needs one of these. Only a template reads the last three.
-_BODY_KEYS = {"content", "tool_calls", "reasoning_content", "function_calls", "tool_responses", "tools"}
 _MAX_WEIGHT = 1e30  # well within float32
 
 as_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
@@ -178,13 +178,13 @@ def is_only_reasoning(message: Message) -> bool:
 def with_usual_keys(fields: dict[str, Any]) -> Message:
     message = dict(fields)
     for spelling, key in KEYS.items():
-        # A key that is not renamed stays, and the report names it.
+        # A key that is not renamed stays, and the chat template must then write it.
         is_flag = key == "reasoning_content" and isinstance(message.get(spelling), bool)
         if spelling in message and not is_flag and message.get(key) in (None, "", [], message[spelling]):
             message[key] = message.pop(spelling)
 
     message["role"] = str(message.get("role", "")).strip().lower()
-    if not message["role"] or _BODY_KEYS.isdisjoint(message):
+    if not message["role"] or BODY_KEYS.isdisjoint(message):
         raise BadRow(f"a message needs a role and content (or from and value): {fields!r:.80}")
     return message
 
@@ -266,4 +266,4 @@ def read_tools(value: object) -> list[Any]:
 def is_empty(reply: str | list[Message]) -> bool:
     if isinstance(reply, str):
         return not reply.strip()
-    return not any(message["content"].strip() or "tool_calls" in message for message in reply)
+    return not any(one["content"].strip() or "tool_calls" in one or one.get("function_calls") for one in reply)

@@ -8,14 +8,15 @@ import re
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from support import BadRow, UserError, extra
 from support.options import Options, template_kwargs
 from support.rows.messages import (
+    WEIGHT_KEYS,
     Message,
     as_list,
+    has_role,
     is_blank,
     is_empty,
     kinds_of_parts,
@@ -24,16 +25,16 @@ from support.rows.messages import (
     read_messages,
 )
 from support.rows.readers import NOT_UNICODE, is_message, is_unicode
-from support.rows.tokenizer import Tokenizer
+from support.rows.tokenizer import ESCAPE, Tokenizer
 
 ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 FIELD = re.compile(r"\{\{\s*(.+?)\s*\}\}")  # a {{key}} of --data_formatter_template
 IDENTICAL = "chosen and rejected are identical"
+EMPTY = "an empty reply"  # it would teach the model to stop at once
+MARKERS_NOTE = "markers kept as text"
 NO_LABEL = -100  # how `transformers` labels a token that is not a target
 CONTEXT = 64  # the tokenizer is shown this many characters of the text before a part
 
-_WORD = re.compile(r"[^\s\u3000-\u9fff\uff00-\uffef]*")  # Chinese and Japanese need no space to end one
-_LAST_SPEAKER = "\n\nAssistant:"  # in pairs that are whole transcripts
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|name)["']\s*:""")  # as in a CSV cell
 _OPENING_KEYS = ("prompt", "messages", "conversations", "conversation", "input", "chosen", "chosen_messages")
 
@@ -47,6 +48,7 @@ class Shape(NamedTuple):
     kind: str
     ignored: tuple[str, ...] = ()  # the keys that it does not read
     chat: bool = False  # its rows go through the chat template
+    sole_label: str = ""  # the label of all its first rows, if they have the same one and --columns names their reply
 
 
 class Part(NamedTuple):
@@ -87,6 +89,11 @@ class Job:
     first: bool = True  # false in the later pieces of a long document
     last: bool = True  # false in its earlier pieces
     notes: list[str] = field(default_factory=list)  # the report counts the rows that have each
+    given: dict[str, str] = field(default_factory=dict)  # the file's own spelling of each key that is read
+
+    @property
+    def trains_on_inputs(self) -> bool:
+        return self.options.train_on_inputs and self.shape.kind not in ("pairs", "labelled")
 
     def text(self, key: str) -> str:
         return only_text(self.row.get(key, ""), f"'{key}'")
@@ -111,19 +118,39 @@ def join_texts(job: Job, texts: Iterable[tuple[str, float]], end: bool = True, b
     return Draft([*parts, Part([job.tok.eos_id], weight)], bos)
 
 
+def keep_as_text(job: Job, texts: list[str]) -> list[str]:
+    """Break up the end tokens and the like that texts spell, unless the first shows that the user has laid them out."""
+    tok = job.tok
+    spelled = sorted(token for token in tok.boundaries if any(token in text for text in texts))
+    if not spelled or texts[0].startswith(tuple(tok.special.keys() - {tok.eos_token})):
+        return texts
+
+    # An end token at the very end is meant as one, and `join_texts` writes it.
+    if texts[-1].rstrip().endswith(tok.eos_token) and job.shape.kind != "prompts":
+        texts = [*texts[:-1], texts[-1].rstrip().removesuffix(tok.eos_token)]
+    for token in spelled:
+        job.notes += [MARKERS_NOTE] * sum(text.count(token) for text in texts)
+        texts = [text.replace(token, token[0] + ESCAPE + token[1:]) for text in texts]
+    return texts
+
+
+def _marked_rows(purpose: str) -> Any:
+    return extra("extras.sources.marked_rows", purpose)
+
+
 # Plain text, and rows that mark their own targets
 
 
 def plain_text(job: Job) -> list[Draft | Chat]:
     """Train on all of the text, or with --response_template on what follows that marker."""
     if job.shape.name == "your own template":
-        text = _fill_in(job, with_newlines(job.options.data_formatter_template))
+        text = _marked_rows("--data_formatter_template").fill_in(job)
     else:
         text = job.text("text")
     if job.first and job.last and not text.replace(job.tok.eos_token, "").strip():
         raise Dropped("empty")
     if job.options.response_template:
-        return extra("extras.sources.marked_rows", "--response_template").split_at_markers(job, text)
+        return _marked_rows("--response_template").split_at_markers(job, text)
     return [join_texts(job, [(text, 1.0)], end=job.last, bos=job.first)]
 
 
@@ -132,19 +159,12 @@ def with_newlines(option: str) -> str:
     return option.replace("\\n", "\n")
 
 
-def _fill_in(job: Job, pattern: str) -> str:
-    for key in FIELD.findall(pattern):
-        if key.lower() not in job.row:
-            raise BadRow(f"--data_formatter_template needs '{key}', which is missing or null")
-    return FIELD.sub(lambda found: job.text(found[1].lower()), pattern)
-
-
 def segments(job: Job) -> list[Draft | Chat]:
-    return extra("extras.sources.marked_rows", "A row of segments").segments(job)
+    return _marked_rows("A row of segments").segments(job)
 
 
 def tokenized(job: Job) -> list[Draft | Chat]:
-    return extra("extras.sources.marked_rows", "A row of token ids").tokenized(job)
+    return _marked_rows("A row of token ids").tokenized(job)
 
 
 # A prompt and its reply
@@ -155,10 +175,11 @@ def supervised(job: Job) -> list[Draft | Chat]:
     row = job.row
     is_false = "label" in row and not read_label(row["label"])
     if is_false and job.shape.kind == "sft":
+        extra("extras.sources.unread_keys", "A row that is labelled false").check_false_reply(job)
         raise Dropped("labelled false")
 
     if is_alpaca(job.shape):
-        drafts = completion(job, _alpaca_prompt(job), row.get("output"))
+        drafts = completion(job, alpaca_prompt(job), row.get("output"))
     elif "messages" in row:
         messages = read_messages(row["messages"], job.text("system"))
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
@@ -166,7 +187,7 @@ def supervised(job: Job) -> list[Draft | Chat]:
     elif "prompt" in row:
         drafts = completion(job, row["prompt"], row.get("completion"))
     else:
-        drafts = completion(job, _with_context(job, "input"), row.get("output"), spaced=True)
+        drafts = completion(job, with_context(job, "input"), row.get("output"), spaced=True)
     return [draft._replace(side=1) for draft in drafts] if is_false else drafts
 
 
@@ -180,10 +201,10 @@ def completion(job: Job, prompt: object, reply: object, spaced: bool = False) ->
     history = [item for item in history if not (isinstance(item, list) and all(map(is_blank, item)))]
 
     if uses_template(job.shape, job.tok, job.options):
-        context = _as_messages(job, prompt, "user")
+        context = as_messages(job, prompt, "user")
         opening = 1 if context and context[0]["role"] == "system" else 0
         context[opening:opening] = read_messages(history)
-        replies = [] if reply is None else _as_messages(job, reply, "assistant")
+        replies = [] if reply is None else as_messages(job, reply, "assistant")
 
         # As in LLaMA-Factory, the replies of a history are trained too, unless the row judges only its last reply.
         trains_history = history and job.shape.kind == "sft" and "label" not in job.row and "chosen" not in job.row
@@ -192,19 +213,30 @@ def completion(job: Job, prompt: object, reply: object, spaced: bool = False) ->
     if history:
         raise BadRow("it has a history, which only a chat can hold; give --prompt_style chat")
     prompt = only_text(prompt, "without --prompt_style chat, a prompt")
-    system = job.text("system")
-    if system.strip() and system.strip() not in prompt:
+    system = "" if is_alpaca(job.shape) else job.text("system")  # Alpaca's prompt has it already
+    if system.strip() and not _opens_with(prompt, system.strip()):
         prompt = f"{system}\n\n{prompt}"
         job.notes.append("'system' put before the raw prompt")
-    if reply is None:
-        return [join_texts(job, [(prompt, 0.0)], end=False)]
 
-    reply = only_text(reply, "without --prompt_style chat, a reply")
-    if not reply.strip():
-        job.notes.append("empty reply")
+    texts = [prompt] if reply is None else [prompt, only_text(reply, "without --prompt_style chat, a reply")]
+    if spaced or is_alpaca(job.shape):
+        texts = keep_as_text(job, texts)
+    if reply is None:
+        return [join_texts(job, [(texts[0], 0.0)], end=False)]
+
+    prompt, reply = texts
+    if is_empty(reply.replace(job.tok.eos_token, "")) and job.shape.kind != "prompts":
+        raise Dropped(EMPTY)
     if spaced and prompt[-1:].strip() and reply[:1].strip():
         reply = " " + reply
     return [join_texts(job, [(prompt, 0.0), (reply, 1.0)])]
+
+
+def _opens_with(prompt: str, system: str) -> bool:
+    """Return whether a prompt has the system text as its first paragraph, perhaps between a template's tags."""
+    before, _, after = prompt.partition(system)
+    heading = re.sub(r"<[^<>]*>|\[\w+\]|\W", "", before).lower()
+    return heading in ("", "system") and after.lstrip(" ").startswith(("\n", "\r", "<", "[/"))
 
 
 def is_alpaca(shape: Shape) -> bool:
@@ -215,7 +247,7 @@ def uses_template(shape: Shape, tok: Tokenizer, options: Options) -> bool:
     return shape.chat or (is_alpaca(shape) and options.prompt_style == "auto" and bool(tok.template))
 
 
-def _as_messages(job: Job, value: object, role: str) -> list[Message]:
+def as_messages(job: Job, value: object, role: str) -> list[Message]:
     """Return messages, given messages or one speaker's content."""
     if isinstance(value, dict) and "messages" in value:  # OpenAI's preference rows
         job.row.setdefault("tools", value.get("tools"))
@@ -231,15 +263,22 @@ def _has_speaker(item: object) -> bool:
     return isinstance(item, dict) and not lower_keys(item).keys().isdisjoint(["role", "from", "type"])
 
 
-def _with_context(job: Job, key: str) -> Any:
-    """Return a question, after the passage that it is about."""
-    if is_blank(job.row.get("context")):
-        return job.row.get(key)
+def with_context(job: Job, key: str) -> Any:
+    """Return a question, after the passage that it is about, or after the messages that lead up to it."""
+    context, question = job.row.get("context"), job.row.get(key)
+    if is_blank(context):
+        return question
+    if _is_chat(context):
+        return context if is_blank(question) else [*context, {"role": "user", "content": question}]
     job.notes.append("'context' put before the question")
     return "\n\n".join(filter(None, [job.text("context"), job.text(key)]))
 
 
-def _alpaca_prompt(job: Job) -> str:
+def _is_chat(value: object) -> bool:
+    return isinstance(value, list) and any(map(has_role, value))
+
+
+def alpaca_prompt(job: Job) -> str:
     instruction, given = job.text("instruction"), job.text("input")
     if not instruction:  # some rows of a source may have only an input
         instruction, given = given, ""
@@ -269,65 +308,8 @@ def has_label(row: dict[str, Any]) -> bool:
     return str(row.get("label")).strip().lower() in ("true", "false")
 
 
-# Preference pairs
-
-
 def preference(job: Job) -> list[Draft | Chat]:
-    """Train on both replies, or on the chosen one alone if the objective takes no pairs."""
-    if is_alpaca(job.shape):
-        given = _alpaca_prompt(job)
-    else:
-        given = job.row["prompt"] if "prompt" in job.row else _with_context(job, "question")
-    prompt, replies = _split_chats(job, given) if job.shape.chat else _split_texts(job, given)
-
-    takes_both = job.shape.kind == "pairs"
-    if replies[0] == replies[1] and (takes_both or not replies[0]):
-        raise Dropped(IDENTICAL)
-    replies = replies if takes_both else replies[:1]
-    if any(map(is_empty, replies)):
-        raise Dropped("an empty reply")
-    if given is None and not prompt:
-        raise BadRow("it has no prompt, and chosen and rejected have no common start; --columns prompt=KEY names one")
-
-    spaced = "question" in job.row and "prompt" not in job.row
-    drafts = []
-    for side, reply in enumerate(replies):
-        drafts += [draft._replace(side=side) for draft in completion(job, prompt, reply, spaced)]
-    return drafts
-
-
-def _split_texts(job: Job, prompt: object) -> tuple[Any, list[Any]]:
-    """Return the prompt and both replies. If the row gives no prompt, it is the words that both start with."""
-    replies = [job.text("chosen"), job.text("rejected")]
-    if prompt is not None:
-        return prompt, replies
-
-    common = commonprefix(replies)
-    if any(reply.removeprefix(common)[:1].strip() for reply in replies):  # they may part inside a word
-        common = common.removesuffix(_WORD.findall(common[::-1])[0][::-1])
-    # With only the chosen reply trained, the words that both replies open with are worth learning too.
-    if job.shape.kind != "pairs" and _LAST_SPEAKER in common:
-        common = common[: common.rindex(_LAST_SPEAKER) + len(_LAST_SPEAKER)]
-    common = common.rstrip(" ")  # tokenizers join a space to the word after it
-    return common, [reply.removeprefix(common) for reply in replies]
-
-
-def _split_chats(job: Job, prompt: object) -> tuple[Any, list[Any]]:
-    """Return the prompt and both replies. The messages that both start with are part of the prompt."""
-    context = _as_messages(job, prompt or [], "user")
-    chosen = _as_messages(job, job.row["chosen"], "assistant")
-    rejected = _as_messages(job, job.row["rejected"], "assistant")
-
-    common = 0
-    while common < min(len(chosen), len(rejected)) and chosen[common] == rejected[common]:
-        common += 1
-    if common and chosen[0]["role"] != "assistant":  # they are whole chats, which may repeat the prompt
-        context = [message for message in context if message not in chosen]
-
-    replies = [chosen[common:], rejected[common:]]
-    if any(reply and reply[0]["role"] != "assistant" for reply in replies):
-        raise BadRow("chosen and rejected should part at an assistant's message")
-    return context + chosen[:common], replies
+    return extra("extras.sources.pairs", "A preference pair").drafts(job)
 
 
 # The table of shapes
@@ -354,6 +336,12 @@ CHAT_ONLY_KEYS = frozenset(f"tools functions toolconfig {VARIABLES}".split())  #
 SYSTEM = "system|system_prompt|instructions"
 OF_A_CHAT = f"{SYSTEM} tools|functions|toolconfig {VARIABLES}"
 OF_A_PROMPT = f"history {OF_A_CHAT}"
+
+# These carry content, or judge it. A row that has one which its shape does not read is refused, unless nothing is lost.
+_CONTENT = (
+    f"{MESSAGES} {PROMPT} {REPLY} {QUESTION} {ANSWER} {PAIR} {SYSTEM} instruction history documents text segments"
+)
+KNOWN_KEYS = frozenset([*re.findall(r"\w+", f"{_CONTENT} {MASKS} label sample_weight"), *WEIGHT_KEYS])
 
 # The first that fits wins.
 SHAPES = {
@@ -387,6 +375,10 @@ def find_among(values: list[Any], options: Options, takes: str | None = None) ->
 
     names = renames(options)
     filled = {str(key).strip().lower(): value for key, value in first.items()}
+    labels = {str(lower_keys(row).get("label")) for row in values if isinstance(row, dict)}
+    if len(labels) == 1 and any(names.get(key) in filled for key in ("completion", "output")):
+        shape = shape._replace(sole_label=labels.pop())
+
     wanted = {names.get(key, key) for key in ("instruction", "history", "prompt")}
     for row in later:
         for key, value in lower_keys(row).items() if isinstance(row, dict) else ():
@@ -462,14 +454,14 @@ def _fitting_shapes(row: dict[str, Any], options: Options) -> dict[str, set[str]
             if "label" in needs.split() and not has_label(row):
                 continue
             spellings = spellings_in(f"{needs} {may_have}", row)
-            if spellings.get("prompt") == "context" and any(key in available for key in QUESTION.split("|")):
+            if spellings.get("prompt") == "context" and has_prompt(available, QUESTION):
                 continue  # it is the passage that a question is about
             fits[name] = set(filter(None, spellings.values()))
     return fits
 
 
 def _has_messages(row: dict[str, Any], keys: set[str]) -> bool:
-    if keys.intersection(MESSAGES.split("|")):
+    if keys.intersection(MESSAGES.split("|")) or ("context" in keys and _is_chat(row["context"])):
         return True
     if "history" in keys and not is_blank(row["history"]) and row["history"] not in ([[]], [["", ""]]):
         return True
@@ -477,8 +469,8 @@ def _has_messages(row: dict[str, Any], keys: set[str]) -> bool:
     return any(isinstance(value, list | dict) and kinds_of_parts(value) != {"text"} for value in values)
 
 
-def has_prompt(keys: Container[str]) -> bool:
-    return any(key in keys for key in f"{PROMPT}|{QUESTION}|instruction".split("|"))
+def has_prompt(keys: Container[str], spellings: str = f"{PROMPT}|{QUESTION}") -> bool:
+    return any(key in keys for key in f"{spellings}|instruction".split("|"))
 
 
 # A row's keys
@@ -497,7 +489,7 @@ def variable_keys(options: Options) -> str:
 
 def renames(options: Options) -> dict[str, str]:
     """Return the user's own name for each known key that the options map, or "" if it is to be ignored."""
-    known_keys = set()
+    known_keys = set(KNOWN_KEYS)
     for needs, may_have, _ in SHAPES.values():
         known_keys.update(re.findall(r"\w+", f"{needs} {may_have}"))
 
@@ -524,7 +516,8 @@ def read_keys(value: object, names: dict[str, str], may_be_chat: bool = True) ->
     # or else both replies of a pair.
     if may_be_chat:
         opening = next(filter(None, map(row.get, _OPENING_KEYS)), None)
-        if _parse_messages(opening) or all(_parse_messages(row.get(key)) for key in ("chosen", "rejected")):
+        is_opened = _parse_messages(opening) or _parse_messages(row.get("context"))
+        if is_opened or all(_parse_messages(row.get(key)) for key in ("chosen", "rejected")):
             row = {key: _parse_messages(cell) or cell for key, cell in row.items()}
     return row
 

@@ -15,8 +15,9 @@ from typing import Any
 
 import tokenizers
 
-from support import UserError, read_json, write_json
+from support import UserError, extra, read_json, write_json
 from support.options import Options, template_kwargs
+from support.rows.messages import read_tools
 
 Spec = dict[str, Any]  # the contents of a tokenizer.json
 
@@ -39,6 +40,9 @@ _STALE = re.compile(
     r"|local_files_only|_?name_or_path|.*_file"
 )
 _IS_VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")
+_LIKE_AN_END = re.compile(
+    r"(end|begin|start).?of.?(text|turn|sentence)|im_(start|end)|\b(eo[stm]|bos|end)(_id)?\b|</?s>"
+)
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
 
 
@@ -97,10 +101,17 @@ class Tokenizer:
     @property
     def other_named(self) -> dict[str, str]:
         """The other tokens that a template may write, such as `mask_token`."""
-        extra = self.settings.get("extra_special_tokens")
-        tokens = self.settings | (extra if isinstance(extra, dict) else {})
-        spellings = {name: _spelling(token) for name, token in tokens.items() if name.endswith("_token")}
+        more = self.settings.get("extra_special_tokens")
+        tokens = self.settings | (more if isinstance(more, dict) else {})
+        spellings = {name: spelling_of(token) for name, token in tokens.items() if name.endswith("_token")}
         return {name: token for name, token in spellings.items() if isinstance(token, str) and name not in NAMES}
+
+    @property
+    def boundaries(self) -> set[str]:
+        """The tokens that start or end a text or a turn. Inside a user's text, their spellings stay text."""
+        if "boundaries" not in self.memo:
+            self.memo["boundaries"] = {*self.named.values(), *filter(_LIKE_AN_END.search, self.special)}
+        return self.memo["boundaries"]
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a prompt, with BOS once if the tokenizer adds one."""
@@ -178,17 +189,32 @@ class Tokenizer:
         }
         if isinstance(settings.get("extra_special_tokens"), list):  # transformers 5's name for the same list
             settings["extra_special_tokens"] = settings["additional_special_tokens"]
+        # With this list, `transformers` reads no special_tokens_map.json or added_tokens.json that lies beside it.
+        settings["added_tokens_decoder"] = {entry.pop("id"): entry for entry in map(dict, self.spec["added_tokens"])}
         if self.pieces:  # llama.cpp converts from this file, and then takes the added tokens from the settings
             (folder / "tokenizer.model").write_bytes(self.pieces)
-            entries = map(dict, self.spec["added_tokens"])
-            settings["added_tokens_decoder"] = {entry.pop("id"): entry for entry in entries}
+
+        templates = {"default": self.template} | self.other_templates
+        if self.template_kwargs.get("tools"):  # every chat had tools, and so was given their template
+            templates["default"] = templates.get("tool_use", self.template)
+        templates = {name: self._with_defaults(text) for name, text in templates.items() if text}
         if self.other_templates:  # a chat_template.jinja would hide them
-            templates = {"default": self.template} | self.other_templates
-            settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
+            settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
         elif self.template:  # older readers look in the settings, and newer ones in the file
-            settings["chat_template"] = self.template
-            (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8", newline="")
+            settings["chat_template"] = templates["default"]
+            (folder / "chat_template.jinja").write_text(templates["default"], encoding="utf-8", newline="")
         write_json(folder / "tokenizer_config.json", settings)
+
+    def _with_defaults(self, template: str) -> str:
+        """Write --chat_template_kwargs into a template, so that every reader of the export renders what was trained."""
+        lines = ""
+        for name, value in self.template_kwargs.items():
+            if name.isidentifier() and name in template:
+                value = read_tools(value) if name == "tools" else value
+                # `transformers` always passes the named tokens, and passes absent tools and documents as none.
+                is_unset = "true" if name in self.named else f"{name} is not defined or {name} is none"
+                lines += f"{{% if {is_unset} %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        return lines + template.removeprefix(lines)
 
 
 def _backend_of(spec: Spec) -> Any:
@@ -203,7 +229,14 @@ def load(folder: Path, config: dict[str, Any], options: Options) -> Tokenizer:
     if isinstance(config.get("text_config"), dict):  # a model that also sees or hears
         ids = {key: value for key, value in config.items() if key.endswith("_token_id") and value is not None}
         config = config["text_config"] | ids
-    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    settings = read_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # only then does `transformers` read the two older files, and they win
+        settings |= read_json(folder / "special_tokens_map.json")
+        added = read_json(folder / "added_tokens.json")
+        special = _listed_as_special(settings)
+        settings["added_tokens_decoder"] = {
+            added[name]: {"content": name, "special": name in special} for name in added
+        }
     tok = _read(folder, settings)
     tok.other_templates = _read_templates(folder, settings, options.chat_template)
     tok.template = tok.other_templates.pop("default", "")
@@ -231,60 +264,57 @@ def load(folder: Path, config: dict[str, Any], options: Options) -> Tokenizer:
 
     # Some tokenizers append an end token to every text, which no prompt should have.
     if len(tok.backend.encode("").ids) > len(tok.prefix):
-        tok.build(tok.spec | {"post_processor": _prefix_only(tok)})
+        prefix = [(tok.backend.id_to_token(token_id), token_id) for token_id in tok.prefix]
+        tok.build(tok.spec | {"post_processor": _old("A tokenizer that appends a token").prefix_only(tok.spec, prefix)})
     return tok
+
+
+def _old(purpose: str) -> Any:
+    return extra("extras.sources.old_tokenizers", purpose)
+
+
+def _listed_as_special(settings: dict[str, Any]) -> list[str]:
+    tokens = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    return list(map(spelling_of, tokens.values() if isinstance(tokens, dict) else tokens))
 
 
 def _read(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     """Read tokenizer.json, with the tokens that the files beside it add, and with no truncation or padding."""
-    listed = {token_id: {"content": name} for name, token_id in read_json(folder / "added_tokens.json").items()}
-    listed |= {int(token_id): token for token_id, token in settings.get("added_tokens_decoder", {}).items()}
-
+    listed = {int(token_id): token for token_id, token in settings["added_tokens_decoder"].items()}
     spec: Spec = {}
     try:
-        spec = read_json(folder / "tokenizer.json") or _from_vocab_and_merges(folder, settings)
+        spec = read_json(folder / "tokenizer.json")
+        if not spec and not (folder / "merges.txt").is_file():
+            raise FileNotFoundError("it has no tokenizer.json, nor vocab.json and merges.txt")
+        spec = spec or _old("A folder with no tokenizer.json").read(folder, settings)
         spec |= {"truncation": None, "padding": None}
         known = {token["id"] for token in spec.setdefault("added_tokens", [])}
         spec = _with_added_tokens(spec, [listed[token_id] for token_id in sorted(listed.keys() - known)])
+        present = {token["content"] for token in spec["added_tokens"]}
+        absent = [token for token in _listed_as_special(settings) if token not in present]
+        spec = _with_added_tokens(spec, [{"content": token, "special": True} for token in absent])
 
         # `tokenizers` before 0.20 reads a merge only as one string.
         merges = spec["model"].get("merges")
-        if merges and not _is_format_2(spec) and not any(" " in part for pair in merges for part in pair):
+        if merges and not is_format_2(spec) and not any(" " in part for pair in merges for part in pair):
             spec["model"]["merges"] = [" ".join(pair) for pair in merges]
         return Tokenizer(spec, settings)
     except Exception as error:  # `tokenizers` raises nothing narrower
         advice = "Give another with --tokenizer."
-        if _is_format_2(spec) and not _IS_VERSION_1:
+        if is_format_2(spec) and not _IS_VERSION_1:
             advice = "It was saved by tokenizers 1.x, which it needs: pip install --upgrade tokenizers"
         raise UserError(f"Cannot read a tokenizer in {folder}: {error}. {advice}") from None
 
 
-def _is_format_2(spec: Spec) -> bool:
+def is_format_2(spec: Spec) -> bool:
     return spec.get("version") == "2.0"
-
-
-def _from_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> Spec:
-    """Return the spec of a byte-level tokenizer, of which GPT-2's two files hold only the model."""
-    if not (folder / "vocab.json").is_file() or not (folder / "merges.txt").is_file():
-        raise FileNotFoundError("it has no tokenizer.json, nor vocab.json and merges.txt")
-    lines = (folder / "merges.txt").read_text("utf-8").split("\n")
-    merges = [line for line in lines if line and not line.startswith("#version")]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
-    return {
-        "version": "1.0",
-        "normalizer": None,
-        "pre_tokenizer": byte_level,
-        "post_processor": None,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": read_json(folder / "vocab.json"), "merges": merges},
-    }
 
 
 def _named_tokens(settings: dict[str, Any], config: dict[str, Any], backend: Any) -> dict[str, str]:
     """Return BOS, EOS and their kin, as the tokenizer's settings spell them or else by their ids in the config."""
     named = {}
     for name in NAMES:
-        token = _spelling(settings.get(name))
+        token = spelling_of(settings.get(name))
         token_id = config.get(f"{name}_id")
         if isinstance(token_id, list) and token_id:
             token_id = token_id[0]
@@ -297,7 +327,7 @@ def _named_tokens(settings: dict[str, Any], config: dict[str, Any], backend: Any
     return named
 
 
-def _spelling(token: Any) -> Any:
+def spelling_of(token: Any) -> Any:
     """Return a token of the settings, where it is a string or an object with its flags."""
     return token.get("content") if isinstance(token, dict) else token
 
@@ -383,18 +413,3 @@ def _deleting_escapes(spec: Spec) -> Spec:
     # A token that is matched after the normalizer would be found again once ESCAPE is gone.
     tokens = [token | {"normalized": False} for token in spec["added_tokens"]]
     return spec | {"normalizer": {"type": "Sequence", "normalizers": steps}, "added_tokens": tokens}
-
-
-def _prefix_only(tok: Tokenizer) -> dict[str, Any]:
-    """Return a post-processor that puts the tokenizer's prefix before a text, and nothing after it."""
-    if _is_format_2(tok.spec):
-        single: list[Any] = [{"ids": [token_id], "type_id": 0} for token_id in tok.prefix]
-        single.append({"seq": "A", "type_id": 0})
-        return {"type": "TemplateProcessing", "single": single, "pair": [*single, {"seq": "B", "type_id": 1}]}
-
-    tokens = [tok.backend.id_to_token(token_id) for token_id in tok.prefix]
-    single = [{"SpecialToken": {"id": token, "type_id": 0}} for token in tokens]
-    single.append({"Sequence": {"id": "A", "type_id": 0}})
-    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
-    special = {token: {"id": token, "ids": [number], "tokens": [token]} for token, number in zip(tokens, tok.prefix)}
-    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
