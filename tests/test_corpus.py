@@ -126,7 +126,7 @@ def test_text_and_token_files_have_no_columns(bench, monkeypatch):
     bench.write(f"{TEXT * 2000}{END}short", "part1.txt")
     bench.write([long, {"text": "b", "id": 2}], "part2.jsonl")
     bench.write("text\tcontext\nc\t3\n", "part3.txt")
-    [source] = choose(bench.folder, "part*").training
+    [source] = choose(bench.folder, "part*", columns=("context=",)).training
     assert rows_of(source) == [{}, {}, long, {"text": "b", "id": 2}, {"text": "c", "context": "3"}]
 
     bench.write(np.array([5, 6, 7], "<u2"), "a.tokens")

@@ -243,7 +243,7 @@ def test_a_label_that_all_rows_share_is_a_class_where_the_user_names_the_reply(b
     ],
 )
 def test_a_row_of_weight_0_is_dropped(instruct, row, options):
-    assert encode(instruct, [row], **options) == [([], ("weight 0",))]
+    assert encode(instruct, [row], **options) == [encoding.Encoded([], ("weight 0",))]
 
 
 def test_training_on_inputs_does_not_overrule_a_replys_weight(instruct):
@@ -288,7 +288,7 @@ def test_a_blank_reply_is_dropped(base, instruct, blank):
         (instruct, [user("q"), bot(blank, tool_calls=[])], {}),
         (instruct, {"prompt": TWO[:1], "chosen": TWO[1:], "rejected": [*TWO[1:3], bot(blank)]}, {}),
     ]:
-        assert encode(tok, [row], **options) == [([], ("an empty reply",))], row
+        assert encode(tok, [row], **options) == [encoding.Encoded([], ("an empty reply",))], row
 
 
 @pytest.mark.parametrize(
