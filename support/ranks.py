@@ -161,8 +161,6 @@ def launch(main: Callable[[], int | None]) -> NoReturn:
     except Exception as error:
         _fail(error, store)
     _leave()
-    if status > 128:  # a signal stopped the run, and an orderly exit would wait for the threads of a reward that hangs
-        os._exit(status)
     sys.exit(status)
 
 
