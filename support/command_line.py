@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from support import UserError, extra, printable
-from support.options import DEFAULTS_UNDER, HUB_ID, NO_SPLIT, PER_DEVICE, Option, Options
+from support.options import DEFAULTS_UNDER, HUB_ID, PER_DEVICE, Option, Options
 
 Settings = dict[str, Any]  # some options, by name
 
@@ -289,14 +289,9 @@ def _implied_defaults(settings: Settings) -> Settings:
     picks_the_best = settings.get("load_best_model_at_end") or settings.get("early_stopping_patience")
     if picks_the_best and settings.get("reward"):
         defaults["metric_for_best_model"] = "eval_reward"
-
-    # A data set's held-out split is used only where evaluation is asked for. Each trainer has its own name for it.
-    if settings.get("dataset_name") and not settings.get("eval_data") and not settings.get("val_size"):
-        is_asked = picks_the_best or any(map(settings.get, ("eval_strategy", "eval_steps", "max_eval_samples")))
-        if settings.get("do_eval"):
-            defaults["dataset_test_split"] = ("validation", "test", NO_SPLIT)
-        elif (is_asked and settings.get("eval_strategy") != "no") or settings.get("max_steps") == 0:
-            defaults["dataset_test_split"] = ("test", "validation", NO_SPLIT)
+    if settings.get("dataset_name"):
+        splits = extra("extras.sources.splits", "--dataset_name")
+        defaults["dataset_test_split"] = splits.implied_test_split(settings, bool(picks_the_best))
     return defaults
 
 

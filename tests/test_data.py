@@ -251,7 +251,6 @@ TRANSCRIPTS = r'{"chosen": "\n\nHuman: hi\n\nAssistant: I am fine", "rejected": 
             {"encoding": "utf-16"},
             "sun[[set<|endoftext|>]]",
         ),
-        ("a.txt", PLAIN, {}, "name it .jsonl"),
         ("a.csv", "text\nDziękuję\n".encode("cp1250"), {"encoding": "cp1250"}, "ziękuję"),
     ],
 )

@@ -2,13 +2,15 @@
 
 import os
 import re
+import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import stand_in_hub
 import tiny
-from extras.sources import named_data
+from extras.sources import named_data, remote
 from stand_in_hub import jsonl
 from support import UserError
 from support.options import Options
@@ -47,7 +49,7 @@ def located(name, **options):
         ("train.jsonl test.jsonl valid.jsonl notes.txt", ""),
         ("a.jsonl b/c.json .hidden.jsonl __MACOSX/a.jsonl notes.txt", ""),
         ("my_train2.jsonl my-eval.jsonl contest.jsonl pretrain.jsonl", ""),
-        ("train/a.jsonl train/test.jsonl x/dev_set/b.jsonl other.jsonl", ""),
+        ("train/a.jsonl train/b.jsonl x/dev_set/b.jsonl other.jsonl", ""),
         ("helpful/train.jsonl helpful/test.jsonl harmless/train.jsonl red/attempts.jsonl", ""),
         ("data/train_sft-00000-of-00002.jsonl data/train_sft-00001-of-00002-ab.jsonl data/x-00000-of-00001.jsonl", ""),
         ("train.csv train.jsonl test.csv test.jsonl", ""),
@@ -78,6 +80,22 @@ def test_a_folder_from_save_to_disk(tmp_path):
     [split] = located(str(tmp_path), dataset_train_split="train_gen").training
     assert [file.path.parent.name for file in split.files] == ["train_gen"]
 
+    shutil.copy(split.files[0].path, tmp_path / "train_gen" / "data-00001-of-00002.arrow")
+    [again] = located(str(tmp_path), dataset_train_split="train_gen").training
+    assert [file.path for file in again.files] == [split.files[0].path]
+
+
+def test_documents_do_not_outvote_the_rows(tmp_path):
+    [split] = located(folder_with(tmp_path, "data.jsonl a.md training.md requirements.txt")).training
+    assert [file.path.name for file in split.files] == ["data.jsonl"]
+
+
+def test_a_cards_setting_that_changes_the_rows_is_refused(tmp_path):
+    folder = folder_with(tmp_path, "train.csv")
+    (tmp_path / "README.md").write_text("---\nconfigs:\n- {config_name: default, sep: ';', nrows: 5}\n---\n")
+    with pytest.raises(UserError, match="sets nrows"):
+        located(folder)
+
 
 @pytest.mark.parametrize(
     ("names", "options", "message"),
@@ -87,6 +105,11 @@ def test_a_folder_from_save_to_disk(tmp_path):
         ("train.jsonl", {"dataset_train_split": "train[:5%]"}, "--max_train_samples"),
         ("train.jsonl", {"dataset_test_split": ("test",)}, "no split 'test'"),
         ("loader.py", {}, "script is never run"),
+        ("data.jsonl Test.jsonl", {}, "several splits"),
+        ("train/a.jsonl train/holdout.jsonl", {}, "several splits"),
+        ("a.csv b.csv data.jsonl", {}, "two formats"),
+        ("a.txt b.txt data.jsonl", {}, "two formats"),
+        ("training_log.txt data.jsonl", {}, "plain text"),
     ],
 )
 def test_a_data_set_that_lacks_what_is_asked_for(tmp_path, names, options, message):
@@ -102,10 +125,57 @@ def test_a_file_is_the_training_split_and_files_in_no_split_are_named(tmp_path, 
     assert "not read: more.jsonl" in located(folder).training[0].files[0].notes[0]
 
 
+class PagedTree(stand_in_hub.Handler):
+    """Lists a data set one file a page, with `siblings` cut short. `server.faults` has a status for a path's end."""
+
+    def do_GET(self):
+        hub = self.server
+        path, _, query = self.path.partition("?")
+        for ending, status in hub.faults.items():
+            if path.endswith(ending):
+                return self.reply({}, status)
+        tree = re.fullmatch(r"/api/datasets/(.+)/tree/\w{40}", path)
+        if not tree:
+            return super().do_GET()
+
+        names = list(hub.data_sets[tree[1]])
+        page = int(query.removeprefix("page=")) if query.startswith("page=") else 0
+        more = {"Link": f'<{hub.url}{path}?page={page + 1}>; rel="next"'} if page + 1 < len(names) else {}
+        self.reply([{"type": "file", "path": names[page], "size": 1, "oid": "a" * 40}], **more)
+
+    do_HEAD = do_GET
+
+    def reply(self, body, *args, **headers):
+        if self.path.startswith("/api/datasets/") and "siblings" in body:
+            del body["siblings"][1:]
+        super().reply(body, *args, **headers)
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with stand_in_hub.serving(monkeypatch, tmp_path / "home") as hub:
+        hub.RequestHandlerClass, hub.faults = PagedTree, {}
         yield hub
+
+
+def without_retries(arguments):
+    remote.WAITS = (0,)
+    stand_in_hub.with_arguments(arguments)
+
+
+def test_a_hub_data_set_is_its_whole_tree_or_an_error_that_names_the_cause(hub, tmp_path, monkeypatch, llama):
+    hub.data_sets["me/set"] = {f"{name}.jsonl": jsonl(tiny.make_rows(2)) for name in ("train1", "train2", "test")}
+    command = ["--model", llama, "--cache_dir", tmp_path / "cache", "--dataset_name", "me/set"]
+    assert "4 read" in stand_in_hub.run("data", command)
+
+    hub.faults = {"test.jsonl": 403}
+    assert "refuses access (403)" in stand_in_hub.run("data", [*command, "--do_eval"], status=2)
+    hub.faults = {"me/set": 503}
+    down = tiny.run("data", before=partial(without_retries, list(map(str, command))), status=2).output
+    assert "503" in down and "set HF_HUB_OFFLINE=1" in down
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "test.jsonl: it is not in the cache" in stand_in_hub.run("data", [*command, "--do_eval"], status=2)
 
 
 def test_only_the_splits_in_use_are_fetched_and_they_serve_offline(hub, tmp_path, monkeypatch, llama):

@@ -290,7 +290,7 @@ def test_s3(tmp_path, monkeypatch):
         s3.call_s3("create_bucket", Bucket="bucket")
         s3.pipe({"bucket/train/a.jsonl": b"a", "bucket/train/b.jsonl": b"b", "bucket/test/c.jsonl": b"c"})
         assert contents("s3://bucket/train", tmp_path) == contents("s3://bucket/train/", tmp_path) == [b"a", b"b"]
-        assert contents("s3://bucket/*/[bc].jsonl", tmp_path) == [b"c", b"b"]
+        assert contents("s3://bucket/*/[ab].jsonl", tmp_path) == [b"a", b"b"]
         assert contents("s3://bucket/train/a.jsonl", tmp_path) == [b"a"]
         s3.pipe("bucket/train/a.jsonl", b"A")
         assert contents("s3://bucket/train/a.jsonl", tmp_path) == [b"A"]

@@ -1,6 +1,7 @@
 """Finding files and reading rows, against what the standard library and pyarrow wrote."""
 
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -8,6 +9,7 @@ import random
 import re
 import tracemalloc
 from collections import Counter
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ from support import BadRow, UserError
 from support.command_line import parse
 from support.options import Options
 from support.rows import readers, sources
+from support.rows.messages import as_text
 
 END = "<|endoftext|>"
 ROWS = [{"prompt": "Café, “naïve”; €5", "completion": 'He said "hi"\nand left'}, {"prompt": "007", "completion": "NA"}]
@@ -62,6 +65,9 @@ CONTAINERS = {
     "array.json": json.dumps(ROWS, ensure_ascii=False, indent=2),
     "array.jsonl": json.dumps(ROWS, ensure_ascii=False),
     "indented.jsonl": "\n".join(json.dumps(row, ensure_ascii=False, indent=2) for row in ROWS),
+    "lines.txt": jsonl(ROWS),
+    "array.txt": json.dumps(ROWS, ensure_ascii=False, indent=2),
+    "commas.txt": table(ROWS),
     "commas.csv": table(ROWS),
     "semicolons.CSV": table(ROWS, delimiter=";"),
     "quoted.csv": table(ROWS, quoting=csv.QUOTE_ALL),
@@ -105,6 +111,11 @@ def test_a_bare_chat_is_one_row(tmp_path):
     assert values(tmp_path, "a.jsonl", jsonl([CHAT, CHAT])) == [CHAT, CHAT]
     assert values(tmp_path, "a.json", json.dumps(CHAT, indent=2)) == [CHAT]
     assert values(tmp_path, "a.json", json.dumps([CHAT, CHAT])) == [CHAT, CHAT]
+
+
+@pytest.mark.parametrize("text", ['{"a": 1} is an object.\n', "[1] See\n", "{braces}\n", "Text, input, output\n"])
+def test_prose_that_only_starts_like_rows_is_text(tmp_path, text):
+    assert values(tmp_path, "a.txt", text) == [{"text": text}]
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
@@ -292,12 +303,28 @@ def test_what_csv_or_pandas_wrote_comes_back_unchanged(tmp_path, delimiter, writ
         assert values(tmp_path, "a.tsv" if delimiter == "\t" else "a.csv", out.getvalue()) == rows, out.getvalue()
 
 
-def test_a_quote_that_may_be_stray_is_named_by_its_line(tmp_path):
-    notes = Counter()
-    assert len(values(tmp_path, "a.tsv", 'prompt\tcompletion\na\t"b\nc\td\ne\t2"\nf\t"g\nh"\n', notes)) == 2
-    assert [note for note in notes if "stray" in note] == [
-        "a quote on line 2 makes one row of lines 2 to 4; is it a stray one?"
-    ]
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "lines",
+    ['a|"b\nc|2"', 'a|"Yes, b\nc|d\n\ne|2"\nf|"g\nh"', '"a|b\nc|d"', '"a|b\nc"|d', '"x|y"|"b\nc|d"'],
+)
+def test_stray_quotes_do_not_merge_rows(tmp_path, delimiter, lines):
+    _, merged, *_ = stream(tmp_path, "a.csv", f"prompt|completion\nx|y\n{lines}\n".replace("|", delimiter))
+    assert isinstance(merged.value, BadRow) and "one row of lines 3 to" in str(merged.value)
+
+
+@pytest.mark.parametrize(
+    "cells, quoting",
+    [
+        (["Dear Bo\nThanks, Al"], csv.QUOTE_MINIMAL),
+        (["a,b\n1,2\n3,4"], csv.QUOTE_MINIMAL),
+        (["def f():\n  return g(a,b)", "one\ntwo"], csv.QUOTE_MINIMAL),
+        (["Here:\na,b\n1,2"], csv.QUOTE_ALL),
+    ],
+)
+def test_a_cell_of_several_lines_is_not_taken_for_stray_quotes(tmp_path, cells, quoting):
+    rows = [{"prompt": "Write", "completion": cell} for cell in cells]
+    assert values(tmp_path, "a.csv", table(rows, quoting=quoting)) == rows
 
 
 @pytest.mark.parametrize("line", ["a,b,c", '"a,b', '"a" b,c'])
@@ -325,6 +352,74 @@ def test_a_save_to_disk_folder(tmp_path):
     datasets = pytest.importorskip("datasets")
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
     assert values(tmp_path, "saved") == ROWS
+
+
+def test_a_saved_folder_is_the_shards_of_its_last_save(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    whole = datasets.Dataset.from_list(ROWS * 2)
+    datasets.DatasetDict(train=whole, extra=whole).save_to_disk(tmp_path / "d", num_shards={"train": 2, "extra": 1})
+    datasets.DatasetDict(train=whole.select([1])).save_to_disk(tmp_path / "d")
+    assert datasets.load_from_disk(tmp_path / "d")["train"].to_list() == ROWS[1:]
+    for source in ("d", "d/train", "d/train/*.arrow"):
+        assert values(tmp_path, source) == ROWS[1:]
+    assert [
+        row.value for row in readers.rows(sources.locate(f"local://{tmp_path}/d", tmp_path), Options(), END)
+    ] == ROWS[1:]
+
+    (tmp_path / "d/train/data-00000-of-00001.arrow").unlink()
+    with pytest.raises(UserError, match="lists data-00000-of-00001.arrow, which is not there"):
+        values(tmp_path, "d")
+
+
+def test_json_columns_are_decoded(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": None}}]}
+    rows = [
+        {"reply": 'caf\u00e9 "x"\n', "messages": [CHAT[0], call], "inner": {"mixed": [1], "text": '"a"'}},
+        {"reply": 4.5, "messages": CHAT, "inner": {"mixed": "b", "text": "[]"}},
+    ]
+    mixed = datasets.Json()
+    features = {
+        "reply": mixed,
+        "messages": datasets.List(mixed),
+        "inner": {"mixed": mixed, "text": datasets.Value("string")},
+    }
+    data = datasets.Dataset.from_list(rows, features=datasets.Features(features))
+    data.save_to_disk(tmp_path / "saved")
+    data.to_parquet(tmp_path / "a.parquet")
+    assert values(tmp_path, "saved") == values(tmp_path, "a.parquet") == list(data) == rows
+
+
+@pytest.mark.parametrize(
+    "value, kind, text",
+    [
+        ("é".encode(), None, "é"),
+        (datetime.date(2025, 1, 2), None, "2025-01-02"),
+        (datetime.datetime(2025, 1, 2, 3, 4, 5), None, "2025-01-02T03:04:05"),
+        (datetime.time(3, 4), None, "03:04:00"),
+        (Decimal("0.00000010"), None, "0.00000010"),
+        (0.1, "float32", "0.1"),
+        (float("nan"), None, None),
+        (float("nan"), "float32", None),
+        (b"\xff", None, BadRow),
+        (datetime.timedelta(1), None, BadRow),
+    ],
+)
+def test_a_column_stores_values_are_not_spelled_as_python_does(tmp_path, value, kind, text):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    column = arrow.array([value], kind)
+    columns = {
+        "plain": column,
+        "nested": arrow.ListArray.from_arrays([0, 1], arrow.StructArray.from_arrays([column], "a")),
+    }
+    parquet.write_table(arrow.table(columns), tmp_path / "a.parquet")
+    [row] = values(tmp_path, "a.parquet")
+    for found in (row.get("plain"), row["nested"][0].get("a")):
+        if text is BadRow:
+            with pytest.raises(BadRow, match="is not text"):
+                as_text(found)
+        else:
+            assert (found and as_text(found)) == text
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -364,19 +459,72 @@ def test_folders_and_globs(tmp_path):
         names(tmp_path / "absent.jsonl", tmp_path)
 
 
-@pytest.mark.parametrize(
-    "paths", [("train.csv", "test.csv"), ("train/a.csv", "valid/a.csv"), ("x_train.csv", "x_dev.csv")]
-)
-def test_several_splits_are_refused_until_one_is_named(tmp_path, paths):
-    touch(tmp_path, *paths)
+HELD_OUT = """test.csv Test.jsonl qa_test.csv testset.csv myQATest.csv TESTDATA.csv test2.csv test/a.csv tests/a.csv
+    a/valid/b.csv x_dev.csv devset.csv eval-1.csv holdout.csv held-out.csv HeldOut/a.csv train/test.csv"""
+
+
+@pytest.mark.parametrize("held_out", HELD_OUT.split())
+def test_a_held_out_file_is_not_trained_on_until_it_is_named(tmp_path, held_out):
+    touch(tmp_path, "d/data.csv", f"d/{held_out}")
+    for source in (tmp_path / "d", tmp_path / "d/**/*.*", f"local://{tmp_path}/d"):
+        with pytest.raises(UserError, match="several splits"):
+            names(source, tmp_path)
+    assert names(tmp_path / "d" / held_out, tmp_path) == [f"d/{held_out}"]
+
+
+def test_held_out_files_may_be_named_together(tmp_path):
+    touch(tmp_path, "d/a_test.csv", "d/b_test.csv", "d/other.csv")
+    assert len(names(tmp_path / "d/*_test.csv", tmp_path)) == 2
+    assert len(sources.locate(str(tmp_path / "d"), tmp_path, for_training=False)) == 3
+    touch(tmp_path, "d/train.csv")
     with pytest.raises(UserError, match="several splits"):
-        names(tmp_path, tmp_path)
-    assert names(tmp_path / paths[0], tmp_path) == [paths[0]]
+        sources.locate(str(tmp_path / "d"), tmp_path, for_training=False)
 
 
 def test_words_that_hold_a_splits_name_are_not_splits(tmp_path):
-    touch(tmp_path, "test/train-0.csv", "test/train-1.csv", "test/latest.csv", "test/devices.csv")
-    assert len(names(tmp_path / "test", tmp_path)) == 4
+    stems = [
+        "train-0",
+        "latest",
+        "Contest",
+        "testimony",
+        "devices",
+        "medieval",
+        "values",
+        "unit_tests",
+        "threshold_out",
+    ]
+    touch(tmp_path, *(f"test/{stem}.csv" for stem in stems))
+    assert len(names(tmp_path / "test", tmp_path)) == len(stems)
+
+
+@pytest.mark.parametrize(
+    "data, others",
+    [
+        ("data.jsonl", "notes.md requirements.txt requirements-dev.txt design.md evaluation.md test.py"),
+        ("a.md b.txt", "NOTES.md requirements.txt CHANGELOG.md README.zh.md"),
+        ("1/notes.md 2/notes.md intro.md", ""),
+        ("notes.txt", "README.md"),
+        ("a.jsonl b/c.jsonl", "a.jsonl.bz2 a.xlsx b.tar.gz"),
+    ],
+)
+def test_a_folders_documents_and_packed_copies_are_passed_over(tmp_path, data, others):
+    touch(tmp_path, *data.split(), *others.split())
+    assert names(tmp_path, tmp_path) == data.split()
+
+
+@pytest.mark.parametrize("other", ["b.jsonl.bz2", "b.csv.xz", "b.zst", "b.zip", "in/a.tar.gz", "b.xlsx", "urls.txt"])
+def test_a_file_that_may_be_data_is_not_passed_over(tmp_path, other):
+    touch(tmp_path, "a.jsonl", other)
+    with pytest.raises(UserError, match=other):
+        names(tmp_path, tmp_path)
+    assert names(tmp_path / "*.jsonl", tmp_path) == ["a.jsonl"]
+
+
+def test_a_broken_link_is_not_passed_over(tmp_path):
+    touch(tmp_path, "d/a.jsonl")
+    (tmp_path / "d/b.jsonl").symlink_to("gone")
+    with pytest.raises(UserError, match="b.jsonl cannot be read"):
+        values(tmp_path, "d")
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the public data in ../shared/data is absent")

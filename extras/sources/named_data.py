@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,25 +42,31 @@ def _splits_of(name: str, options: Options) -> tuple[Located, Located | None]:
         is_evaluated = _evaluation_split(options, ["train"], name)
         return Located(name, files), Located(name, files) if is_evaluated else None
 
-    card = data_set.get(_CARD).path.read_text("utf-8-sig", "replace") if _CARD in data_set.paths else ""
+    def read(inside: str) -> bytes:
+        if inside not in data_set.paths:
+            raise FileNotFoundError(inside)
+        return data_set.get(inside).path.read_bytes()
+
+    card = read(_CARD).decode("utf-8-sig", "replace").replace("\r\n", "\n") if _CARD in data_set.paths else ""
     config = splits.config_in(card, options.dataset_config, name)
-    found = splits.of(data_set.paths, config, name)
+    paths = folders.as_saved(name, data_set.paths, read)
+    found = splits.of(paths, config, name)
     if not found:
         raise UserError(f"{name} has no data files ({sources.KINDS}) to read. A loading script is never run.")
     training = _choose([options.dataset_train_split], list(found), name, "--dataset_train_split")
     evaluation = _evaluation_split(options, list(found), name)
 
-    notes = data_set.notes
-    if settings := splits.unread_settings(config):
-        notes += (f"not read: {', '.join(settings)} in the config of its {_CARD}",)
-    if not config:  # with one, the other files are those of other configs
-        others = set(data_set.paths).difference(*found.values())
-        notes += folders.not_read(list(filter(folders.is_data, others)))
+    # With a config, the other files are those of other configs.
+    in_no_split = [] if config else sorted(set(filter(folders.is_data, paths)).difference(*found.values()))
+    notes = data_set.notes + folders.not_read(in_no_split)
 
     def fetched(split: str) -> Located:
-        for path in filter(splits.PACKED.search, found[split]):
-            raise UserError(f"{name}: of packed files only .gz is read, and {split} has {path}. Unpack a copy of it.")
-        return Located(f"{name}:{split}", [data_set.get(path)._replace(notes=notes) for path in found[split]])
+        shown = f"{name}:{split}"
+        chosen = splits.of_one_kind(folders.readable(shown, found[split]), shown)
+        if not config.get("data_files"):  # the rules of `datasets` miss Test.jsonl, and would train on training_log.txt
+            folders.refuse_text_among_rows(shown, chosen, beside=in_no_split)
+            folders.refuse_several_splits(shown, chosen, for_training=split == "train")
+        return Located(shown, [data_set.get(path)._replace(notes=notes) for path in chosen])
 
     return fetched(training), fetched(evaluation) if evaluation else None
 
@@ -108,15 +113,26 @@ def _on_hub(name: str, cache: Path) -> _DataSet:
         try:
             copy = hf_hub_download(listing["id"], path, repo_type="dataset", revision=listing["commit"])
         except Exception as error:  # the hub's client passes on its HTTP library's errors
-            advice = "If it is gated, accept its terms on the hub and run `hf auth login`."
-            raise UserError(f"Cannot fetch {shown}: {first_line(error)} {advice}") from None
+            raise UserError(f"Cannot fetch {shown}: {_why_not(error)}") from None
         return File(shown, Path(copy))
 
     return _DataSet(listing["paths"], get, kept.notes)
 
 
+def _why_not(error: Exception) -> str:
+    """Say why the hub did not give a file. Its client words most refusals as faults of the network."""
+    for cause in filter(None, (error, error.__cause__)):
+        if remote.status_of(cause) in (401, 403):
+            advice = "If it is gated, accept its terms there. Run `hf auth login` with a token that may read it."
+            return f"the hub refuses access ({remote.status_of(cause)}). {advice}"
+    if remote.is_offline():
+        return "it is not in the cache, and offline mode is on. Run `python data.py` once with a network."
+    return first_line(error.__cause__ or error)
+
+
 def _fetch_listing(name: str, folder: Path) -> list[File]:
     from huggingface_hub import HfApi, errors
+    from huggingface_hub.hf_api import RepoFile
 
     repository, _, revision = name.partition("@")
     try:
@@ -125,6 +141,11 @@ def _fetch_listing(name: str, folder: Path) -> list[File]:
         advice = "If it is private or gated, run `hf auth login`."
         raise UserError(f"There is no file, folder or hub data set {repository}. {advice}") from None
 
-    # An old name, such as wikitext, leads to the present one, which is what `id` holds.
-    listing = {"id": about.id, "commit": about.sha, "paths": [file.rfilename for file in about.siblings or []]}
-    return [File(name, remote.keep(folder, str(about.sha), partial(write_json, value=listing)))]
+    def save(path: Path) -> None:
+        # The answer above names some files too, but only the tree, which comes in pages, is sure to have them all.
+        tree = HfApi().list_repo_tree(about.id, recursive=True, revision=about.sha, repo_type="dataset")
+        paths = [entry.path for entry in tree if isinstance(entry, RepoFile)]
+        # An old name, such as wikitext, leads to the present one, which is what `id` holds.
+        write_json(path, {"id": about.id, "commit": about.sha, "paths": paths})
+
+    return [File(name, remote.keep(folder, f"tree of {about.id} at {about.sha}", save))]

@@ -33,10 +33,13 @@ class _CutOff(ConnectionError):
     """A body that ended early."""
 
 
-def download(url: str, cache: Path) -> list[File]:
-    # fsspec's own HTTP back end needs aiohttp, which the base install lacks.
-    attempt = _fetch_http if re.match("https?://", url, re.IGNORECASE) else _fetch_fsspec
-    return fetch(url, cache / "downloads" / short_hash(urls.address_of(url)), attempt)
+def download(url: str, cache: Path, for_training: bool) -> list[File]:
+    folder = cache / "downloads" / short_hash(urls.address_of(url))
+    if re.match("https?://", url, re.IGNORECASE):  # fsspec's own back end needs aiohttp, which the base install lacks
+        return fetch(url, folder, _fetch_http)
+    files = fetch(url, folder, partial(_fetch_fsspec, for_training=for_training))
+    folders.refuse_several_splits(url, [file.name for file in files], for_training)  # an offline copy is checked too
+    return files
 
 
 def is_offline() -> bool:
@@ -61,7 +64,7 @@ def fetch(url: str, folder: Path, attempt: Callable[[str, Path], Iterable[File]]
         except UserError:
             raise
         except Exception as error:  # every back end has exception classes of its own
-            failure = f"Cannot fetch {url}: {described(error, url)}"
+            failure = f"Cannot fetch {url}: {_described(error, url)}"
             is_refused = _is_refusal(error)
             if is_refused or type(error).__name__ == "OfflineModeIsEnabled":  # the hub's client is slow to import
                 break
@@ -74,7 +77,7 @@ def fetch(url: str, folder: Path, attempt: Callable[[str, Path], Iterable[File]]
     raise UserError(failure)
 
 
-def described(error: BaseException, url: str) -> str:
+def _described(error: BaseException, url: str) -> str:
     """Say what went wrong, with no secret of the URL nor of one that it redirects to."""
     if urls.without_secrets(urls.address_of(url)) == url:
         words = [urls.without_secrets(word) for word in str(error).split()]
@@ -82,7 +85,7 @@ def described(error: BaseException, url: str) -> str:
 
     # A library may quote a secret in any form, and so may a server. So none of their text is passed on.
     cause = error.reason if isinstance(error, URLError) else error
-    details = [type(error).__name__, _status(error)]
+    details = [type(error).__name__, status_of(error)]
     if isinstance(cause, _CutOff | SSLError | gaierror):  # these know at most the host
         details.append(str(cause))
     elif isinstance(cause, OSError) and isinstance(cause.errno, int):
@@ -90,7 +93,7 @@ def described(error: BaseException, url: str) -> str:
     return " ".join(map(str, filter(None, details)))
 
 
-def _status(error: BaseException) -> int:
+def status_of(error: BaseException) -> int:
     """Return the HTTP status, where urllib, aiohttp or the hub's client puts it, or else 0."""
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", 0)
     return status if isinstance(status, int) else 0
@@ -98,7 +101,7 @@ def _status(error: BaseException) -> int:
 
 def _is_refusal(error: Exception) -> bool:
     """Return whether asking again would get the same answer."""
-    if _status(error) in range(400, 500) and _status(error) not in (408, 429):  # a time-out, and too many requests
+    if status_of(error) in range(400, 500) and status_of(error) not in (408, 429):  # a time-out, and too many requests
         return True
     # The clouds' libraries are optional, and their errors for missing credentials share no class.
     return isinstance(error, FileNotFoundError | PermissionError | ValueError) or "Credentials" in repr(error)
@@ -158,7 +161,7 @@ def _save_body(reply: HTTPResponse, path: Path) -> None:
         raise _CutOff(f"the body was cut off {reply.length:,} bytes early")
 
 
-def _fetch_fsspec(url: str, folder: Path) -> Iterator[File]:
+def _fetch_fsspec(url: str, folder: Path, for_training: bool) -> Iterator[File]:
     need(_BACK_ENDS.get(url.split(":")[0], "fsspec"), url)
     remote, root = need("fsspec", url).core.url_to_fs(urls.address_of(url))
     remote.invalidate_cache()  # fsspec keeps listings for as long as the process lives
@@ -171,7 +174,7 @@ def _fetch_fsspec(url: str, folder: Path) -> Iterator[File]:
     else:
         details = remote.glob(root, detail=True) if is_glob else remote.find(root, detail=True)
         visible = [name for name in details if details[name]["type"] == "file" and "/." not in name.removeprefix(root)]
-        names, notes = folders.data_files(url, "" if is_glob else root, visible)
+        names, notes = folders.data_files(url, visible, remote.cat_file, for_training)
 
     for name in names:
         stamp = next(filter(None, map(details[name].get, _VERSION_KEYS)), None)

@@ -2,21 +2,21 @@
 
 import re
 from collections import Counter
-from posixpath import join, normpath
+from posixpath import basename, dirname, join, normpath
 from typing import Any
 
 import yaml
 from fsspec.utils import glob_translate
 
-from extras.sources.folders import is_data
+from extras.sources import folders
 from support import UserError, first_line
+from support.options import NO_SPLIT
 from support.rows import sources
 
 Splits = dict[str, list[str]]  # each split's files, by their paths inside the data set
 Config = dict[str, Any]  # an entry of `configs` in a data set's card
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
-PACKED = re.compile(r"\.(bz2|xz|lz4|zst|zstd|zip)$")  # `datasets` unpacks these, so they belong to a split
 _SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")
 _WORDS = {
     "train": {"train", "training"},
@@ -25,7 +25,9 @@ _WORDS = {
 }
 _BETWEEN_WORDS = re.compile(r"[-._ 0-9/]")
 _PREFERRED_KINDS = ("csv", "json", "parquet")  # where a split has as many files of each, the last of these wins
-_CONFIG_KEYS = {"config_name", "data_files", "data_dir", "default", "features", "description", "version"}
+# A config's settings for the readers of `datasets`, which ours would not follow. They find a delimiter by themselves.
+_READER_SETTINGS = """filters columns usecols names column_names header skiprows skipfooter nrows comment quoting
+    quotechar escapechar"""
 
 
 def config_in(card: str, wanted: str, name: str) -> Config:
@@ -60,30 +62,30 @@ def _configs_of(card: str, name: str) -> list[Config]:
     return configs
 
 
-def unread_settings(config: Config) -> list[str]:
-    """Return the settings that are ignored, such as a CSV file's delimiter, which its reader finds by itself."""
-    return sorted(map(str, config.keys() - _CONFIG_KEYS))
-
-
 def of(paths: list[str], config: Config, name: str) -> Splits:
     """Return the files of each split. `paths` are all the files of the data set."""
+    for setting in _READER_SETTINGS.split():
+        if setting in config:
+            problem = f"its README.md sets {setting}, which changes the rows and is not followed here"
+            raise UserError(f"{name}: {problem}. Save the rows with `datasets`, or name the files with --data.")
+
     folder = normpath(str(config.get("data_dir") or "."))
     prefix = "" if folder == "." else f"{folder}/"
     inside = [path.removeprefix(prefix) for path in sorted(paths) if path.startswith(prefix)]
-    data = [path for path in inside if is_data(PACKED.sub("", path)) and not _is_hidden(path)]
+    data = [path for path in inside if folders.may_hold_rows(path) and not _is_hidden(path)]
 
     if config.get("data_files"):
         splits = _as_declared(data, config["data_files"], name)
     elif "dataset_dict.json" in inside:  # `save_to_disk` gives each split a folder
         splits = _grouped(data, re.compile(r"([^/]+)/.+"))
     else:
-        splits = _by_their_names([path for path in data if path != "config.json"])
-    return {split: [join(prefix, path) for path in _of_one_kind(found)] for split, found in splits.items() if found}
+        splits = _by_their_names(folders.without_notes([path for path in data if path != "config.json"]))
+    return {split: [join(prefix, path) for path in found] for split, found in splits.items() if found}
 
 
 def _is_hidden(path: str) -> bool:
-    *folders, file = path.split("/")
-    return file.startswith(".") or any(folder.startswith((".", "__")) for folder in folders)
+    *above, file = path.split("/")
+    return file.startswith(".") or any(folder.startswith((".", "__")) for folder in above)
 
 
 def _as_declared(paths: list[str], data_files: Any, name: str) -> Splits:
@@ -101,7 +103,7 @@ def _as_declared(paths: list[str], data_files: Any, name: str) -> Splits:
                 raise UserError(
                     f"{name}: its README.md names {pattern}, but it has no such data file ({sources.KINDS})."
                 )
-            found += [path for path in paths if matches(path)]
+            found += folders.without_notes(list(filter(matches, paths)), asked_for=basename(str(pattern)))
     return {split: list(dict.fromkeys(found)) for split, found in splits.items()}
 
 
@@ -115,12 +117,10 @@ def _by_their_names(paths: list[str]) -> Splits:
     if shards:
         return shards
 
-    folders = {path: path.rpartition("/")[0] for path in paths}
-    files = {path: path.rpartition("/")[2] for path in paths}
-    for parts in (folders, files):
+    for part_of in (dirname, basename):
         splits = {}
         for split, words in _WORDS.items():
-            splits[split] = [path for path in paths if words.intersection(_BETWEEN_WORDS.split(parts[path]))]
+            splits[split] = [path for path in paths if words.intersection(_BETWEEN_WORDS.split(part_of(path)))]
         if any(splits.values()):
             return splits
     return {"train": paths}
@@ -136,17 +136,34 @@ def _grouped(paths: list[str], pattern: re.Pattern[str]) -> Splits:
     return splits
 
 
-def _of_one_kind(paths: list[str]) -> list[str]:
-    """Return the files of the most common format. A data set may hold the same rows in two, or notes beside them."""
+def of_one_kind(paths: list[str], name: str) -> list[str]:
+    """Return the files of the most common format. A data set may hold the same rows in two."""
     counts = Counter(map(_kind, paths))
 
     def merit(kind: str) -> tuple[int, int]:
         return counts[kind], _PREFERRED_KINDS.index(kind) if kind in _PREFERRED_KINDS else -1
 
     best = max(counts, key=merit)
-    return [path for path in paths if _kind(path) == best]
+    chosen = [path for path in paths if _kind(path) == best]
+    stems = {folders.stem(basename(path)) for path in chosen}
+    for path in paths:
+        if folders.stem(basename(path)) not in stems:
+            raise UserError(f"{name} has files of two formats ({chosen[0]}, {path}). Name those meant with --data.")
+    return chosen
 
 
 def _kind(path: str) -> str:
-    ending = PACKED.sub("", path).lower().removesuffix(".gz").rpartition(".")[2]
-    return "json" if "json" in ending else ending
+    ending = path.lower().removesuffix(".gz").rpartition(".")[2]
+    return {"jsonl": "json", "ndjson": "json", "md": "txt"}.get(ending, ending)
+
+
+def implied_test_split(settings: dict[str, Any], picks_the_best: bool) -> tuple[str, ...]:
+    """A data set's held-out split is used only where evaluation is asked for. Each trainer has its own name for it."""
+    if settings.get("eval_data") or settings.get("val_size"):
+        return (NO_SPLIT,)
+    if settings.get("do_eval"):
+        return ("validation", "test", NO_SPLIT)
+    is_asked = picks_the_best or any(map(settings.get, ("eval_strategy", "eval_steps", "max_eval_samples")))
+    if (is_asked and settings.get("eval_strategy") != "no") or settings.get("max_steps") == 0:
+        return ("test", "validation", NO_SPLIT)
+    return (NO_SPLIT,)

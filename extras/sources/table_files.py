@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -40,7 +41,7 @@ def read(file: File, options: Options, notes: Counter[str]) -> Iterator[Row]:
     # A cell keeps the line ends that it was written with. But where no line at all ends in a plain \n, an editor or git
     # has changed them all, those inside the cells too.
     was_converted = not re.search(r"(?<!\r)\n", head)
-    strays = 0
+    vouched_for = _lines_vouched_for(top[titles:], dialect)
     with readers.open_text(file, options, newline="") as text:
         reader = csv.reader(islice(readers.lines(text), titles, None), strict=True, **dialect)
         records = _records(reader, titles)
@@ -54,12 +55,13 @@ def read(file: File, options: Options, notes: Counter[str]) -> Iterator[Row]:
             if last_line > line and was_converted and any("\r" in cell for cell in cells):
                 cells = [re.sub(r"\r\n?", "\n", cell) for cell in cells]
                 notes["line ends inside a cell read as \\n, since all the file's are of another kind"] += 1
-            if last_line > line and strays < 3 and _is_like_several_rows(cells, delimiter):
-                strays += 1
-                notes[f"a quote on line {line} makes one row of lines {line} to {last_line}; is it a stray one?"] += 1
 
             if [cell.strip() for cell in cells] == names:
                 notes["skipped a repeat of the header"] += 1
+            elif last_line > line and _rows_merged(cells, len(names), dialect) > vouched_for:
+                problem = f"a stray quote seems to make one row of lines {line} to {last_line}"
+                advice = "Double a quote that is text, and quote its cell. If it is one row, quote the header's names"
+                yield Row(file.name, line, BadRow(f"{problem}. {advice}"))
             elif "".join(cells[len(names) :]).strip():
                 problem = f"{len(cells)} cells under {len(names)} columns; quote text that holds a delimiter"
                 yield Row(file.name, line, BadRow(problem))
@@ -89,10 +91,30 @@ def _records(reader: Any, lines_above: int = 0) -> Iterator[tuple[int, list[str]
         yield line, cells
 
 
-def _is_like_several_rows(cells: list[str], delimiter: str) -> bool:
-    """Return whether each line of a record would be a whole row by itself, if its quotes were text."""
-    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
-    return len(cells) > 1 and len(lines) > 1 and all(line.count(delimiter) == len(cells) - 1 for line in lines)
+def _rows_merged(cells: list[str], columns: int, dialect: dict[str, Any]) -> int:
+    """Return how many rows a record's lines would be if its quotes were text, or 0 if they are not like rows."""
+    delimiter = dialect["delimiter"]
+    record = delimiter.join(cell if "\n" in cell else "cell" for cell in cells)
+    lines = [line for line in record.split("\n") if line.strip()]
+
+    # In prose a space follows a comma, and in most tables none does.
+    is_tight = delimiter in ",;" and "skipinitialspace" not in dialect
+    boundary = re.compile(f"{delimiter}(?! )" if is_tight else re.escape(delimiter))
+    rows = sum(len(boundary.split(line)) == columns for line in lines) if columns > 1 else 0
+    return rows if rows >= 0.8 * len(lines) else 0
+
+
+def _lines_vouched_for(lines: list[str], dialect: dict[str, Any]) -> float:
+    """Return how many lines that are like rows a cell may have. The first of `lines` is the header.
+
+    Two stray quotes and a cell of several lines are written alike. A quoted header shows that a program quoted the
+    cells, and so does each cell of several lines that cannot be rows.
+    """
+    if lines[0].rstrip().endswith('"'):
+        return math.inf
+    records = _records(csv.reader(lines, strict=True, **dialect))
+    header, *rows = [cells for _, cells in records if not isinstance(cells, BadRow)] or [[]]
+    return 1 + sum("\n" in "".join(cells) and not _rows_merged(cells, len(header), dialect) for cells in rows)
 
 
 def _column_names(cells: list[str] | BadRow) -> list[str]:

@@ -34,8 +34,7 @@ TOO_DEEP = "the row is nested over 64 levels deep"
 NOT_UNICODE = "the text has a lone surrogate"
 
 _BOM = "\ufeff"
-_USUAL_COLUMNS = """text prompt completion response instruction input output question answer context target chosen
-    rejected query messages conversations input_ids"""
+_MAY_BE_ROWS = re.compile(r'\s*([{\[]|.*\t|[\w"]*[,;]\S)')  # JSON's start, or a table's header
 
 
 class Row(NamedTuple):
@@ -58,7 +57,7 @@ def rows(
             if kind == "json":
                 found = read_json(file, options)
             elif kind == "text":
-                found = read_text(file, options, end_token, notes)
+                found = read_text(file, options, end_token)
             else:
                 found = extra(READERS[kind], file.name).read(file, options, notes)
             for row in found:
@@ -74,15 +73,15 @@ def rows(
 
 def kind_of(file: File, options: Options) -> str:
     """Return "json", "text", or a key of READERS."""
-    with _open(file, "rb") as stream:
+    with open_file(file, "rb") as stream:
         start = stream.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise UserError(f"{file.name}, line 1: this is a Git LFS pointer, not the data. Run: git lfs pull")
 
-    if file.kind in ("txt", "md"):  # a spreadsheet saves a table as "Text"
+    if file.kind in ("txt", "md"):
         with open_text(file, options) as text:
-            cells = {cell.strip(' "\n').lower() for cell in text.readline(PIECE).split("\t")}
-        return "tsv" if len(cells.intersection(_USUAL_COLUMNS.split())) >= 2 else "text"
+            head = text.read(BLOCK)
+        return extra("extras.sources.text_files", file.name).kind_of(head) if _MAY_BE_ROWS.match(head) else "text"
     if file.kind in READERS:
         return file.kind
     if "json" in file.kind or re.match(rb"(\xef\xbb\xbf)?\s*[{\[]", start):
@@ -95,7 +94,7 @@ def kind_of(file: File, options: Options) -> str:
 # Bytes to text
 
 
-def _open(file: File, mode: str, **settings: Any) -> Any:
+def open_file(file: File, mode: str, **settings: Any) -> Any:
     with file.path.open("rb") as stream:
         is_gzipped = stream.read(2) == b"\x1f\x8b"
     return gzip.open(file.path, mode, **settings) if is_gzipped else file.path.open(mode, **settings)
@@ -103,24 +102,16 @@ def _open(file: File, mode: str, **settings: Any) -> Any:
 
 def open_text(file: File, options: Options, **settings: Any) -> IO[str]:
     """Open a file in --encoding, just past its BOM if it has one. The settings are those of `open`."""
-    if not codecs.lookup(options.encoding).name.startswith("utf-8") and _is_clearly_utf_8(file):
-        advice = "Save all of the run's files as UTF-8, and leave that option out."
-        raise UserError(f"{file.name} is UTF-8, which --encoding {options.encoding} would garble. {advice}")
+    if not codecs.lookup(options.encoding).name.startswith("utf-8"):
+        extra("extras.sources.text_files", "--encoding").refuse_utf_8(file, options)
 
-    with _open(file, "rt", encoding=options.encoding, **settings) as text:
+    with open_file(file, "rt", encoding=options.encoding, **settings) as text:
         start = text.read(2)
     if "\0" in start:  # UTF-16 with no BOM decodes as UTF-8, with a zero beside each letter
         raise UnicodeError
-    text = _open(file, "rt", encoding=options.encoding, **settings)
+    text = open_file(file, "rt", encoding=options.encoding, **settings)
     text.read(start.startswith(_BOM))
     return text
-
-
-def _is_clearly_utf_8(file: File) -> bool:
-    """Say whether it starts with valid UTF-8 that is more than ASCII. An encoding such as cp1252 would take it too."""
-    with suppress(UnicodeError), _open(file, "rt", encoding="utf-8") as text:
-        return not text.read(BLOCK).isascii()
-    return False
 
 
 def _first_undecodable_line(file: File, options: Options) -> int:
@@ -244,7 +235,7 @@ _WORD_EDGES = (
 )
 
 
-def read_text(file: File, options: Options, end_token: str, notes: Counter[str]) -> Iterator[Row]:
+def read_text(file: File, options: Options, end_token: str) -> Iterator[Row]:
     """Yield a row for each document, or for each piece of a long one."""
     separator = re.compile("|".join([re.escape(end_token), *_SEPARATORS[options.text_split]]))
 
@@ -259,8 +250,6 @@ def read_text(file: File, options: Options, end_token: str, notes: Counter[str])
     with open_text(file, options) as stream:
         while not at_end:
             block = stream.read(BLOCK)
-            if not text and block.startswith('{"'):
-                notes["read as plain text; if it is JSON Lines, name it .jsonl"] += 1
             at_end = not block
             text += block
 

@@ -43,16 +43,16 @@ def split_repeat(given: str) -> Repeated:
     return Repeated(given.removesuffix(f"::{number}"), float(number))
 
 
-def locate(source: str, cache: Path) -> list[File]:
+def locate(source: str, cache: Path, for_training: bool = True) -> list[File]:
     """Return the data files of a source. Those of a URL are downloaded first."""
     name = source.removeprefix("file://")
     if "://" in name:
-        return extra("extras.sources.remote", "A URL").download(source, cache)
+        return extra("extras.sources.remote", "A URL").download(source, cache, for_training)
     path = Path(name).expanduser()
     if path.is_file():
         return [File(name, path.absolute())]
     if _is_folder_or_glob(name):
-        return extra("extras.sources.folders", "A folder or a glob").locate(source, path, cache)
+        return extra("extras.sources.folders", "A folder or a glob").locate(source, path, cache, for_training)
 
     is_hub_id = re.fullmatch(r"[\w-]+/[\w-]+", source)
     advice = f" For a data set on the hub, give --dataset_name {source}" if is_hub_id else ""
