@@ -105,10 +105,8 @@ def _join() -> dist.Store | None:
     global patient, _world
     store = None
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ and not dist.is_initialized():
-        shared, index, count = next(dist.rendezvous("env://"))
-        # A restarted job has the same store, with the last attempt's keys still in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        store = dist.PrefixStore(f"plaintune{attempt}", shared)
+        shared, index, count = next(dist.rendezvous("env://?use_libuv=1"))  # the other kind of store has no queues
+        store = dist.PrefixStore(_name_of_this_attempt(shared, index, count), shared)
         has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
         dist.init_process_group(
             backend="cpu:gloo,cuda:nccl" if has_nccl else "gloo",
@@ -122,6 +120,22 @@ def _join() -> dist.Store | None:
         patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
         _world = dist.group.WORLD
     return store
+
+
+def _name_of_this_attempt(store: dist.Store, index: int, count: int) -> str:
+    """Agree on a new name: a restarted job finds its old keys in the store, and nodes count restarts differently."""
+    mine = os.urandom(8).hex()
+    if index > 0:
+        store.queue_push("plaintune", mine)
+        firsts = store.get(mine)
+        store.queue_push("plaintune", firsts)
+        return firsts.decode()
+
+    # Dead ranks may have left questions in the queue too. Only a living one sends the answer back.
+    for _ in range(count - 1):
+        while (asker := store.queue_pop("plaintune").decode()) != mine:
+            store.set(asker, mine)
+    return mine
 
 
 def _leave() -> None:

@@ -1,5 +1,9 @@
-"""How far a model is sharded over GPUs, and that one slow rank times no other out."""
+"""How far a model is sharded over GPUs, that one slow rank times no other out, and that a restarted job joins."""
 
+import os
+import subprocess
+import sys
+import threading
 import time
 from dataclasses import replace
 from datetime import timedelta
@@ -131,3 +135,56 @@ def test_slow_work_on_one_rank_times_no_other_out(tmp_path, llama, rows, place, 
     recipe = {"model": llama, "data": rows, "batch_size": 4, "max_steps": 3, "output_dir": tmp_path, **more}
     assert "being slow" in tiny.train(ranks=2, before=partial(be_slow_once, place), **recipe).output
     assert tiny.weights_in(tmp_path)
+
+
+def test_ranks_join_through_a_store_that_earlier_attempts_have_used(tmp_path, monkeypatch, llama, rows):
+    """torchrun's agent keeps the store, and each node counts only the restarts that its own workers caused."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setattr(tiny, "free_port", lambda: store.port)
+    for dies_joining in (False, True, False):
+        before = partial(restarted, dies_joining)
+        tiny.run("data", model=llama, data=rows, ranks=2, before=before, status=9 if dies_joining else 0)
+
+
+def restarted(dies_joining):
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["RANK"]
+    ranks.TIME_OUT = timedelta(seconds=30)
+    if dies_joining:  # the first rank never comes, and the second dies as it waits
+        threading.Timer(0.5, os._exit, [9]).start()
+        if os.environ["RANK"] == "0":
+            time.sleep(30)
+
+
+def fail_once_on_the_second_node(marker):
+    """The source of a script for torchrun. The first node's worker is still healthy when the job restarts."""
+    return f"""
+import os, pathlib, time
+from support import ranks
+
+def main():
+    ranks.meet()
+    marker = pathlib.Path({str(marker)!r})
+    if not ranks.on_first(marker.exists):
+        marker.touch()
+        os._exit(1) if ranks.rank() == 1 else time.sleep(300)
+    print("restarts:", sorted(ranks.gather(os.environ["TORCHELASTIC_RESTART_COUNT"])), flush=True)
+
+ranks.launch(main)
+"""
+
+
+@pytest.mark.slow
+def test_two_nodes_join_again_when_torchrun_restarts_them(tmp_path):
+    (tmp_path / "job.py").write_text(fail_once_on_the_second_node(tmp_path / "failed"))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max_restarts=1", "--rdzv_backend=c10d"]
+    command += [f"--rdzv_endpoint=127.0.0.1:{tiny.free_port()}", "--local_addr=127.0.0.1", tmp_path / "job.py"]
+    environment = os.environ | {"PYTHONPATH": str(tiny.ROOT)}
+    agents = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    try:
+        for agent in agents:
+            assert "restarts: ['0', '1']" in agent.communicate(timeout=120)[0]
+    finally:
+        for agent in agents:
+            agent.terminate()  # torchrun ends its workers
+            agent.wait()
