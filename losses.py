@@ -10,7 +10,7 @@ Shapes: N targets, E examples, D width, V vocabulary.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -197,14 +197,9 @@ def cross_entropy(head: Table, projected: Tensor, targets: Tensor, temperature: 
     return F.cross_entropy(scaled(logits, 1 / temperature), targets, reduction="none")
 
 
-@cache
-def compiled_cross_entropy() -> Callable[..., Tensor]:
-    return hardware.compiled(cross_entropy)
-
-
 def negative_log_likelihood(batch: Batch, options: Options, temperature: float = 1.0) -> Score:
     """Return the score that is a target's negative log-likelihood."""
-    function = compiled_cross_entropy() if options.compile else cross_entropy
+    function = hardware.compiled_once(cross_entropy) if options.compile else cross_entropy
     return lambda head, projected, part: function(head, projected, batch.targets[part], temperature)
 
 

@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from support import UserError, extra, hardware, has_extra, log, ranks
+from support import UserError, extra, first_line, hardware, has_extra, log, ranks
 from support.models.families import Config, Layer
 
 Attend = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]  # q (T, H, S), k and v (T, K, S) -> (T, H, S)
@@ -343,7 +343,12 @@ def choose_back_end(wanted: str, config: Config, dtype: torch.dtype, device: tor
             break
         if name == "flex":
             log.say("Compiling flex attention, to check it. --attention portable starts sooner, and runs slower.")
-        fault = hardware.fault_in(partial(check_back_end, name, config, dtype, device))
+        try:
+            check_back_end(name, config, dtype, device)
+            fault = ""
+        except Exception as error:  # compilers and drivers fail in many ways
+            fault = first_line(error)
+        fault = max(ranks.gather(fault))  # all ranks must take the same back end
         if not fault:
             return name
         log.warn(f"{name.capitalize()} attention fails here ({fault}), so the next back end is used.")

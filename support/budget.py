@@ -244,7 +244,8 @@ def fit(
     """Choose --shard_size, the micro-batch size and activation checkpointing: the fastest that fit."""
     free = min(ranks.gather(free_bytes(device)))
     usable = _USABLE * free
-    linked = min(ranks.gather(_linked_ranks(device)))
+    # So many ranks gather weights faster than they compute. The cards of known speed have NVLink.
+    linked = min(ranks.gather(ranks.per_node() if peak_flops(device) else 1))
     needs = [(choice, _needed_for(demand, model, choice, device)) for choice in _choices(options, device)]
     fitting = [(choice, needed) for choice, needed in needs if needed.peak <= usable]
 
@@ -345,11 +346,6 @@ def _longest_row(device: torch.device) -> int:
     return 16384 if device.type == "cuda" else 2048
 
 
-def _linked_ranks(device: torch.device) -> int:
-    """Count the ranks that gather weights faster than they compute. The cards of known speed have NVLink."""
-    return ranks.per_node() if peak_flops(device) else 1
-
-
 # Disk
 
 
@@ -361,6 +357,8 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int, carr
     folder = Path(options.output_dir)
     trained, frozen = sizes(model.parameters())
     one = _CHECKPOINTED * trained + (0 if options.lora_rank else carried_bytes)
+    if options.save_minutes and options.save_strategy != "no":  # a checkpoint that found no room would end the run
+        saves = max(saves, 1)
     kept = min(saves, options.save_total_limit or saves)
 
     # One checkpoint more than the limit exists while the newest is written. It is gone before the export.
@@ -373,7 +371,9 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int, carr
         needed += _FP32 * trained * copies
 
     def room() -> int:
-        paths = [folder / name for name in manifest.listed(folder)]
+        # The run reuses its checkpoints' room. A run that it overwrites stays until it has finished.
+        names = set() if options.overwrite_output_dir else manifest.listed(folder)
+        paths = [folder / name for name in names if name.startswith(("checkpoint-", "best-"))]
         ours = {path.stat().st_ino: path.stat().st_size for path in paths if path.is_file()}  # links count once
         return shutil.disk_usage(folder).free + sum(ours.values())
 
@@ -381,9 +381,8 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int, carr
     each = f"{one / MIB:,.0f} a checkpoint"
     log.say(f"Disk: about {needed / MIB:,.0f} MiB in {folder} ({each}), of {free / MIB:,.0f} free")
     if needed > free:
-        raise UserError(f"{folder} has too little room. Free some, choose another disk, or lower --save_total_limit.")
-    if options.save_minutes and options.save_strategy != "no" and needed + one > free:
-        log.warn(f"If the run lasts over --save_minutes ({options.save_minutes:g}), that checkpoint may not fit.")
+        advice = "Free some, choose another disk, lower --save_total_limit, or give --save_strategy no."
+        raise UserError(f"{folder} has too little room. {advice}")
 
 
 # FLOPs

@@ -65,7 +65,7 @@ def choose_device(wanted: str, tf32: bool) -> torch.device:
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length, and sampling has many
     tune_the_compiler()
-    _compiled_once.cache_clear()  # a function that an earlier run could not compile is tried again
+    compiled_once.cache_clear()  # a function that an earlier run could not compile is tried again
     return device
 
 
@@ -115,17 +115,6 @@ def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
-def fault_in(trial: Callable[[], object]) -> str:
-    """Say why a trial of a kernel failed on any rank, or return "" if it passed on all. Every rank must call it."""
-    fault = ""
-    try:
-        trial()
-    except Exception as error:  # compilers and drivers fail in many ways
-        fault = first_line(error)
-    faults = [text for text in ranks.gather(fault) if text]
-    return faults[0] if faults else ""
-
-
 def repays_compiling(flops: float, device: torch.device) -> bool:
     """Say whether a run of this many FLOPs, over all ranks, gains more from compiling than it waits for it.
 
@@ -159,7 +148,7 @@ def fused(function: Function) -> Function:
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling() or not fuses(next(_tensors_in(inputs)).device):
             return function(*inputs)
-        return _compiled_once(function)(*inputs)
+        return compiled_once(function)(*inputs)
 
     return cast(Function, call)
 
@@ -186,7 +175,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-_compiled_once = cache(compiled)
+compiled_once = cache(compiled)
 
 
 def mark_varying(tensors: Iterable[Tensor], dimension: int) -> None:

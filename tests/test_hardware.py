@@ -1,7 +1,9 @@
 """When a run compiles, what it does where the compiler fails, and what it counts of memory."""
 
 import json
+import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -72,6 +74,17 @@ def test_the_estimate_counts_each_branchs_copy_of_shared_keys(llama):
     alone, shared = (budget.bytes_needed(model, options, CPU, 1000, False, copies).peak for copies in (1, 4))
     keys_and_values, layers = 2 * 16 * 4, 2 + 3  # bytes; with the temporaries of the layer in hand
     assert shared - alone == 1000 * 3 * keys_and_values * layers
+
+
+def on_a_disk_with(free):
+    shutil.disk_usage = lambda path: SimpleNamespace(free=free)
+
+
+def test_a_run_starts_only_if_a_checkpoint_by_the_clock_has_room(tmp_path, llama, rows):
+    twice_the_export = 2 * (llama / "model.safetensors").stat().st_size
+    train = partial(tiny.train, model=llama, data=rows, before=partial(on_a_disk_with, twice_the_export))
+    assert "--save_strategy no" in train(output_dir=tmp_path, status=2).output
+    train(output_dir=tmp_path, save_strategy="no")
 
 
 class Allocations(TorchDispatchMode):
