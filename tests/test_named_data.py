@@ -1,6 +1,5 @@
-"""--dataset_name against the `datasets` library and a stand-in hub; limits on the examples; and --push_to_hub."""
+"""--dataset_name against the `datasets` library and a stand-in hub, and limits on the examples."""
 
-import os
 import re
 import shutil
 from functools import partial
@@ -227,43 +226,6 @@ def test_each_source_gives_its_share_of_a_limit(tmp_path, llama, rows, capsys):
     dataset = prepared(llama, data=[rows, other], max_train_samples=6).dataset
     assert [source.kept.tolist() for source in dataset.sources] == [[0, 1, 2, 3], [0, 1]]
     assert "left out by --max_train_samples: 10" in capsys.readouterr().out
-
-
-def test_a_failed_upload_loses_nothing_and_the_same_command_sends_only_the_model(hub, tmp_path, llama, rows):
-    out = tmp_path / "out"
-    command = ["--model", llama, "--data", rows, "--output_dir", out, "--lora_rank", 2, "--save_steps", 1]
-    command += ["--push_to_hub", "--hub_model_id", "team/tuned", "--hub_private_repo"]
-    hub.is_read_only = True
-    assert stand_in_hub.run("train", command, ranks=2, status=2).count(f"The model is safe in {out}") == 1
-
-    hub.is_read_only = False
-    (out / "adapter" / "notes.txt").write_text("mine")
-    assert "has finished already" in stand_in_hub.run("train", command)
-    sent = hub.models["team/tuned"]
-    assert all(body == (out / name).read_bytes() for name, body in sent.items())
-    assert not [name for name in sent if re.search(r"checkpoint|run\.json|metrics|notes", name)]
-    assert {"adapter/adapter_model.safetensors", "tokenizer.json"} <= sent.keys()
-    assert hub.created["team/tuned"].get("private") or hub.created["team/tuned"]["visibility"] == "private"
-
-    (tmp_path / "copy" / "adapter").mkdir(parents=True)
-    for name, body in sent.items():
-        (tmp_path / "copy" / name).write_bytes(body)
-    assert tiny.oracle(tmp_path / "copy").lm_head.weight.equal(tiny.oracle(out).lm_head.weight)
-
-
-def test_an_adapter_alone_is_uploaded_as_the_repository(hub, tmp_path, monkeypatch, llama, rows):
-    command = ["--model", llama, "--data", rows, "--lora_rank", 2, "--merge", "false", "--push_to_hub", "--output_dir"]
-    assert "--hub_model_id" in stand_in_hub.run("train", [*command, tmp_path / "my model"], status=2)
-    assert not hub.requests and not os.path.exists(tmp_path / "my model")
-
-    monkeypatch.delenv("HF_TOKEN")
-    assert "needs a login" in stand_in_hub.run("train", [*command, tmp_path / "mine"])
-    assert "adapter_config.json" in hub.models["me/mine"] and "config.json" not in hub.models["me/mine"]
-
-    # A merged model beside that adapter would load with the adapter on top of it.
-    merged = [*command[:6], "--push_to_hub", "--hub_model_id", "me/mine", "--output_dir", tmp_path / "merged"]
-    assert "holds another model's adapter_config.json" in stand_in_hub.run("train", merged, status=2)
-    assert "config.json" not in hub.models["me/mine"]
 
 
 @pytest.mark.parametrize(

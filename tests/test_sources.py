@@ -118,6 +118,11 @@ def test_prose_that_only_starts_like_rows_is_text(tmp_path, text):
     assert values(tmp_path, "a.txt", text) == [{"text": text}]
 
 
+def test_json_lines_inside_a_fence_are_not_prose(tmp_path):
+    fence, *rows, _ = values(tmp_path, "a.txt", f"```json\n{jsonl(ROWS * 2)}```\n")
+    assert isinstance(fence, BadRow) and rows == ROWS * 2
+
+
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_rows_and_characters_may_straddle_blocks(tmp_path, monkeypatch, name):
     for block in range(40, 60):

@@ -21,6 +21,12 @@ def kind_of(head: str) -> str:
                 return "text"
         return "json"
 
+    # Under a title or inside a Markdown fence it is still JSON Lines, and the reader will name the line to delete.
+    lines = [line.strip() for line in head.split("\n") if line.strip()]
+    others = sum(not line.startswith('{"') for line in lines)
+    if others <= 2 and len(lines) > 2 * others:
+        return "json"
+
     first_line = head.lstrip().partition("\n")[0]
     cells = {cell.strip(' "').lower() for cell in re.split(r"\t|[,;](?! )", first_line)}
     return "tsv" if len(cells.intersection(_USUAL_COLUMNS.split())) >= 2 else "text"

@@ -34,7 +34,7 @@ TOO_DEEP = "the row is nested over 64 levels deep"
 NOT_UNICODE = "the text has a lone surrogate"
 
 _BOM = "\ufeff"
-_MAY_BE_ROWS = re.compile(r'\s*([{\[]|.*\t|[\w"]*[,;]\S)')  # JSON's start, or a table's header
+_MAY_BE_ROWS = re.compile(r'\s*+([{\[]|(.*\n){1,4}\{"|.*\t|[\w"]*[,;]\S)')  # JSON near the top, or a table's header
 
 
 class Row(NamedTuple):
