@@ -28,20 +28,16 @@ from support.models import model_files
 from support.models.model_files import Blueprint, ExportInfo
 from support.options import Options
 from support.rows import tokenizer
-from support.runs import checkpoint, manifest, output_folder, saving
+from support.runs import manifest, output_folder, saving
 
 _FLAGS = ("model", "revision", "output_dir", "save_dtype", "overwrite_output_dir", "tokenizer", "config")
 
 
 def trained_from(folder: Path, blueprint: Blueprint) -> ExportInfo:
     """Return what is known of the weights that a saved model or adapter started from, which decide the rounding."""
-    kept = read_json(folder / model_files.SOURCE_FILE)
     if blueprint.origin.adapter:
-        for name, checksum in kept.get("checksums", {}).items():
-            if blueprint.source.checksums.get(name, checksum) != checksum:
-                advice = "Restore it, or name the right one as base_model_name_or_path in adapter_config.json."
-                raise UserError(f"The base model has changed since {folder} was trained ({name} differs). {advice}")
         return blueprint.source
+    kept = read_json(folder / model_files.SOURCE_FILE)
     if "exact" in kept:
         return ExportInfo(kept["dtype"], kept["exact"], wide=kept.get("wide", []))
 
@@ -83,13 +79,8 @@ def main() -> None:
     options = hub.options_for(replace(options, max_steps=0, **hub.four_bit_options(given)), origin)
     saved = origin.adapter or origin.folder
 
-    # Only a checkpoint has checksums, and its optimizer state may have been deleted.
-    altered = checkpoint.altered_files(saved, lambda name: name.startswith(("model", "adapter_model")))
-    if altered:
-        raise UserError(f"{saved} is damaged: {altered[0]} is missing or altered. Use an earlier checkpoint.")
-
     tok = tokenizer.load(origin.tokenizer, origin.config, options)
-    blueprint = model_files.make_blueprint(origin, tok, options, [], least_vocab=0)
+    blueprint = model_files.make_blueprint(origin, tok, options, [], least_vocab=0, trains=False)
     blueprint = replace(blueprint, source=trained_from(saved, blueprint))
 
     # The model gets no memory: each tensor is read only when its turn comes.

@@ -270,7 +270,7 @@ def load_frozen(
     """
     # Of the caller's options, only these suit any model. An adapter brings its own rank.
     plain = hub.options_for(Options(precision=options.precision, max_steps=0, **base_as), origin)
-    blueprint = model_files.make_blueprint(origin, tok, plain, [], least_vocab)
+    blueprint = model_files.make_blueprint(origin, tok, plain, [], least_vocab, trains=False)
 
     model = build(blueprint, plain, device)
     model.requires_grad_(False)

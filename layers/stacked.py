@@ -1,17 +1,18 @@
 """Experts in files. In memory a layer's experts are two stacked tensors: all their gates and ups, and all their downs.
 
-Some checkpoints store each expert's matrices apart. The stacks' adapters are held as peft stores them: with E experts
-and the rank R, A is (E * R, inputs) and B is (outputs, R * E).
+Some checkpoints store each expert's matrices apart. The stacks' adapters are held as peft stores them since 0.19.1:
+with E experts and the rank R, A is (E * R, inputs) and B is (outputs, R * E).
 """
 
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from support import UserError
+from support import UserError, read_json
 from support.models import lora_choices
 from support.models.families import Config
 from support.models.model_files import Blueprint
@@ -134,18 +135,67 @@ def _taken_from(found: Index, keys: list[list[str]], whole_key: str) -> Apart:
     return Apart(first.path, whole_key, (len(keys), len(keys[0]) * outputs, inputs), experts)
 
 
+# Adapters of other versions of peft
+
+
+@dataclass(frozen=True)
+class Transposed(Stored):
+    """A factor of an adapter in which A spans an expert's outputs. Our A is its B, and our B its A, each transposed."""
+
+    count: int  # of the experts
+    is_a: bool
+
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        stored = super().read()
+        by_expert = stored.unflatten(1, (-1, self.count)) if self.is_a else stored.unflatten(0, (self.count, -1))
+        return by_expert.permute(2, 1, 0).reshape(self.shape)[start:stop]
+
+
 def _with_adapters_named(found: Index, config: Config) -> Index:
     """Put the stack's name in each key of an adapter. peft leaves it out, and only the shapes tell."""
-    widths = [experts.width for layer in config.layers if (experts := config.at(layer).experts)]
+    sizes = next((experts for layer in config.layers if (experts := config.at(layer).experts)), None)
+    paths = [match[1] for key in found if (match := re.fullmatch(r"(.*\.experts(\.base_layer)?)\.lora_A\.weight", key))]
+    pairs = {path: [f"{path}.lora_{side}.weight" for side in "AB"] for path in paths}
+    spans = {path: (found[a].shape[-1], found[b].shape[0]) for path, (a, b) in pairs.items() if b in found}
     named = dict(found)
-    for key in found:
-        match = re.fullmatch(r"((.*\.experts)(?:\.base_layer)?)\.lora_A\.weight", key)
-        if not match or not widths or f"{match[1]}.lora_B.weight" not in found:
-            continue
-        a = named.pop(key)
-        b = named.pop(f"{match[1]}.lora_B.weight")
-        is_up = (a.shape[-1], b.shape[0]) == (config.width, 2 * widths[0])
-        stack = "gate_up_proj" if is_up else "down_proj"
-        named[f"{match[2]}.{stack}.lora_A"] = a
-        named[f"{match[2]}.{stack}.lora_B"] = b
+    if not sizes or not spans:
+        return named
+
+    # A matrix that is not square shows the layout, which is the same throughout an adapter.
+    up = (config.width, 2 * sizes.width)  # inputs and outputs
+    down = (sizes.width, config.width)
+    oblong = [span for span in spans.values() if span[0] != span[1]]
+    folder = next(iter(found.values())).path.parent
+    is_transposed = oblong[0][::-1] in (up, down) if oblong else _is_transposed_by_version(folder, config)
+
+    for path, span in spans.items():
+        a, b = (named.pop(key) for key in pairs[path])
+        if is_transposed:
+            a, b = (Transposed(one.path, one.key, one.shape[::-1], sizes.count, one is b) for one in (b, a))
+        stack = "gate_up_proj" if up in (span, span[::-1]) else "down_proj"
+        named[f"{path.removesuffix('.base_layer')}.{stack}.lora_A"] = a
+        named[f"{path.removesuffix('.base_layer')}.{stack}.lora_B"] = b
     return named
+
+
+def _is_transposed_by_version(adapter: Path, config: Config) -> bool:
+    """Before 0.19.1, peft took every stack for (E, inputs, outputs), which only gpt-oss's are.
+
+    0.19.0 turned gpt-oss's round too, under some versions of transformers. Before 0.18 it wrote no version.
+    """
+    settings = read_json(adapter / "adapter_config.json")
+    if "peft_version" not in settings and "init_lora_weights" not in settings:  # peft always writes the second
+        return False
+
+    version = str(settings.get("peft_version") or "unknown")
+    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    is_released = re.fullmatch(r"\d+\.\d+\.\d+", version)
+    if release > (0, 19, 1) or version == "0.19.1":
+        return False
+    if config.sparse.transposed and (not release or release <= (0, 18, 1)):
+        return False
+    if not config.sparse.transposed and is_released:
+        return True
+    problem = f"The experts' matrices that {adapter} adapts are square, and its peft_version ({version})"
+    advice = "Merge it with the peft that trained it, and start from the merged model."
+    raise UserError(f"{problem} does not tell which way round it holds their factors. {advice}")

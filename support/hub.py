@@ -1,6 +1,7 @@
 """Find what --model names: a folder or a hub id, holding a model, or a peft adapter and so its base model too."""
 
 import gc
+import glob
 import os
 import re
 import sys
@@ -11,31 +12,27 @@ from typing import Any
 
 from support import UserError, extra, first_line, log, read_json
 from support.models import families
+from support.models.weights import shards_in
 from support.options import Options
+from support.runs import checkpoint
 
 # The weight formats that a model's folder or an option may ask for. Calling one imports it.
 four_bit = partial(extra, "extras.weights.four_bit", "A base in 4 bits")
 quantized = partial(extra, "extras.weights.quantized", "A quantized checkpoint")
+adapters = partial(extra, "extras.weights.adapters", "An adapter as --model")
 FOUR_BIT_OPTIONS = ("load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 FOUR_BIT_FILE = "quantization_config.json"  # beside an adapter, since peft's own file has no place for its base's type
 
 PROCESSOR_FILES = ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"]
-# Whoever has loaded a model with transformers has these in their cache, but maybe not the other small files.
-_NEEDED_FILES = ["config.json", "adapter_config.json", "generation_config.json"]
-_NEEDED_FILES += ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-SMALL_FILES = [*_NEEDED_FILES, *PROCESSOR_FILES, FOUR_BIT_FILE]
-SMALL_FILES += ["tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"]
-SMALL_FILES += ["chat_template.json", "additional_chat_templates/*.jinja"]
-# Many repositories hold their weights in both formats. The second is fetched only where the first is absent.
-_WEIGHTS = (["model*.safetensors*", "adapter_model.safetensors"], ["pytorch_model*.bin*", "adapter_model.bin"])
-
-# Keys of adapter_config.json that are read, or that leave the maths alone. Any other that is set is refused.
-_ADAPTER_KEYS = """
-    peft_type task_type base_model_name_or_path revision r lora_alpha lora_dropout use_rslora target_modules
-    exclude_modules layers_to_transform layers_pattern modules_to_save trainable_token_indices ensure_weight_tying
-    fan_in_fan_out inference_mode auto_mapping peft_version megatron_core qalora_group_size eva_config target_parameters
-"""
-_PLAIN_INITS = (True, "gaussian", "eva", "orthogonal")  # the values of init_lora_weights that leave the base as it is
+# These change a run in silence if they are missing. transformers always asks for them, so its caches know of them.
+_SETTINGS_FILES = ["tokenizer_config.json", "chat_template.jinja", "generation_config.json"]
+_NEEDED_FILES = ["config.json", "adapter_config.json", *_SETTINGS_FILES, *PROCESSOR_FILES, FOUR_BIT_FILE]
+_NEEDED_FILES += ["tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"]
+_NEEDED_FILES += ["chat_template.json", "additional_chat_templates/*.jinja"]
+SMALL_FILES = [*_NEEDED_FILES, "vocab.json", "merges.txt"]  # those two are read only where there is no tokenizer.json
+# Many repositories hold their weights in several ways. As in transformers, the first that is there is taken.
+WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
+_ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _LONGEST_DEFAULT = 4096  # of --max_seq_length: a model's own limit may be far more than fits in memory
 
@@ -79,16 +76,16 @@ def locate(options: Options, weights: bool, commits: dict[str, str] | None = Non
         folder = fetch(name, (commits or {}).get(key, revision), weights)
         if not Path(name).expanduser().is_dir():
             taken[key] = folder.name  # the hub's cache names a snapshot by its commit
+        if weights:
+            checkpoint.require_undamaged(folder)
         return folder
 
     name = options.model
     revision = options.revision
     folder = given = fetch_pinned(name, revision, weights)
     adapter_config = read_json(given / "adapter_config.json")
-    if adapter_config:
-        _check_adapter(adapter_config, given)
-        name = adapter_config["base_model_name_or_path"]
-        revision = adapter_config.get("revision") or ""
+    if adapter_config and (base := adapters().base_of(given, adapter_config, is_local=not taken)):
+        name, revision = base
         folder = fetch_pinned(name, revision, weights)
 
     config = read_json(folder / "config.json")
@@ -114,16 +111,6 @@ def locate(options: Options, weights: bool, commits: dict[str, str] | None = Non
     generation = _generation_config(folder / "generation_config.json")
     processor = families.wrappers().processor_files(folder) if families.is_wrapper(config) else {}
     return Origin(name, revision, folder, config, tokenizer, adapter, adapter_config, generation, taken, processor)
-
-
-def _check_adapter(config: dict[str, Any], folder: Path) -> None:
-    if config.get("peft_type") != "LORA" or not config.get("base_model_name_or_path"):
-        raise UserError(f"{folder}/adapter_config.json must have peft_type LORA and a base_model_name_or_path.")
-    for key, value in config.items():
-        is_set = value and value != "none"
-        is_plain_init = key == "init_lora_weights" and value in _PLAIN_INITS
-        if is_set and key not in _ADAPTER_KEYS.split() and not is_plain_init:
-            raise UserError(f"The adapter in {folder} sets {key}={value}, which is not supported. Merge it with peft.")
 
 
 def _generation_config(path: Path) -> dict[str, Any]:
@@ -162,6 +149,10 @@ def fetch(name: str, revision: str, weights: bool) -> Path:
     except errors.RepositoryNotFoundError:
         raise UserError(f"There is no folder or hub model {name}. If it is private, run `hf auth login`.") from None
     except Exception as error:  # the hub's client passes on its HTTP library's errors
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status in (401, 403):
+            advice = "Check the name, and that the token from `hf auth login` or HF_TOKEN may read it."
+            raise UserError(f"{name} is no folder, and the hub refuses access to it ({status}). {advice}") from None
         advice = "Check the name. For a node with no network, run `python data.py --download` first."
         raise UserError(f"{name} is no folder, and the hub did not give it ({first_line(error)}). {advice}") from None
     finally:
@@ -174,15 +165,37 @@ def fetch(name: str, revision: str, weights: bool) -> Path:
 def _download(name: str, revision: str, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    download = partial(snapshot_download, name, revision=revision or None, ignore_patterns="*model*/*")
-    for patterns in _WEIGHTS if weights else [[]]:
-        try:
-            folder = Path(download(allow_patterns=SMALL_FILES + patterns))
-        except errors.LocalEntryNotFoundError:  # there is no network, and the cache lacks one of them
-            folder = Path(download(allow_patterns=_NEEDED_FILES + patterns))
-        if any(list(folder.glob(pattern)) for pattern in patterns):
-            break
+    try:
+        folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=SMALL_FILES))
+    except errors.LocalEntryNotFoundError:  # there is no network, and the cache lacks one of them
+        folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=_NEEDED_FILES))
+    if folder.parent.name == "snapshots" and not (folder.parents[1] / "trees" / f"{folder.name}.json").exists():
+        _fetch_settings(name, folder)
+
+    # The hub's client complains when no file matches, so each call also asks for one that is here already.
+    download = partial(snapshot_download, name, revision=folder.name)
+    for config, files in (("config.json", WEIGHTS), ("adapter_config.json", _ADAPTER_WEIGHTS)):
+        for file in files if weights and (folder / config).exists() else []:
+            download(allow_patterns=[config, file])
+            if (folder / file).exists():
+                shards = shards_in(folder / file) if file.endswith(".json") else []
+                download(allow_patterns=[file, *map(glob.escape, shards)])
+                break
     return folder
+
+
+def _fetch_settings(name: str, folder: Path) -> None:
+    """Without a listing of the repository, the client takes any snapshot for complete. So each file is asked for."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    for file in _SETTINGS_FILES:
+        try:
+            if try_to_load_from_cache(name, file, revision=folder.name) is None:  # nor is it known to be absent
+                hf_hub_download(name, file, revision=folder.name)
+        except errors.LocalEntryNotFoundError:
+            raise FileNotFoundError(f"the cache cannot tell whether it has a {file}") from None
+        except errors.EntryNotFoundError:  # it has none, and the cache now knows that
+            pass
 
 
 def options_for(options: Options, origin: Origin) -> Options:
@@ -197,14 +210,7 @@ def options_for(options: Options, origin: Origin) -> Options:
     rank = options.lora_rank
     alpha = options.lora_alpha or 2.0 * rank
     if origin.adapter:
-        rank = origin.adapter_config["r"]
-        alpha = float(origin.adapter_config["lora_alpha"])
-        if origin.adapter_config.get("use_rslora"):  # its alpha / sqrt(rank) is a larger alpha / rank
-            alpha *= rank**0.5
-        agrees = options.lora_rank in (0, rank) and options.lora_alpha in (None, alpha)
-        if not agrees or options.from_scratch:
-            advice = "Leave out --lora_rank, --lora_alpha and --from_scratch, or start from the merged model."
-            raise UserError(f"{options.model} is an adapter of rank {rank} and alpha {alpha:g}. {advice}")
+        rank, alpha = adapters().rank_and_alpha(origin, options)
     if rank and options.from_scratch:
         raise UserError("LoRA adapts trained weights. Leave out --lora_rank or --from_scratch.")
     if not rank:

@@ -71,6 +71,12 @@ def test_a_gentle_run_is_not_rounded_away(half, runs):
     assert share_kept(source, exact, weights_in(runs / "full")) == pytest.approx(1, abs=0.1)
 
 
+def test_a_gentle_run_from_a_gentle_runs_checkpoint_is_not_rounded_away(tmp_path, half, runs, rows):
+    train(model=runs / "full" / "checkpoint-2", data=rows, output_dir=tmp_path, save_dtype="bf16", **GENTLE)
+    exact = weights_in(tmp_path / "checkpoint-2")
+    assert share_kept(weights_in(half), exact, weights_in(tmp_path)) == pytest.approx(1, abs=0.1)
+
+
 def test_a_merge_changes_only_adapted_weights_and_only_to_a_neighbour(half, runs):
     from peft import PeftModel
 
@@ -117,10 +123,13 @@ def test_the_rank_count_does_not_enter_the_draw(tmp_path, runs, kind):
 @pytest.mark.parametrize("scratch", [False, *slow(True)])
 def test_weights_that_never_were_exact_go_to_the_nearest(tmp_path, llama, half, rows, scratch):
     options = {"model": half if scratch else llama, "from_scratch": scratch, "save_dtype": "bf16"}
-    output = train(data=rows, output_dir=tmp_path, ranks=3, before=in_small_files, **options, **GENTLE).output
+    train(data=rows, output_dir=tmp_path, ranks=3, before=in_small_files, **options, **GENTLE)
     nearest = {name: value.bfloat16() for name, value in weights_in(tmp_path / "checkpoint-2").items()}
     same_bits(weights_in(tmp_path), nearest)
-    assert ("--save_dtype fp32 keeps it whole" in output) != scratch
+    if not scratch:  # the update is kept on average, beside what rounding alone does to the source
+        source, exact = weights_in(llama), weights_in(tmp_path / "checkpoint-2")
+        moved = {name: source[name] + nearest[name].float() - source[name].bfloat16().float() for name in source}
+        assert share_kept(source, exact, moved) == pytest.approx(1, abs=0.15)
     export(model=tmp_path / "checkpoint-2", output_dir=tmp_path / "again", save_dtype="bf16")
     same_bits(weights_in(tmp_path / "again"), nearest)
 
@@ -167,11 +176,17 @@ def test_a_source_that_goes_or_changes_during_the_run_changes_no_bit(tmp_path, h
 
 
 @pytest.mark.parametrize("harm", [shutil.rmtree, *slow(replace_weights)])
-def test_where_only_the_source_had_the_exact_weights_the_run_says_so(tmp_path, llama, rows, harm):
+def test_where_only_the_source_had_the_exact_weights_the_run_stops_and_can_be_finished(tmp_path, llama, rows, harm):
     source = shutil.copytree(llama, tmp_path / "source")
     options = GENTLE | {"lora_rank": 2, "precision": "bf16", "before": partial(harm_in_step_2, harm, source)}
-    assert "removed or changed" in train(model=source, data=rows, output_dir=tmp_path / "out", **options).output
-    torch.testing.assert_close(weights_in(tmp_path / "out"), weights_in(llama), atol=1e-3, rtol=2**-8)
+    out = tmp_path / "out"
+    output = train(model=source, data=rows, output_dir=out, status=2, **options).output
+    assert f"python export.py --model {out}/adapter --output_dir {out} --overwrite_output_dir" in output
+    torch.testing.assert_close(weights_in(out), weights_in(llama), atol=1e-3, rtol=2**-8)
+
+    shutil.copytree(llama, source, dirs_exist_ok=True)
+    export(model=out / "adapter", output_dir=out, overwrite_output_dir=True)
+    same_bits(weights_in(out)["model.embed_tokens.weight"], weights_in(llama)["model.embed_tokens.weight"])
 
 
 @pytest.mark.parametrize(

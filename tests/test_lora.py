@@ -1,6 +1,7 @@
 """Adapters to and from peft, token rows, and the merge."""
 
 import json
+import shutil
 from itertools import product
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 
 import tiny
-from model_cases import ADDED, SEQUENCES, add_tensors, assert_holds, edit_weights, slow, their_logits
+from model_cases import ADDED, SEQUENCES, add_tensors, assert_holds, edit_config, edit_weights, slow, their_logits
 from support import UserError
 from support.models import lora_choices, model_files
 from support.runs import saving
@@ -65,6 +66,8 @@ def test_our_adapter_in_peft_and_merged(tmp_path, marked, family, added):
         ("gpt_neox", {"trainable_token_indices": {"embed_in": [257, 258], "lm_head": [258]}}),
         ("llama", {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
         ("gemma2", {"modules_to_save": ["lm_head"]}),
+        ("gemma2", {"trainable_token_indices": {"embed_tokens": [257, 258], "lm_head": [258, 3]}}),
+        ("gemma2", {"trainable_token_indices": {"lm_head": [257, 258]}}),
         *slow(
             ("llama", {"target_modules": ["q_proj", "v_proj"]}),
             ("glm4", {"target_modules": ["gate_up_proj"], "layers_to_transform": [1]}),
@@ -228,6 +231,19 @@ def test_refusals(tmp_path, llama):
         tiny.loaded(tmp_path / "dora")
 
 
+def test_a_folder_with_weights_and_an_adapter_is_its_own_base(tmp_path, llama, rows):
+    both = tiny.make_model(tmp_path / "both")
+    edit_weights(both, {"model.norm.weight": torch.ones(32)})
+    get_peft_model(tiny.oracle(llama), LoraConfig(r=2, init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
+    shutil.copytree(tmp_path / "adapter", both, dirs_exist_ok=True)
+    wanted = their_logits(tiny.oracle(both))
+
+    train(model=both, data=rows, output_dir=tmp_path / "out", max_steps=1, learning_rate=0)
+    assert weights_in(tmp_path / "out" / "adapter").keys() == weights_in(tmp_path / "adapter").keys()
+    for folder in (both, tmp_path / "out", tmp_path / "out" / "adapter"):
+        torch.testing.assert_close(tiny.logits_of(tiny.loaded(folder)[0], SEQUENCES), wanted, atol=1e-4, rtol=0)
+
+
 def test_options_that_would_undo_an_adapter_are_refused(tmp_path, llama):
     config = LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3])
     get_peft_model(tiny.oracle(llama), config).save_pretrained(tmp_path)
@@ -299,3 +315,79 @@ def test_an_adapter_can_do_without_token_rows_where_the_table_has_room(tmp_path,
     wanted = their_logits(tiny.oracle(out), WITH_NEW)
     torch.testing.assert_close(their_logits(in_peft, WITH_NEW), wanted, atol=1e-4, rtol=0)
     assert "has no row for <y>" in train(model=llama, output_dir=tmp_path / "no", status=2, **options).output
+
+
+# An adapter's base
+
+
+@pytest.fixture
+def base_and_adapter(tmp_path):
+    base = tiny.make_model(tmp_path / "base", "mistral", dtype=torch.bfloat16)
+    (tmp_path / "adapter").mkdir()
+    saving.save(*tiny.loaded(base, lora_rank=2), tmp_path / "adapter")
+    return base, tmp_path / "adapter"
+
+
+def change_rows(folder, change):
+    table = weights_in(folder)["lm_head.weight"].clone()
+    edit_weights(folder, {"lm_head.weight": change(table)})
+
+
+def nudge_one_number(table):
+    table.view(torch.int16)[200, 17] += 1
+    return table
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda base: change_rows(base, nudge_one_number), "head.weight"),
+        (lambda base: change_rows(base, lambda table: table[[*range(255), 256, 255]]), "head.weight"),
+        (lambda base: edit_config(base, rope_parameters={"rope_theta": 10001.0}), "rope"),
+        (lambda base: edit_config(base, rms_norm_eps=1e-5), "eps"),
+        (lambda base: edit_config(base, sliding_window=8), "window"),
+        (lambda base: edit_config(base, hidden_act="gelu"), "activation"),
+    ],
+)
+def test_an_adapter_refuses_another_base(base_and_adapter, change, named):
+    base, adapter = base_and_adapter
+    change(base)
+    with pytest.raises(UserError, match=f"base model has changed.*{named} differs"):
+        tiny.loaded(adapter)
+    (adapter / "source.json").unlink()
+    tiny.loaded(adapter)
+
+
+def test_every_script_refuses_another_base(tmp_path, base_and_adapter, rows):
+    base, adapter = base_and_adapter
+    change_rows(base, nudge_one_number)
+    out = {"output_dir": tmp_path / "out"}
+    for script, options in {"train": out | {"data": rows}, "generate": {"prompt": "a"}, "export": out}.items():
+        assert "base model has changed" in tiny.run(script, model=adapter, status=2, **options).output
+
+
+def test_an_adapter_takes_its_base_in_another_place_type_and_layout(tmp_path, base_and_adapter):
+    base, adapter = base_and_adapter
+    tiny.oracle(base).save_pretrained(moved := tmp_path / "moved", max_shard_size="20KB")
+    old_layout = {"rope_theta": 10000, "use_cache": False, "max_position_embeddings": 512, "_name_or_path": "x"}
+    edit_config(moved, drop=["rope_parameters", "head_dim"], **old_layout)
+    shutil.rmtree(base)
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    (adapter / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": str(moved)}))
+    got = tiny.logits_of(tiny.loaded(adapter)[0], SEQUENCES)
+    torch.testing.assert_close(got, their_logits(tiny.oracle(moved)), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_that_kept_only_its_bases_first_rows_is_checked_by_those(base_and_adapter):
+    base, adapter = base_and_adapter
+    kept = json.loads((adapter / "source.json").read_text())
+    (adapter / "source.json").write_text(json.dumps({key: kept[key] for key in ("dtype", "exact", "checksums")}))
+    tiny.loaded(adapter)
+    change_rows(base, torch.neg)
+    with pytest.raises(UserError, match="base model has changed"):
+        tiny.loaded(adapter)
+
+
+def test_the_checksums_that_adapters_keep_stay_the_same():
+    identity = tiny.loaded(tiny.ROOT / "tests" / "stored" / "format-1" / "model")[1].source.identity
+    assert sum(identity.values()) == 63964902466

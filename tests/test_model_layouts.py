@@ -49,13 +49,23 @@ def test_the_other_parts_pass_unchanged_into_checkpoints_and_the_export(tmp_path
     torch.testing.assert_close(after, weights_in(out), atol=0, rtol=0)
 
 
-def test_the_trained_weights_are_saved_even_if_the_other_parts_have_gone(tmp_path, capsys):
-    model, blueprint, options = tiny.loaded(tiny.make_model(tmp_path / "source", "gemma3"))
-    shutil.rmtree(tmp_path / "source")
+def zero_in_place(folder):
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(8 + int.from_bytes(file.read(8), "little"))
+        file.write(bytes((folder / "model.safetensors").stat().st_size - file.tell()))
+
+
+@pytest.mark.parametrize("harm", [shutil.rmtree, zero_in_place])
+def test_the_export_is_whole_even_if_the_source_has_gone_or_changed(tmp_path, harm):
+    source = tiny.make_model(tmp_path / "source", "gemma3")
+    tower = json.loads((source / "config.json").read_text())["vision_config"]
+    edit_config(source, vision_config=tower | {"_name_or_path": str(tmp_path)})
+    wanted = {name: value.clone() for name, value in weights_in(source).items()}
+    model, blueprint, options = tiny.loaded(source)
+    harm(source)
     saving.write_whole(model, blueprint, options, tmp_path)
-    assert "has the language model, but not" in capsys.readouterr().err
-    got, wanted = (tiny.logits_of(one, SEQUENCES) for one in (tiny.loaded(tmp_path)[0], model))
-    torch.testing.assert_close(got, wanted, atol=0, rtol=0)
+    torch.testing.assert_close(weights_in(tmp_path), wanted, atol=0, rtol=0)
+    assert not [path for path in tmp_path.glob("*.json") if str(tmp_path) in path.read_text()]
 
 
 def test_an_adapter_may_have_idle_factors_in_the_vision_tower_but_no_trained_ones(tmp_path):
@@ -118,6 +128,48 @@ def test_a_missing_or_misshapen_expert_is_named(tmp_path, changes, message):
     edit_weights(tiny.make_model(tmp_path, "mixtral"), changes)
     with pytest.raises(UserError, match=message):
         tiny.loaded(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "stacks", "version", "turned"),
+    [
+        ("qwen3_moe", "down_proj", "0.18.1", True),
+        ("qwen3_moe", "down_proj", "0.19.0", True),
+        ("qwen3_moe", "down_proj", "0.19.1", False),
+        ("qwen3_moe", "gate_up_proj down_proj", None, True),
+        ("qwen3_moe", "down_proj", None, None),
+        ("qwen3_moe", "down_proj", "0.19.1.dev0@abc", None),
+        ("gpt_oss", "down_proj", None, False),
+        ("gpt_oss", "gate_up_proj down_proj", "0.19.0", True),
+        ("gpt_oss", "down_proj", "0.19.0", None),
+    ],
+)
+def test_experts_adapters_are_read_as_their_peft_wrote_them(tmp_path, family, stacks, version, turned):
+    """The experts' down_proj is square. peft itself makes the other layout, if it is told that a stack is turned."""
+    from peft import LoraConfig, get_peft_model
+
+    width = {"moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size": 32}
+    base = tiny.oracle(tiny.make_model(tmp_path / "source", family, **width))
+    for layer in base.model.layers:
+        layer.mlp.experts.is_transposed ^= bool(turned)
+    targets = [f"mlp.experts.{name}" for name in stacks.split()]
+    theirs = get_peft_model(
+        base, LoraConfig(r=3, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    )
+    theirs.save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "adapter_config.json").read_text()) | {"peft_version": version}
+    settings = {key: value for key, value in settings.items() if value is not None}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+
+    if turned is None:
+        with pytest.raises(UserError, match="does not tell which way round"):
+            tiny.loaded(tmp_path)
+        return
+    model, blueprint, options = tiny.loaded(tmp_path)
+    (tmp_path / "ours").mkdir()
+    saving.save(model, blueprint, options, tmp_path / "ours")
+    for one in (model, tiny.loaded(tmp_path / "ours")[0]):
+        torch.testing.assert_close(tiny.logits_of(one, SEQUENCES), their_logits(theirs), atol=1e-4, rtol=0)
 
 
 # Fewer bits

@@ -148,6 +148,33 @@ def test_another_architecture_under_llamas_name_is_refused(kind):
         families.describe(raw, 8)
 
 
+@pytest.mark.parametrize(
+    ("family", "auto_map"),
+    [
+        ("phi3", {"AutoModelForCausalLM": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM"}),
+        ("llama", {"AutoTokenizer": "Xenova/gpt-4o"}),
+        ("llama", {}),
+    ],
+)
+def test_an_auto_map_that_changes_no_maths_is_accepted(family, auto_map):
+    families.describe(tiny.sizes_of(family) | {"model_type": family, "auto_map": auto_map}, 8)
+
+
+def test_a_safetensors_file_need_not_be_aligned_nor_have_metadata(tmp_path):
+    values = torch.arange(6.0).view(2, 3)
+    entries = {
+        "odd": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]},
+        "values": {"dtype": "F32", "shape": [2, 3], "data_offsets": [1, 25]},
+    }
+    header = json.dumps(entries).encode()
+    contents = len(header).to_bytes(8, "little") + header + b"\x07" + values.numpy().tobytes()
+    (tmp_path / "model.safetensors").write_bytes(contents)
+    found = weights.index(tmp_path)
+    assert_holds(found, {"values": values})
+    weights.save({"values": values}, tmp_path / "aligned.safetensors")
+    assert found["values"].checksum() == weights.index(tmp_path, "aligned")["values"].checksum()
+
+
 def test_an_unknown_key_is_named_and_one_that_is_switched_off_is_not(tmp_path):
     edit_config(tiny.make_model(tmp_path), my_new_trick=3, num_local_experts=1, no_rope_layers=[1, 1], alibi=False)
     _, blueprint, options = tiny.loaded(tmp_path)
@@ -200,6 +227,9 @@ def pickle_with_code(folder):
         (lambda folder: edit_config(folder, num_local_experts=8), "sets num_local_experts to 8"),
         (lambda folder: edit_config(folder, no_rope_layers=[1, 0]), r"sets no_rope_layers to \[1, 0\]"),
         (lambda folder: edit_config(folder, logits_scaling=8.0), "logits_scaling .* not implemented for llama"),
+        (lambda folder: edit_config(folder, auto_map={"AutoModelForCausalLM": "my.LlamaForCausalLM"}), "own code"),
+        (lambda folder: edit_config(folder, auto_map={"AutoModel": "modeling_phi3.Phi3Model"}), "own code"),
+        (lambda folder: edit_config(folder, transformers_weights="other.safetensors"), "sets transformers_weights"),
         (partial(index_naming, "../model.safetensors"), "not a file in its own folder"),
         (partial(index_naming, "/model.safetensors"), "not a file in its own folder"),
         (lambda folder: (folder / "generation_config.json").write_text('{"top_k": 1,}'), "not valid JSON"),

@@ -9,6 +9,7 @@ is taken off, and each group of 256 has one scale of its own, and a byte for eac
 
 import json
 import math
+import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -86,6 +87,10 @@ class StoredPacked(Stored):
         outputs, inputs = self.shape
         rows = range(outputs)[start:stop]
         return self._rows(rows.start, len(rows), inputs)
+
+    def checksum(self) -> int:
+        """Hash it as it is stored, since unpacking is slow."""
+        return zlib.crc32(repr([self.mean_scale, *(part.checksum() for part in self.parts.values())]).encode())
 
     def _rows(self, first: int, count: int, width: int) -> Tensor:
         """Only the blocks that they lie in are unpacked."""

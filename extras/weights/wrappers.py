@@ -1,21 +1,22 @@
 """Checkpoints of a larger model, which also sees or hears. Their language model lies inside `text_config`.
 
-Only the language model is loaded and trained. Each save copies the other tensors, such as a vision tower's, from the
-source's files, so that it is a whole model of the same class.
+Only the language model is loaded and trained. Each save copies the other tensors, such as a vision tower's, so that it
+is a whole model of the same class.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from support import UserError, hub, log, ranks
-from support.models import families, weights
+from support import UserError, hub
+from support.models import families
 from support.models.families import Config
 from support.models.rotary import Settings
 from support.models.weights import Index, Output, Stored
+from support.options import Options
 
 # The defaults of each wrapper's text_config. `families.WRAPPERS` lists the same names.
 _DEFAULTS: dict[str, Settings] = {
@@ -60,32 +61,43 @@ def wrap(config: Config, raw: Settings) -> Config:
     return replace(config, names=names, in_memory=config.in_memory | _IN_MEMORY, carried=config.carried + _OTHER_PARTS)
 
 
+def without(raw: Settings, keys: tuple[str, ...]) -> Settings:
+    """Drop these keys at any depth, since each part has a config of its own."""
+    kept = {key: value for key, value in raw.items() if key not in keys}
+    return {key: without(value, keys) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
 def processor_files(folder: Path) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in hub.PROCESSOR_FILES if (folder / name).is_file()}
 
 
+@dataclass(frozen=True)
+class _InMemory(Stored):
+    values: Tensor
+    was_quantized: bool
+
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        return self.values[start:stop] if self.shape else self.values
+
+
+def in_memory(carried: Index) -> Index:
+    """Copy the other parts into the host's memory, since their files may be gone or changed by the time of a save."""
+    return {
+        key: _InMemory(one.path, key, one.shape, one.read().clone(), _is_quantized(one)) for key, one in carried.items()
+    }
+
+
+def _is_quantized(stored: Stored) -> bool:
+    return stored.was_quantized if isinstance(stored, _InMemory) else type(stored) is not Stored
+
+
 def outputs(carried: Index, dtype: torch.dtype) -> dict[str, Output]:
-    """Return how to copy the other parts; quantized ones are unpacked into `dtype`. Every rank must call it.
-
-    It returns nothing if their files have gone, since the trained weights must be saved all the same.
-    """
-    files = {one.path for one in carried.values()}
-    found: Index = {}
-    with suppress(UserError):
-        for path in files:
-            found |= weights.contents(path)
-
-    # A quantized tensor has another shape in its file.
-    is_there = all(found.get(key) == one if type(one) is Stored else key in found for key, one in carried.items())
-    if all(ranks.gather(is_there)):
-        return {key: _copy_of(one, dtype) for key, one in carried.items()}
-    problem = f"The weights in {min(files).parent} were removed or changed during the run"
-    log.warn(f"{problem}. So this save has the language model, but not the {len(carried)} tensors of the other parts.")
-    return {}
+    """Return how to copy the other parts. Quantized ones are unpacked into `dtype`."""
+    return {key: _copy_of(one, dtype) for key, one in carried.items()}
 
 
 def _copy_of(stored: Stored, dtype: torch.dtype) -> Output:
-    own_type = stored.read(0, 0).dtype if type(stored) is Stored else dtype
+    own_type = dtype if _is_quantized(stored) else stored.read(0, 0).dtype
     return Output(torch.empty(0), stored.shape, own_type, lambda _: stored.read())
 
 
@@ -96,9 +108,11 @@ def refuse_if_trained(in_adapter: Index) -> None:
             raise UserError(f"{one.path} has trained {key}, which is not in the language model. Merge it with peft.")
 
 
-def notes(origin: hub.Origin, carried: Index, from_scratch: bool) -> Iterator[str]:
+def notes(origin: hub.Origin, carried: Index, options: Options) -> Iterator[str]:
     if carried:
         parts = dict.fromkeys(key.removeprefix("model.").partition(".")[0] for key in carried)
         yield f"not trained, and copied into the export: {', '.join(parts)}"
-    elif from_scratch and families.is_wrapper(origin.config):
+    elif options.from_scratch and families.is_wrapper(origin.config):
         yield "only the language model is made, so the export lacks the other parts"
+    if options.lora_rank and families.is_wrapper(origin.config):
+        yield "for peft, load the adapter's base with AutoModelForImageTextToText: the keys are that class's"

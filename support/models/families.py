@@ -1,6 +1,8 @@
 """The model families, and how a config.json becomes the decoder's `Config` by its family's record."""
 
+import json
 import re
+import zlib
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,6 +17,10 @@ MATRICES = ("qkv", "q", "k", "v", "out", "gate_up", "gate", "up", "down")  # of 
 
 ROPE_KEYS = "rope_theta rope_scaling rope_parameters original_max_position_embeddings"
 LLAMA_KEYS = f"{ROPE_KEYS} head_dim num_key_value_heads"
+_MATHS = """
+    mixer rope window scale softcap heads kv_heads norm eps activation parallel interleaved embed_scale residual_scale
+    logit_scale logit_softcap sharpening experts
+"""  # the fields of Layer and of Config that no tensor's name or shape shows
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,17 @@ class Config:
     def at(self, layer: Layer) -> "Config":
         """Return the config as one layer sees it."""
         return replace(self, **layer.differences) if layer.differences else self
+
+    def checksums(self) -> dict[str, int]:
+        """Hash each setting that decides what the weights compute. How config.json spells it does not count."""
+        found = {}
+        for name in _MATHS.split():
+            values = [(vars(self.at(layer)) | vars(layer))[name] for layer in self.layers]
+            # The last digits of RoPE's frequencies differ between machines.
+            text = json.dumps(values, default=vars)
+            rounded = json.loads(text, parse_int=float, parse_float=lambda number: float(f"{float(number):.6g}"))
+            found[f"the config's {name}"] = zlib.crc32(repr(rounded).encode())
+        return found
 
 
 @dataclass(frozen=True)
@@ -353,7 +370,7 @@ _OFF_AT_ZERO = """
     rope_local_base_freq use_sliding_window sliding_window_pattern attention_multiplier query_pre_attn_scalar
     attn_logit_softcapping final_logit_softcapping scale_attn_by_inverse_layer_idx add_cross_attention clip_qkv
     rope_scaling rope_parameters head_dim num_key_value_heads global_head_dim attention_k_eq_v decoder_sparse_step
-    shared_expert_intermediate_size top_k_experts full_attention_interval swiglu_alpha
+    shared_expert_intermediate_size top_k_experts full_attention_interval swiglu_alpha transformers_weights
 """
 _OFF_AT_ONE = """
     embedding_multiplier residual_multiplier logits_scaling logit_scale scale_emb partial_rotary_factor rotary_pct
@@ -377,6 +394,7 @@ def describe(raw: Settings, length: int) -> Config:
     """Return the decoder's config. `length` is the longest sequence to be trained on."""
     text = text_config(raw)
     _refuse_foreign_maths(text)
+    _refuse_own_code(raw)
     given = settings(text)
     if given["hidden_act"] not in ACTIVATIONS:
         known = ", ".join(ACTIVATIONS)
@@ -426,6 +444,18 @@ def settings(text: Settings) -> Settings:
         if key in _SYNONYMS and family.reads(key) and value is not None:
             given[_SYNONYMS[key]] = value
     return defaults | given
+
+
+def _refuse_own_code(raw: Settings) -> None:
+    """A model that brings its own code may compute anything, whatever its model_type and its class are called."""
+    for key in ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel", "AutoConfig"):
+        code = (raw.get("auto_map") or {}).get(key)
+        # Phi-3 and Phi-4 still list the code that they came with, and that transformers has taken in since.
+        is_phi = raw.get("model_type") == "phi3" and re.search(r"\b(modeling|configuration)_phi3\.Phi3", str(code))
+        if code and not is_phi:
+            problem = f"config.json's auto_map names the model's own code, {code}, which plaintune cannot run"
+            advice = f"If that is just a plain {raw.get('model_type')}, remove auto_map from a copy of the folder."
+            raise UserError(f"{problem}. {advice}")
 
 
 def _refuse_foreign_maths(text: Settings) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from support import UserError
-from support.models.families import TOKEN_TABLES, TOP, Config
-from support.models.tensor_names import is_stack, last_part, names_in_block, our_name, peft_name, stored_name
+from support import UserError, hub
+from support.models.families import TOP, Config
+from support.models.tensor_names import is_stack, last_part, names_in_block, peft_name, stored_name
 from support.models.weights import ROWS, Stored
 from support.options import Options
 
@@ -23,25 +23,15 @@ def choose(
     config: Config, options: Options, adapter_config: dict[str, Any], stored: Collection[str]
 ) -> tuple[list[str], list[str]]:
     """Return the matrices to adapt, and the modules to train in full. A starting adapter goes on with what it has."""
-    modules = all_modules(config)
-    unfrozen = matching(config, modules, options.modules_to_save, "--modules_to_save")
-    names_targets = options.target_modules != ("all-linear",)
-    adapted = all_matrices(config)
-    if names_targets:
-        adapted = matching(config, adapted, options.target_modules, "--target_modules")
+    unfrozen = matching(config, all_modules(config), options.modules_to_save, "--modules_to_save")
+    named = None
+    if options.target_modules != ("all-linear",):
+        named = matching(config, all_matrices(config), options.target_modules, "--target_modules")
 
     if adapter_config:
-        own = [name for name in all_matrices(config) if f"{name}.lora_A" in stored]
-        with_rows = [table for table in TOKEN_TABLES if stored_rows(config, adapter_config, table)]
-        if (names_targets and adapted != own) or set(unfrozen) & {*own, *with_rows}:
-            advice = "Leave out --target_modules and --modules_to_save, or start from the merged model."
-            raise UserError(f"The adapter has targets or token rows of its own, which cannot change. {advice}")
-        adapted = own
-        # peft saves a module whose name ends in one of these, and so all the modules inside it too.
-        for ending in adapter_config.get("modules_to_save") or []:
-            unfrozen += [name for name in modules if f"{ending}." in f"{peft_name(config, name)}."]
+        adapted, unfrozen = hub.adapters().targets(config, adapter_config, stored, named, unfrozen)
     else:
-        adapted = [name for name in adapted if name not in unfrozen]
+        adapted = [name for name in named or all_matrices(config) if name not in unfrozen]
 
     if all_stacks(config):
         adapted += config.sparse.adapted(config, options, stored if adapter_config else None)
@@ -95,17 +85,6 @@ def target_modules(config: Config, adapted: list[str]) -> list[str]:
     endings = tuple(dict.fromkeys(map(last_part, full_names)))
     found = {name for name in all_matrices(config) if stored_name(config, name).endswith(endings)}
     return list(endings) if found == set(adapted) else full_names
-
-
-def stored_rows(config: Config, adapter_config: dict[str, Any], table: str) -> list[int]:
-    """Return the tokens whose rows of "embed" or "head" an adapter holds, in its own order."""
-    indices = adapter_config.get("trainable_token_indices") or []
-    if not isinstance(indices, dict):  # a plain list is the embedding's
-        indices = {config.names["embed"]: indices}
-    for module, ids in indices.items():
-        if config.tied or our_name(config, f"{module}.weight") == f"{table}.weight":
-            return ids
-    return []
 
 
 def never_trained(table: Stored, ids: list[int]) -> list[int]:

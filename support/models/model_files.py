@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from support import UserError, hub, read_json
+from support import UserError, hub, ranks, read_json
 from support.hub import Origin
 from support.models import families, lora_choices, weights
 from support.models.families import TOKEN_TABLES, Config
@@ -24,10 +24,9 @@ from support.options import Options
 from support.rows import chat
 from support.rows.tokenizer import Tokenizer
 
-SOURCE_FILE = "source.json"  # checkpoints and adapters keep their ExportInfo, so that export.py rounds as the run would
+SOURCE_FILE = "source.json"  # checkpoints and adapters keep their ExportInfo, for rounding and to know their base
 
-_FIRST_ROWS = 4  # of each tensor, which stand for all of it
-_MOSTLY = 0.9  # of a tensor's numbers must be exact, since bf16's few smallest are not exact in fp16
+_FIRST_ROWS = 4  # of each tensor, which show its type
 _NAMES_SHOWN = 3  # of tensors, in an error
 _TOKENS_SHOWN = 20  # in a note
 
@@ -40,6 +39,8 @@ class ExportInfo:
     exact: dict[str, list[str]] = field(default_factory=dict)  # for "bf16" and "fp16", the tensors that are exact in it
     checksums: dict[str, int] = field(default_factory=dict)  # of each tensor's first rows
     wide: list[str] = field(default_factory=list)  # vectors that the source keeps in fp32, beside narrower matrices
+    identity: dict[str, int] = field(default_factory=dict)  # checksums of each whole tensor, and of the config's maths
+    weights_checksum: str = ""  # of all the starting weights, an adapter's included
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,12 @@ class Blueprint:
         return [*in_spare_rows, *past_the_end] if self.makes_new_rows else []
 
     def adapter_rows(self, table: str) -> list[int]:
-        return lora_choices.stored_rows(self.config, self.origin.adapter_config, table)
+        return hub.adapters().stored_rows(self.config, self.origin.adapter_config, table) if self.origin.adapter else []
 
 
-def read_folder(folder: Path, config: Config) -> tuple[Index, Index]:
+def read_folder(folder: Path, config: Config, is_base: bool = False) -> tuple[Index, Index]:
     """Return a model's or an adapter's tensors: the decoder's by its own names, and the carried ones by their keys."""
-    if (folder / "adapter_config.json").exists():
+    if (folder / "adapter_config.json").exists() and not is_base:
         found = weights.index(folder, "adapter_model")
     else:
         found = weights.index(folder)
@@ -92,15 +93,23 @@ def read_folder(folder: Path, config: Config) -> tuple[Index, Index]:
 
 
 def make_blueprint(
-    origin: Origin, tok: Tokenizer, options: Options, used_tokens: list[int], least_vocab: int | None = None
+    origin: Origin,
+    tok: Tokenizer,
+    options: Options,
+    used_tokens: list[int],
+    least_vocab: int | None = None,
+    trains: bool = True,  # then all that a later save needs of the files is read now
 ) -> Blueprint:
     """`used_tokens` are special tokens that the data relies on, and that the model may never have been trained on.
 
     The tables get at least `least_vocab` rows, by default one for every token, and a row for each token asked for.
+    Every rank must call it.
     """
     stop_ids(origin, tok)  # every save needs these, so a broken template is found now
     config = families.describe(origin.config, options.max_seq_length or 0)
-    stored, carried = ({}, {}) if options.from_scratch else read_folder(origin.folder, config)
+    stored, carried = ({}, {}) if options.from_scratch else read_folder(origin.folder, config, is_base=True)
+    if carried and trains:
+        carried = families.wrappers().in_memory(carried)
 
     # The files of a tied model may hold its one table under either name.
     either = stored.get("embed.weight") or stored.get("head.weight")
@@ -110,31 +119,37 @@ def make_blueprint(
     # How the export is rounded goes by the base model's weights, since an adapter's are trained already.
     first_rows = _first_rows(stored)
     source = _survey(first_rows, origin.text_config)
+    checksums = _checksums(stored) if trains or origin.adapter else {}
+    source = replace(source, identity=checksums | config.checksums())
     if origin.adapter:
-        in_adapter, in_towers = read_folder(origin.adapter, config)
-        if in_towers:
-            families.wrappers().refuse_if_trained(in_towers)
+        in_adapter = hub.adapters().read(origin, config, source)
         stored |= in_adapter
         first_rows |= _first_rows(in_adapter)
+        checksums |= _checksums(in_adapter)
+    source = replace(source, weights_checksum=hashlib.sha256(repr(checksums).encode()).hexdigest())
 
     # As in transformers, a config that says tied is not believed where the files hold two different tables.
-    if config.tied and either and _are_equal(stored["embed.weight"], stored["head.weight"]):
+    stays_tied = config.tied and "head.rows" not in stored  # peft can train rows for the head alone
+    if stays_tied and either and _are_equal(stored["embed.weight"], stored["head.weight"]):
         stored = {name: stored[name] for name in stored if not name.startswith("head.")}
     elif either:
         config = replace(config, tied=False)
 
-    # An adapter may bring tables that have grown already, or the rows that they are to grow by.
     sizes = [config.vocab, tok.rows_wanted, tok.size if least_vocab is None else least_vocab]
-    for table in TOKEN_TABLES:
-        sizes += [token + 1 for token in lora_choices.stored_rows(config, origin.adapter_config, table)]
-        if origin.adapter and f"{table}.weight" in stored:
-            sizes.append(stored[f"{table}.weight"].shape[0])
+    if origin.adapter:
+        sizes.append(hub.adapters().least_vocab(config, origin.adapter_config, stored))
     config = replace(config, vocab=max(sizes))
 
     plain = Blueprint(origin, tok, config, stored, first_rows=first_rows, source=source, carried=carried)
     if options.load_in_4bit:
         plain = replace(plain, four_bit=hub.four_bit().scheme_of(options))
     return with_lora(plain, options, used_tokens) if options.lora_rank else plain
+
+
+def _checksums(stored: Index) -> dict[str, int]:
+    """Return each tensor's checksum, in the order of their names. The ranks share the reading."""
+    mine = {name: stored[name].checksum() for name in list(stored)[ranks.rank() :: ranks.size()]}
+    return dict(sorted(pair for part in ranks.gather(mine) for pair in part.items()))
 
 
 def _first_rows(stored: Index) -> Tensors:
@@ -162,8 +177,15 @@ def _survey(rows: Tensors, text: dict[str, Any]) -> ExportInfo:
 
 
 def _is_exact(values: Tensor, dtype: torch.dtype) -> bool:
-    values = values[values != 0].float()  # zeros, as in unused rows, say nothing
-    return bool((values.to(dtype).float() == values).sum() >= _MOSTLY * len(values))
+    """Return whether the numbers are exact in this type, or still close to that, as after a gentle run in fp32."""
+    sizes = values[values != 0].float().abs()  # zeros, as in unused rows, say nothing
+    near = sizes.to(dtype)
+    gaps = torch.nextafter(near, torch.full_like(near, torch.inf)) - near
+    distances = (sizes - near).abs() / gaps
+
+    # By chance a number is a quarter of a gap away on average, give or take less the more there are.
+    count = len(sizes)
+    return bool(distances.sum() <= max(count / 4 - math.sqrt(count), count / 20))
 
 
 def _are_equal(a: Stored, b: Stored) -> bool:
@@ -280,7 +302,7 @@ def notes(blueprint: Blueprint, options: Options) -> Iterator[str]:
     if text.get("quantization_config"):
         yield from hub.quantized().notes(text["quantization_config"])
     if config.carried:
-        yield from families.wrappers().notes(blueprint.origin, blueprint.carried, options.from_scratch)
+        yield from families.wrappers().notes(blueprint.origin, blueprint.carried, options)
     if config.sparse:
         yield from config.sparse.notes(blueprint, options)
 
@@ -295,8 +317,7 @@ def notes(blueprint: Blueprint, options: Options) -> Iterator[str]:
     rates = [f"{key} {text[key]}" for key in text if key.endswith(("dropout", "pdrop", "jitter_noise")) and text[key]]
     if rates:
         yield f"not applied: the config's {', '.join(rates)}; --dropout is {options.dropout:g}"
-    adapter_rate = blueprint.origin.adapter_config.get("lora_dropout")
-    if adapter_rate and adapter_rate != options.lora_dropout:
-        yield f"not applied: the adapter's lora_dropout {adapter_rate}; --lora_dropout is {options.lora_dropout:g}"
+    if blueprint.origin.adapter:
+        yield from hub.adapters().notes(blueprint.origin, options)
     if (options.max_seq_length or 0) > config.positions:
         yield f"--max_seq_length is beyond the {config.positions:,} positions that the model was trained on"

@@ -2,9 +2,10 @@
 
 import json
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from support import UserError, first_line, ranks, read_json, write_json
+from support import UserError, extra, first_line, ranks, read_json, write_json
 from support.files import sync
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -21,7 +22,9 @@ FILE_BYTES = 2**30  # a rank holds one such file at a time while saving
 ROWS = 4096  # of an embedding, read at a time
 
 _METADATA = {"format": "pt", "plaintune_format_version": "1"}  # of each safetensors file
+_CHECKED_AT_ONCE = 2**22  # numbers. Stored checksums depend on it, so it cannot change
 _HEADER_START = 8  # a safetensors file opens with its header's length
+_pickled = partial(extra, "extras.weights.pickled", "Weights in a .bin file")
 
 
 @dataclass(frozen=True)
@@ -35,30 +38,30 @@ class Stored:
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Return some of its rows. A 0-dimensional tensor has none, and comes whole."""
         if self.path.suffix == ".bin":
-            tensor = _unpickled(self.path)[self.key]
+            tensor = _pickled().tensors_in(self.path)[self.key]
         else:
             # The file is mapped anew each time, so pages that were read do not stay resident.
             with safe_open(self.path, "pt") as file:
                 tensor = file.get_tensor(self.key)
         return tensor[start:stop] if self.shape else tensor
 
+    def checksum(self) -> int:
+        """Hash all of its values, whatever their type, by the sums of their bits along each row and each column.
+
+        That is several times faster than a CRC of them all, and it runs on every core.
+        """
+        shape = self.shape or (1,)
+        rows = math.ceil(_CHECKED_AT_ONCE / max(math.prod(shape[1:]), 1))
+        value = 0
+        for start in range(0, shape[0], rows):
+            bits = torch.atleast_2d(self.read(start, start + rows).float()).flatten(0, -2).view(torch.int32)
+            sums = torch.cat([bits.sum(0, dtype=torch.int32), bits.sum(1, dtype=torch.int32)])
+            value = zlib.crc32(sums.numpy().tobytes(), value)
+        return value
+
 
 Tensors = dict[str, Tensor]
 Index = dict[str, Stored]
-
-
-def _unpickled(path: Path) -> Tensors:
-    """Return the tensors of a .bin file. Unpickling is slow, so the last file is cached while it is unchanged."""
-    status = path.stat()
-    return _load(path, version=(status.st_ino, status.st_size, status.st_ctime_ns))
-
-
-@lru_cache(maxsize=1)
-def _load(path: Path, version: tuple[int, ...]) -> Tensors:
-    # The older format cannot be mapped. zipfile.is_zipfile searches a file's end, where weights could fool it.
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
 
 
 def index(folder: Path, stem: str = "model") -> Index:
@@ -71,20 +74,23 @@ def index(folder: Path, stem: str = "model") -> Index:
 
 
 def _files_of(folder: Path, name: str) -> list[str]:
-    if (folder / name).exists():
-        return [name]
+    return [name] if (folder / name).exists() else shards_in(folder / f"{name}.index.json")
+
+
+def shards_in(index: Path) -> list[str]:
     # The hub's own files are links out of their folder, so it is the name that is checked, and not where it leads.
-    files = read_json(folder / f"{name}.index.json").get("weight_map", {}).values()
+    files = read_json(index).get("weight_map", {}).values()
     for file in files:
         if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
-            raise UserError(f"{folder / name}.index.json names {file!r}, which is not a file in its own folder.")
+            raise UserError(f"{index} names {file!r}, which is not a file in its own folder.")
     return sorted(set(files))
 
 
 def contents(path: Path) -> Index:
     try:
         if path.suffix == ".bin":
-            return {key: Stored(path, key, tuple(tensor.shape)) for key, tensor in _unpickled(path).items()}
+            tensors = _pickled().tensors_in(path)
+            return {key: Stored(path, key, tuple(tensors[key].shape)) for key in tensors}
         with safe_open(path, "pt") as file:
             keys = file.keys()
             return {key: Stored(path, key, tuple(file.get_slice(key).get_shape())) for key in keys}

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from support import hub, log, ranks, write_json
+from support import UserError, hub, log, ranks, write_json
 from support.models import families, lora_choices, rotary, weights
 from support.models.model_files import SOURCE_FILE, Blueprint, stop_ids
 from support.models.tensor_names import PEFT_PREFIX, is_added, is_lora, is_stack, last_part, peft_name, stored_name
@@ -23,6 +23,8 @@ from support.options import Options
 from support.runs import output_folder
 
 _PEFT_LEAVES = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "rows": "token_adapter.trainable_tokens_delta"}
+# These keys of config.json speak of the source's own code, folder and number format, which the export does not have.
+_OF_THE_SOURCE = ("auto_map", "_name_or_path", "name_or_path", "quantization_config")
 _PIECE = 2**20  # numbers rounded at a time, to bound the temporaries
 
 
@@ -41,13 +43,18 @@ def export(model: nn.Module, blueprint: Blueprint, options: Options, output: Pat
     """Export the finished model to a run's folder. Every rank must call it."""
     if options.lora_rank:  # the adapter is in place before the merge can fail
         output_folder.write_together(output, partial(save, model, blueprint, options), "adapter")
-        if families.is_wrapper(blueprint.origin.config):
-            log.say("For peft, load this adapter's base with AutoModelForImageTextToText: the keys are that class's.")
         if blueprint.rows or blueprint.unfrozen:
             held = "token rows, which --train_token_rows false leaves out" if blueprint.rows else "--modules_to_save"
             log.warn(f"vLLM refuses this adapter, since it holds {held}. It can serve the merged model.")
+
+    lost: list[str] = []
     if options.merge or not options.lora_rank:
-        output_folder.write_together(output, partial(write_whole, model, blueprint, options))
+        output_folder.write_together(output, partial(write_whole, model, blueprint, options, on_lost=lost.append))
+    if any(ranks.gather(lost)):  # that merge is written all the same, since an adapter is useless without its base
+        problem = f"The weights in {blueprint.origin.folder} were removed or changed during the run"
+        result = f"The adapter is safe, but {output} has the frozen weights only as rounded to {options.precision}"
+        command = f"python export.py --model {output}/adapter --output_dir {output} --overwrite_output_dir"
+        raise UserError(f"{problem}. {result}. To finish, restore them and run: {command}")
 
 
 def model_folder(output: Path, options: Options) -> Path:
@@ -68,16 +75,16 @@ def write_whole(
     options: Options,
     folder: Path,
     read: Callable[[str, torch.Size], Tensor] | None = None,  # gives the values of a model that has no memory
+    on_lost: Callable[[str], None] = lambda name: None,  # hears of a frozen weight that cannot be read again
 ) -> list[str]:
     """Write the export, and return the weights' files. Every rank must call it."""
     dtype = export_dtype(blueprint, options)
     wide = blueprint.source.wide if options.save_dtype == "auto" else []
     tensors = model.state_dict()
     packed = hub.four_bit().layers_in(model) if blueprint.four_bit else {}
-    lost: list[str] = []
 
     def values(name: str, held: Tensor) -> Tensor:
-        return read(name, held.shape) if read else _as_in_the_source(blueprint, name, held.cpu(), lost)
+        return read(name, held.shape) if read else _as_in_the_source(blueprint, name, held.cpu(), on_lost)
 
     factors = [name for name in tensors if is_lora(blueprint.config, name)]
     adapter = {name: values(name, weights.whole(tensors.pop(name))).float() for name in factors}
@@ -95,17 +102,11 @@ def write_whole(
         if name in packed:
             output = Output(tensor, blueprint.stored[name].shape, dtype)
         outputs[name] = output._replace(finish=partial(finish, name))
-    files = _write_model(folder, blueprint, outputs, dtype)
-
-    if any(ranks.gather(lost)):
-        problem = f"The weights in {blueprint.origin.folder} were removed or changed during the run"
-        result = "So the export has the frozen weights as training used them, rounded to the compute type"
-        log.warn(f"{problem}. {result}. Once they are back, export.py merges adapter/ into the originals.")
-    return files
+    return _write_model(folder, blueprint, outputs, dtype)
 
 
-def _as_in_the_source(blueprint: Blueprint, name: str, held: Tensor, lost: list[str]) -> Tensor:
-    """Read a frozen weight again if the compute type has rounded it. If that fails, add its name to `lost`."""
+def _as_in_the_source(blueprint: Blueprint, name: str, held: Tensor, on_lost: Callable[[str], None]) -> Tensor:
+    """Read a frozen weight again if the compute type has rounded it."""
     if name not in blueprint.stored or held.dtype in (torch.float32, blueprint.first_rows[name].dtype):
         return held
     with suppress(Exception):  # the files may be gone, or be anything by now
@@ -116,7 +117,7 @@ def _as_in_the_source(blueprint: Blueprint, name: str, held: Tensor, lost: list[
             true[trained] = held[trained].float()
         if torch.equal(true.to(held.dtype), held):
             return true
-    lost.append(name)
+    on_lost(name)
     return held
 
 
@@ -137,21 +138,10 @@ def _rounded(blueprint: Blueprint, name: str, values: Tensor, dtype: torch.dtype
     """Round stochastically if the tensor started out exact in this type, and else to the nearest.
 
     A gentle run moves a bf16 weight by less than the gap to the next number, so the nearest is where it began. Weights
-    that were never exact have no such place to fall back to, and for them the nearest has half the noise.
+    that were never exact have no such place to fall back to: the nearest keeps their update, with half the noise.
     """
     if any(weights.DTYPES[kind] == dtype and name in names for kind, names in blueprint.source.exact.items()):
         return round_stochastically(values, dtype, name)
-
-    usual = "blocks.0.down" if "blocks.0.down.weight" in blueprint.stored else "blocks.0.out"
-    probe = [*blueprint.adapted, usual][0] + ".weight"
-    if name == probe and name in blueprint.first_rows and not is_stack(name):
-        before = blueprint.first_rows[name].float()
-        after = values[: len(before)].float()
-        by_rounding = (after.to(dtype) - after).norm()
-        by_training = (after - before).norm()
-        if by_rounding > 0.5 * by_training > 0:
-            problem = f"Rounding to {dtype} moves a matrix {by_rounding / by_training:.0%} as far as training did"
-            log.warn(f"{problem}. --save_dtype fp32 keeps it whole, as checkpoints and adapters do.", any_rank=True)
     return values.to(dtype)
 
 
@@ -214,15 +204,16 @@ def _model_config(blueprint: Blueprint, dtype: torch.dtype) -> dict[str, Any]:
         config = raw | {"dtype": name, "torch_dtype": name, "tie_word_embeddings": blueprint.config.tied} | more
         if not isinstance(config.get("eos_token_id", []), list):
             config["eos_token_id"] = stop_ids(blueprint.origin, blueprint.tokenizer)[0]
-        # These speak of the source's own code, folder and number format, which the export does not have.
-        return {key: config[key] for key in config if key not in ("auto_map", "_name_or_path", "quantization_config")}
+        return {key: config[key] for key in config if key not in _OF_THE_SOURCE}
 
     source = blueprint.origin.config
     text = families.wrappers().inner_config(source) if families.is_wrapper(source) else source
     if text.get("rope_parameters") and families.family_of(text).reads("rope_scaling"):
         text = text | rotary.old_keys(families.settings(text))  # transformers 4 silently ignores rope_parameters
     text = updated(text, vocab_size=blueprint.config.vocab, eos_token_id=text.get("eos_token_id"))
-    return updated(source, text_config=text) if families.is_wrapper(source) else text
+    if not families.is_wrapper(source):
+        return text
+    return updated(families.wrappers().without(source, _OF_THE_SOURCE), text_config=text)
 
 
 # peft's folder
@@ -240,7 +231,7 @@ def _write_adapter(folder: Path, blueprint: Blueprint, tensors: Tensors, options
             kept[f"{PEFT_PREFIX}{path}.{_PEFT_LEAVES[leaf]}"] = tensor
         elif module in blueprint.unfrozen or is_added(config, name):
             kept[PEFT_PREFIX + peft_name(config, name)] = tensor
-        elif source and source.path.parent == blueprint.origin.adapter:
+        elif source and source.path.stem == "adapter_model":
             kept[source.key] = tensor  # a resized embedding, which peft keeps in the adapter
         elif name == "head.bias" and "head" in blueprint.rows:
             # peft trains only the weight's rows, and would make up a bias of its own for a new token.
