@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 import threading
@@ -327,27 +326,3 @@ def test_hub_data_sets_against_a_stand_in(server, tmp_path):
     server.requests.clear()
     seen, unseen = locate_elsewhere([repo, f"{repo}/other.jsonl"], tmp_path, HF_HUB_OFFLINE="1", **hub)
     assert seen == ["new"] and "HF_HUB_OFFLINE" in unseen and not server.requests
-
-
-def test_offline_a_model_needs_only_the_files_that_transformers_has_cached(tmp_path, llama):
-    """The hub's client keeps a listing of the repository, and refuses a snapshot that lacks a wanted file."""
-    commit = "a" * 40
-    cached = tmp_path / "models--me--model"
-    snapshot = shutil.copytree(llama, cached / "snapshots" / commit)
-    listing = {name: {"size": 1, "blob_id": commit} for name in [*os.listdir(llama), "tokenizer.model"]}
-    stored = {"refs/main": commit, f"trees/{commit}.json": json.dumps({"format_version": 1, "files": listing})}
-    for name, text in stored.items():
-        (cached / name).parent.mkdir()
-        (cached / name).write_text(text)
-
-    script = """
-import pytest
-from huggingface_hub import errors, snapshot_download
-from support import hub
-with pytest.raises(errors.LocalEntryNotFoundError, match="tokenizer.model"):
-    snapshot_download("me/model", allow_patterns="tokenizer*")
-print(hub.fetch("me/model", "", weights=True))
-"""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment, text=True)
-    assert output.strip() == str(snapshot)

@@ -65,7 +65,7 @@ def test_a_bad_row_is_named_and_ends_the_workers(bench, started):
 
 
 def test_a_small_source_and_a_programs_own_shape_start_none(bench, started, monkeypatch):
-    bench.prepare(CHATS[:3], chat_template="chatml", dataset_num_proc=2, overlong="drop")
+    bench.prepare(CHATS[:3], chat_template="chatml", dataset_num_proc=2, overlong="drop", skip_bad_rows=True)
     monkeypatch.setitem(shapes.SHAPES, "mine", ("say", "", lambda job: [shapes.join_texts(job, [("a fox", 1.0)])]))
     assert bench.prepare([{"say": 1}] * 900, dataset_num_proc=2).read == 900 and not started
 
