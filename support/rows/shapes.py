@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from support import BadRow, UserError, extra
 from support.options import Options, template_kwargs
@@ -274,7 +274,7 @@ def with_context(job: Job, key: str) -> Any:
     return "\n\n".join(filter(None, [job.text("context"), job.text(key)]))
 
 
-def _is_chat(value: object) -> bool:
+def _is_chat(value: object) -> TypeGuard[list[Any]]:
     return isinstance(value, list) and any(map(has_role, value))
 
 
