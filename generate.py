@@ -14,11 +14,11 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
+from typing import IO
 
 import model_utils
+from extras import output_files
 from extras.sampling import next_token, sampler, sampling_copy
 from extras.sampling.sampler import Reply, Request
 from extras.sampling.samples import Line, encode, line_of, read_prompts, request_for, shared_out, text_of
@@ -56,7 +56,7 @@ def stream(
     stops: list[int],
     tok: Tokenizer,
     options: Options,
-    file: TextIO | None = None,
+    file: IO[str] | None = None,
 ) -> str:
     """Print one reply as it comes, and return it."""
     rule = next_token.rule_for(options, stops, tok.size)
@@ -72,7 +72,7 @@ def stream(
     return text
 
 
-def _write(line: Line, file: TextIO | None) -> None:
+def _write(line: Line, file: IO[str] | None) -> None:
     if file:
         print(json.dumps(line, ensure_ascii=False), file=file, flush=True)
 
@@ -81,7 +81,7 @@ def _write(line: Line, file: TextIO | None) -> None:
 
 
 def _converse(
-    model: Decoder, stops: list[int], tok: Tokenizer, options: Options, origin: hub.Origin, file: TextIO | None
+    model: Decoder, stops: list[int], tok: Tokenizer, options: Options, origin: hub.Origin, file: IO[str] | None
 ) -> None:
     """Each line of the standard input is a prompt, or with --chat the user's next turn."""
     sign = "> " if sys.stdin.isatty() else ""
@@ -121,10 +121,6 @@ def main() -> None:
     if options.output_file:
         ranks.on_first(lambda: _check_output_file(Path(options.output_file).expanduser(), options))
 
-    if not options.max_seq_length:  # the length chooses LongRoPE's frequencies
-        longest = max(map(len, prompts), default=0) + options.prompt_tokens
-        options = replace(options, max_seq_length=longest)
-
     with process.keeping_freed_memory(device), ExitStack() as stack:
         largest_id = max(map(max, prompts), default=0)
         base_as = hub.four_bit_options(options)
@@ -133,7 +129,7 @@ def main() -> None:
             sampling_copy.pack(model, device)
         file = None
         if options.output_file and ranks.rank() == 0:
-            file = stack.enter_context(Path(options.output_file).expanduser().open("w", encoding="utf-8"))
+            file = stack.enter_context(output_files.private_file(Path(options.output_file).expanduser()))
 
         if not prompts:
             _converse(model, stops, tok, options, origin, file)

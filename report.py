@@ -9,7 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from extras.curves import Curve, curves_of, draw
+from extras.output_files import keeping_earlier
 from support import UserError, printable, read_json
+from support.command_line import hide_urls
 
 
 def curve(folder: Path, key: str) -> Curve:
@@ -40,7 +42,7 @@ def table(folders: list[Path]) -> str:
 
 
 def _differing_options(folders: list[Path]) -> list[list[str]]:
-    runs = [read_json(folder / "run.json").get("options", {}) for folder in folders]
+    runs = [hide_urls(read_json(folder / "run.json").get("options", {})) for folder in folders]
     names = dict.fromkeys(name for options in runs for name in options)
     rows = []
     for name in names:
@@ -75,7 +77,8 @@ def main() -> None:
 
     try:
         print(printable(table(arguments.runs)))
-        draw(arguments.runs, arguments.out)
+        with keeping_earlier(arguments.out):
+            draw(arguments.runs, arguments.out)
     except (UserError, OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

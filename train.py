@@ -42,8 +42,8 @@ from support import Stop, UserError, budget, extra, hardware, has_extra, hub, lo
 from support.batch import FILLER, Batch, Totals
 from support.models import model_files, tensor_names, weights
 from support.options import Options, longest_reply
-from support.rows import cache, corpus, tokenizer
-from support.runs import checkpoint, manifest, output_folder, saving
+from support.rows import cache, corpus
+from support.runs import checkpoint, output_folder, saving
 
 _MOST_PENDING_STEPS = 100  # on a GPU, so that a run that seldom logs still stops soon after it has diverged
 
@@ -275,7 +275,7 @@ def mark_finished(run: Run) -> None:
         log.say("There are no steps to take, so no model was written.")
         return
     run.log.write(run.step, run.progress.summary())
-    ranks.on_first(lambda: output_folder.write_run(run.folder, run.record | {"finished": True}))
+    output_folder.finish(run.folder, run.record | {"progress": vars(run.progress)})
     run.log.close()
     run.log.say(f"The model is in {saving.model_folder(run.folder, run.options)}")
 
@@ -299,10 +299,13 @@ def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Ru
         if customize:
             customize(run)
 
-        run.record, run.resumed = checkpoint.find_resume_point(_record_of(run), run.options)
+        run.record = _record_of(run)
+        if options.config:
+            extra("extras.earlier_runs", "--config").check_repeat(run)
+        run.record, run.resumed = checkpoint.find_resume_point(run.record, run.options)
         if run.record["finished"]:
-            log.say(f"The run in {run.folder} has finished already. --overwrite_output_dir starts again.")
-        else:
+            extra("extras.finished_runs", "Checking a finished run").complete(run, load_model)
+        if not run.record["finished"]:  # which it no longer is, if its weights are gone
             load_and_train(run)
         if run.record["finished"] or (run.step and not run.exit_status):
             for follow_up in run.after_training:
@@ -310,7 +313,7 @@ def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Ru
     return run
 
 
-def load_and_train(run: Run) -> None:
+def load_model(run: Run) -> None:
     fit_hardware(run)
     model_utils.distribute(run.model, run.options, run.device, run.keeps_gathered)
     model_utils.load(run.model, run.blueprint, run.options.seed, run.resumed)
@@ -319,9 +322,13 @@ def load_and_train(run: Run) -> None:
     for check in run.checks:
         check(run)
 
+
+def load_and_train(run: Run) -> None:
+    load_model(run)
+
     # Only now, with nothing left to refuse, is anything in the folder changed.
     run.record["options"] = asdict(run.options)
-    ranks.on_first(lambda: output_folder.begin(run.folder, run.record, fresh=run.options.overwrite_output_dir))
+    ranks.on_first(lambda: output_folder.begin(run.folder, run.record, run.plan.steps))
     try:
         with process.noting_signals() as run.signals:
             train(run)
@@ -390,17 +397,11 @@ def add_extras(run: Run) -> None:
             run.in_checkpoints.append(best_model.add_to_checkpoint)
 
     if find_spec("matplotlib") and has_extra("extras.curves"):
-        run.after_training.append(_draw_curves)
+        run.after_training.append(extra("extras.curves", "The plot").draw_run)
     if options.push_to_hub:
         upload = extra("extras.upload", "--push_to_hub")
         upload.check(run)
         run.after_training.append(upload.push)
-
-
-def _draw_curves(run: Run) -> None:
-    if ranks.rank() == 0 and not run.record["finished"]:
-        manifest.claim(run.folder, "curves.png")
-        extra("extras.curves", "The plot").draw([run.folder], run.folder / "curves.png")
 
 
 def build_model(run: Run) -> None:
@@ -415,12 +416,17 @@ def build_model(run: Run) -> None:
 
 def _record_of(run: Run) -> dict[str, Any]:
     """Return what run.json holds, and a resumed run compares."""
+    sources = [source for dataset in (run.dataset, *run.held_out) for source in dataset.sources]
     return checkpoint.record_of(
         run.options,
         data=run.dataset.fingerprint,
         model=ranks.on_first(lambda: model_files.fingerprint(run.blueprint)),
         config=run.origin.config,
         held_out_fingerprints=[dataset.fingerprint for dataset in run.held_out],
+        training_inputs=run.training_inputs,
+        evaluation_inputs=run.evaluation_inputs,
+        data_files={source.name: cache.short_hash(repr(source.prepared.recipe.contents)) for source in sources},
+        weights_checksum=run.blueprint.source.weights_checksum,
         hub_commits=run.origin.commits,
         vocab_size=run.blueprint.config.vocab,
         on_policy=run.objective.takes == "prompts",
@@ -460,7 +466,7 @@ def _wants_compiling(run: Run, work: data.Work) -> bool:
     if run.options.compile is not None:
         return run.options.compile
     if run.resumed:  # compiled code rounds differently, and a resumed run should end where an unbroken one would
-        return checkpoint.options_in(run.resumed)["compile"]
+        return output_folder.run_to_resume(run.options)["options"]["compile"]
     if not run.plan.steps:
         return False
     if run.options.load_in_4bit and run.device.type == "cuda":  # it would move no fewer bytes, and take more memory
@@ -528,7 +534,8 @@ def fit(customize: Callable[[Run], None] | None = None, **options: Any) -> Resul
     with ranks.together(), process.left_as_found(), hardware.settings_restored(), torch.enable_grad():
         run = tune(command_line.options_from(options), customize)
         signals = max(ranks.gather(run.signals))  # it also waits until the first rank has written everything
-        model = _finished_model(run) if run.record["finished"] else run.model
+        is_loaded = run.step or not run.record["finished"]
+        model = run.model if is_loaded else extra("extras.finished_runs", "fit").exported_model(run)
         result = Result(run.folder, log.read_metrics(run.folder), model.eval())
         del run  # its data's mapped files close as this block ends
 
@@ -536,13 +543,6 @@ def fit(customize: Callable[[Run], None] | None = None, **options: Any) -> Resul
     if signals:
         signal.raise_signal(signals[0])
     return result
-
-
-def _finished_model(run: Run) -> Decoder:
-    plain = Options(model=str(saving.model_folder(run.folder, run.options)))
-    origin = hub.locate(plain, weights=True)
-    tok = tokenizer.load(origin.tokenizer, origin.config, plain)
-    return model_utils.load_frozen(origin, tok, run.options, run.device)
 
 
 def main(

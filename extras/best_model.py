@@ -6,6 +6,7 @@ a run that is resumed from any checkpoint, anywhere, knows just what the unbroke
 
 import math
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -14,14 +15,19 @@ from typing import Any
 
 import data
 import model_utils
+from extras.no_manifest import IN_A_SAVED_MODEL
 from run import Run, combine_sources, evaluation_is_due
-from support import UserError, log, ranks, read_json
+from support import Stop, UserError, log, ranks, read_json
 from support.batch import FILLER
-from support.log import Metrics, Progress
+from support.log import Metrics
 from support.options import Options
-from support.runs import checkpoint, manifest, output_folder
+from support.runs import manifest, output_folder
 
 _IN_CHECKPOINT = "best"
+
+
+class NoBestWeights(Stop, UserError):
+    """No other weights may pass for the best ones. The run is saved, and nothing is exported."""
 
 
 # Checking
@@ -101,10 +107,19 @@ def conclude_if_over(run: Run) -> None:
         return
     if run.options.load_best_model_at_end:
         best = _best_weights(run)
-        if best:
-            model_utils.go_back_to(run.model, best)
+        if not best:
+            raise NoBestWeights(_why_there_are_none(run))
+        model_utils.go_back_to(run.model, best)
         run.export()
     _say_how_it_ended(run)
+
+
+def _why_there_are_none(run: Run) -> str:
+    step = run.progress.best_step
+    last = f"export.py makes a model of the last step, from {run.folder}/checkpoint-{run.step}"
+    if not step:
+        return f"No evaluation had a finite {run.options.metric_for_best_model}, so there is no best model. {last}."
+    return f"The best weights have been removed. Put them back as {run.folder}/best-{step}. Or else {last}."
 
 
 def _say_how_it_ended(run: Run) -> None:
@@ -115,7 +130,7 @@ def _say_how_it_ended(run: Run) -> None:
             f"Stopped early, after step {run.step}: {progress.since_best} evaluations brought no better {name}."
         )
     if progress.best_score is None:
-        log.warn(f"No step is known to have the best {name}, so the export is the last step's.")
+        log.warn(f"No evaluation had a finite {name}.")
         return
 
     best = f"The best {name} was {progress.best_score:.4g}, after step {progress.best_step}"
@@ -139,10 +154,7 @@ def add_to_checkpoint(run: Run, folder: Path) -> None:
 
 def restore(run: Run) -> None:
     """Make the best weights of the checkpoint that is resumed the folder's own, in place of any later ones."""
-    if not run.resumed or not run.progress.best_step:
-        return
-    if checkpoint.altered_files(run.resumed, lambda name: name.startswith(f"{_IN_CHECKPOINT}/")):
-        _forget(run.progress, f"are damaged in {run.resumed}")
+    if not (run.resumed and run.progress.best_step and (run.resumed / _IN_CHECKPOINT).is_dir()):
         return
     best = run.resumed / _IN_CHECKPOINT
     _keep(run.folder, run.progress.best_step, lambda folder: ranks.on_first(lambda: _link_files(best, folder)))
@@ -150,12 +162,7 @@ def restore(run: Run) -> None:
 
 def _best_weights(run: Run) -> Path | None:
     """Return their folder, if there is one. Every rank must call it."""
-    if not run.progress.best_step:
-        return None
-    found = ranks.on_first(lambda: _find(run.folder, run.progress.best_step))
-    if not found:
-        _forget(run.progress, "have been removed")
-    return found
+    return ranks.on_first(lambda: _find(run.folder, run.progress.best_step))
 
 
 def _find(folder: Path, step: int) -> Path | None:
@@ -169,13 +176,6 @@ def _find(folder: Path, step: int) -> Path | None:
     return next((place for place in places if list(place.glob("*.safetensors"))), None)
 
 
-def _forget(progress: Progress, fate: str) -> None:
-    log.warn(f"The best weights, of step {progress.best_step}, {fate}. The best of the later evaluations is kept.")
-    progress.best_score = None
-    progress.best_step = 0
-    progress.since_best = 0
-
-
 def _keep(folder: Path, step: int, save: output_folder.Writer) -> None:
     output_folder.write_together(folder, save, f"best-{step}")
     ranks.on_first(lambda: manifest.discard_all(folder, rf"best-(?!{step}$)\d+"))
@@ -184,7 +184,7 @@ def _keep(folder: Path, step: int, save: output_folder.Writer) -> None:
 def _link_files(source: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
     for path in source.iterdir():
-        if manifest.NAMES.fullmatch(f"adapter/{path.name}"):  # and not a user's note, which would then be ours
+        if re.fullmatch(IN_A_SAVED_MODEL, path.name):  # and not a user's note, which would then be ours
             _link_or_copy(path, target / path.name)
 
 

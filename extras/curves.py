@@ -5,9 +5,13 @@ import math
 import re
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from support import UserError, need, printable
+from support.runs import manifest
+
+if TYPE_CHECKING:  # report.py does not wait for torch
+    from run import Run
 
 Curve = dict[int, float]  # a metric, by step
 
@@ -45,10 +49,20 @@ def curves_of(folder: Path) -> dict[str, Curve]:
             line = json.loads(text)
         except ValueError:  # a live run may be in the middle of a line
             continue
+        if "train_runtime" in found:  # the finished run was evaluated again, in a way that the earlier lines were not
+            found = {key: curve for key, curve in found.items() if not key.startswith(("eval_", "perplexity"))}
         for key, value in line.items():
             if isinstance(value, int | float):
                 found.setdefault(key, {})[line["step"]] = value
     return found
+
+
+def draw_run(run: "Run") -> None:
+    from support import ranks  # it imports torch
+
+    if ranks.rank() == 0 and run.step:  # else the run had finished already, and has its plot
+        manifest.claim(run.folder, "curves.png")
+        draw([run.folder], run.folder / "curves.png")
 
 
 def draw(folders: list[Path], out: Path) -> None:

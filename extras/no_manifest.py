@@ -8,6 +8,10 @@ from pathlib import Path
 
 from support.runs import manifest
 
+_STATE_FILES = r"(state|source|quantization_config)\.json|optimizer(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+IN_A_SAVED_MODEL = rf"{manifest.MODEL_FILES}|{manifest.ADAPTER_FILES}|{_STATE_FILES}"
+_NAMES = re.compile(rf"{manifest.ENTRIES}|({manifest.MODEL_FOLDERS})/(best/)?({IN_A_SAVED_MODEL})")
+
 
 def infer_files(folder: Path) -> set[str]:
     """Return what the manifest would list."""
@@ -34,4 +38,4 @@ def _named_as_ours(folder: Path) -> set[str]:
         entries.append("adapter")
     if "tensorboard" in options.get("report_to", []):
         entries.append("tensorboard")
-    return {name for entry in entries for name in manifest.files_at(folder, entry) if manifest.NAMES.fullmatch(name)}
+    return {name for entry in entries for name in manifest.files_at(folder, entry) if _NAMES.fullmatch(name)}

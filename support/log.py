@@ -39,6 +39,8 @@ class Progress:
     since_best: int = 0  # evaluations
     judged_step: int = -1  # a resumed run may repeat that evaluation, which must not count twice
     missed: dict[str, int] = field(default_factory=dict)  # of the steps since the last line, those without a figure
+    is_idle: bool = False  # under GRPO: no reply has had an advantage yet
+    silent_rewards: list[str] = field(default_factory=list)  # under GRPO: those that have scored no reply yet
 
     def add(self, sums: Metrics, examples: int, tokens: int, seconds: float, elapsed: float) -> None:
         """Count one step. It took `seconds`, and the whole run so far has taken `elapsed`."""
@@ -99,7 +101,7 @@ def say(text: str, is_printable: bool = False) -> None:
 
 def warn(text: str, any_rank: bool = False) -> None:
     if any_rank or ranks.rank() == 0:
-        with suppress(BrokenPipeError):  # whatever read it may have been stopped by the signal that stops the run
+        with suppress(OSError):  # whatever read it may have been stopped by the signal that stops the run
             tqdm.write(f"warning: {printable(text)}", sys.stderr)
 
 
@@ -161,7 +163,7 @@ class Log(ExitStack):
             self.say(f"step {step}/{self.steps}: {', '.join(shown)}")
 
     def say(self, text: str) -> None:
-        with suppress(BrokenPipeError):  # Ctrl-C also ends `| tee`, and the save or the export is still to come
+        with suppress(OSError):  # the terminal has gone, or Ctrl-C has ended `| tee`, and the save is still to come
             say(text)
 
     def show(self, loss: float, speed: float) -> None:

@@ -2,9 +2,9 @@
 
 To add an option, add a line to `Options`, or to a subclass in your own script. Declare it with one of these:
 
-    recipe(...)    it changes what is learned, so a resumed run must keep it
+    recipe(...)    it changes what is learned, so a resumed run must keep it. So must it keep a plain opt(...)
     encoding(...)  it changes which tokens a row becomes, so it is part of the cache's key
-    opt(...)       neither
+    free(...)      it leaves the weights alone, or it names an input that is compared by its fingerprint
 
 A help text is whole sentences. --help adds the default, so the text names it only where it is None or empty.
 """
@@ -46,7 +46,7 @@ class Option(NamedTuple):
     high: float = math.inf
     needs: str = ""  # it has no effect unless one of these options is set
     replaces: str = ""  # as a flag, it also overrides these keys of a --config file
-    tag: str = ""  # "recipe", "encoding", or "dangerous" if it deletes or publishes files
+    tag: str = ""  # "recipe", "encoding", "free", or "dangerous" if it is free but deletes or publishes files
     heading: str = ""  # in --help; it also covers the options that follow
 
 
@@ -57,6 +57,7 @@ def opt(default: Any, help: str, **more: Any) -> Any:
 
 recipe = partial(opt, tag="recipe")
 encoding = partial(opt, tag="encoding")
+free = partial(opt, tag="free")
 
 
 @dataclass(frozen=True)
@@ -64,33 +65,35 @@ class Options:
     """All the options of a run."""
 
     # Model
-    model: str = opt(
+    model: str = free(
         "",
         "The model to start from: a folder, a hub id, or an adapter folder to go on training. It has no default.",
         aliases="model_name_or_path",
         heading="Model",
     )
-    revision: str = opt(
+    revision: str = free(
         "", "The model's branch, tag or commit on the hub. By default it is the main branch.", aliases="model_revision"
     )
-    tokenizer: str = opt(
+    tokenizer: str = free(
         "",
         "A folder or hub id to take the tokenizer from. By default it is the model's own.",
         aliases="tokenizer_name_or_path tokenizer_name",
     )
     from_scratch: bool = recipe(False, "Take only the model's config, and start from random weights.")
-    eot: str = opt(
+    eot: str = recipe(
         "", "The token that ends a document or a reply. By default it is the model's own, or else <|endoftext|>."
     )
-    pad: str = opt("", "The pad token. By default it is the model's own, or else <|endoftext|>, or else the end token.")
-    add_special_tokens: tuple[str, ...] = opt((), "Special tokens to add to the vocabulary.")
-    add_tokens: tuple[str, ...] = opt(
+    pad: str = free(
+        "", "The pad token. By default it is the model's own, or else <|endoftext|>, or else the end token."
+    )
+    add_special_tokens: tuple[str, ...] = recipe((), "Special tokens to add to the vocabulary.")
+    add_tokens: tuple[str, ...] = recipe(
         (), "Ordinary tokens to add to the vocabulary. Unlike special ones, they are kept in decoded text."
     )
-    reuse_reserved_tokens: bool = opt(
+    reuse_reserved_tokens: bool = recipe(
         True, "Put added tokens in the model's unused reserved slots before growing the vocabulary."
     )
-    chat_template: str = opt(
+    chat_template: str = free(
         "", "A Jinja file to format chats with, or the word chatml. By default it is the model's own, or else ChatML."
     )
     chat_template_kwargs: str = encoding(
@@ -98,56 +101,56 @@ class Options:
     )
 
     # Data
-    data: tuple[str, ...] = opt(
+    data: tuple[str, ...] = free(
         (),
         "What to train on: files, folders, globs or URLs. SOURCE::3 takes a source three times an epoch.",
         aliases="training_data_path train_file dataset",
         replaces="dataset_name dataset_config dataset_train_split dataset_test_split",
         heading="Data",
     )
-    eval_data: tuple[str, ...] = opt(
+    eval_data: tuple[str, ...] = free(
         (),
         "What to evaluate on: files, folders, globs or URLs.",
         aliases="validation_data_path validation_file",
         replaces="val_size dataset_test_split",
     )
-    val_size: float = opt(
+    val_size: float = free(
         0.0,
         "Hold out this many training rows for evaluation, or this fraction of them if it is below 1.",
         replaces="eval_data dataset_test_split",
     )
-    dataset_name: tuple[str, ...] = opt(
+    dataset_name: tuple[str, ...] = free(
         (),
         "Data sets to train on, as `datasets` names them: a hub id, or a folder that holds splits. A file will do too.",
         replaces="data",
     )
-    dataset_config: str = opt(
+    dataset_config: str = free(
         "",
         "Which config of --dataset_name to use. By default it is the data set's default one.",
         aliases="dataset_config_name",
         needs="dataset_name",
     )
-    dataset_train_split: str = opt("train", "The split of --dataset_name to train on.", needs="dataset_name")
-    dataset_test_split: tuple[str, ...] = opt(
+    dataset_train_split: str = free("train", "The split of --dataset_name to train on.", needs="dataset_name")
+    dataset_test_split: tuple[str, ...] = free(
         (NO_SPLIT,),
         "The split of --dataset_name to evaluate on; of several, the first that it has. Unless this is given, an "
         "option that asks for evaluation, such as --eval_steps, takes test or else validation.",
         needs="dataset_name",
         replaces="eval_data val_size",
     )
-    max_train_samples: int | None = opt(
+    max_train_samples: int | None = free(
         None, "Train on only the first so many examples. By default all are used.", low=1
     )
-    max_eval_samples: int | None = opt(
+    max_eval_samples: int | None = free(
         None,
         "Evaluate on only the first so many examples. By default all are used.",
         low=1,
         needs="eval_data val_size dataset_name reward",
     )
-    allow_eval_overlap: bool = opt(False, "Train on rows whose prompt is held out too. --val_size then splits by row.")
-    dedup: bool = opt(False, "Remove duplicate rows, and any copy of a held-out row.")
-    cache_dir: str = opt("", "The folder that prepared data is kept in. By default it is ~/.cache/plaintune.")
-    dataset_num_proc: int | None = opt(
+    allow_eval_overlap: bool = free(False, "Train on rows whose prompt is held out too. --val_size then splits by row.")
+    dedup: bool = free(False, "Remove duplicate rows, and any copy of a held-out row.")
+    cache_dir: str = free("", "The folder that prepared data is kept in. By default it is ~/.cache/plaintune.")
+    dataset_num_proc: int | None = free(
         None,
         "How many processes prepare a large source. By default there is one for each core, up to 16.",
         aliases="preprocessing_num_workers",
@@ -227,14 +230,14 @@ class Options:
         low=1,
         replaces="batch_size per_device_train_batch_size gradient_accumulation_steps",
     )
-    per_device_train_batch_size: int | None = opt(
+    per_device_train_batch_size: int | None = free(
         None,
         "Set the batch size as Trainer does: to this, times --gradient_accumulation_steps, times the ranks. Under "
         "grpo it counts replies. By default it is 8 if that other option is given.",
         low=1,
         replaces="batch_size batch_tokens",
     )
-    gradient_accumulation_steps: int | None = opt(
+    gradient_accumulation_steps: int | None = free(
         None,
         "Multiply --per_device_train_batch_size by this. It changes the batch size, and not the memory that is used. "
         "By default it is 1.",
@@ -280,17 +283,17 @@ class Options:
     )
 
     # Rewards
-    reward: tuple[str, ...] = opt(
+    reward: tuple[str, ...] = free(
         (),
         "How to score the model's replies: exact, number, contains, or FILE.py:FUNCTION. Any objective scores replies "
         "to the held-out rows with it, and grpo trains on it.",
         replaces="reward_weights",
         heading="Rewards",
     )
-    reward_weights: tuple[str, ...] = opt(
+    reward_weights: tuple[str, ...] = free(
         (), "A weight for each reward; the score is their weighted sum. By default each is 1.", needs="reward"
     )
-    max_completion_length: int = opt(
+    max_completion_length: int = free(
         512, "The most tokens in a reply that is sampled to be scored or trained on.", low=1
     )
 
@@ -354,125 +357,126 @@ class Options:
         high=0.99,
         heading="Precision and hardware",
     )
-    precision: str = opt(
+    precision: str = free(
         "auto",
         "The type to compute in. With auto it is bf16 where the hardware has it, fp16 on older GPUs, and otherwise "
         "fp32.",
         choices="auto bf16 fp16 fp32",
     )
-    device: str = opt("auto", "Where to compute. With auto it is a GPU if there is one.", choices="auto cuda mps cpu")
-    tf32: bool = opt(False, "Let fp32 matrix products on CUDA use the faster and less exact TF32.")
-    gradient_checkpointing: bool | None = opt(
+    device: str = free("auto", "Where to compute. With auto it is a GPU if there is one.", choices="auto cuda mps cpu")
+    tf32: bool = free(False, "Let fp32 matrix products on CUDA use the faster and less exact TF32.")
+    gradient_checkpointing: bool | None = free(
         None,
         "Save memory by computing activations again in the backward pass. By default this is done if the run would "
         "not fit otherwise.",
     )
-    shard_size: int | None = opt(
+    shard_size: int | None = free(
         None,
         "How many ranks share one copy of the model, where 1 is DDP. By default it is as few as the GPUs' memory "
         "allows, or on a CPU the ranks of one node.",
         low=1,
     )
-    compile: bool | None = opt(
+    compile: bool | None = free(
         None,
         "Compile the blocks and the loss. By default this is done if the run is long enough to repay the wait. On a "
         "GPU the loss and a few other small functions are compiled in any case.",
     )
-    micro_batch_tokens: int | None = opt(
+    micro_batch_tokens: int | None = free(
         None,
         "The most tokens in one forward pass. Lower it to save memory; the result stays the same. By default it "
         "follows from the free memory.",
         low=1,
     )
-    packing: bool = opt(
+    packing: bool = free(
         True,
         "Lay examples end to end, with no padding. With false they are padded on the right, which is slower and gives "
         "the same result.",
     )
-    share_prefixes: bool = opt(True, "Compute a prefix that several sequences share only once.")
-    attention: str = opt(
+    share_prefixes: bool = free(True, "Compute a prefix that several sequences share only once.")
+    attention: str = free(
         "auto",
         "The attention back end. With auto it is the first of the others that works on this machine.",
         choices="auto varlen flex portable",
     )
 
     # Output
-    config: str = opt(
+    config: str = free(
         "",
         "Read options from this YAML, TOML or JSON file, or from an earlier run's run.json. Flags override it.",
         heading="Output",
     )
-    output_dir: str = opt(
+    output_dir: str = free(
         "",
         "The folder for the model, checkpoints and logs. The same command with the same folder resumes. By default it "
         "is a new folder under runs/.",
     )
-    overwrite_output_dir: bool = opt(
-        False, "Delete what an earlier run wrote in --output_dir, and start afresh.", tag="dangerous"
+    overwrite_output_dir: bool = free(
+        False, "Start afresh in --output_dir, and delete the earlier run once this one has a model.", tag="dangerous"
     )
-    resume_from_checkpoint: str = opt(
+    resume_from_checkpoint: str = free(
         "", "The checkpoint folder to resume from. By default it is the newest whole one in --output_dir."
     )
-    logging_strategy: str = opt(
+    allow_reward_change: bool = free(False, "Resume although a reward, or a column that it reads, has changed.")
+    logging_strategy: str = free(
         "steps", "Whether to log every --logging_steps, after each epoch, or never.", choices="steps epoch no"
     )
-    logging_steps: float = opt(
+    logging_steps: float = free(
         10.0,
         "Log after this many steps, or after this fraction of the run if it is below 1.",
         low=1e-9,
         replaces="logging_strategy",
     )
-    eval_strategy: str = opt(
+    eval_strategy: str = free(
         "steps",
         "Whether to evaluate every --eval_steps, after each epoch, or only at the end.",
         aliases="evaluation_strategy",
         choices="steps epoch no",
     )
-    eval_steps: float = opt(
+    eval_steps: float = free(
         0.1,
         "Evaluate after this many steps, or after this fraction of the run if it is below 1.",
         low=1e-9,
         replaces="eval_strategy",
     )
-    report_to: tuple[str, ...] = opt(
+    report_to: tuple[str, ...] = free(
         (), "Send the metrics to these trackers, as well as to metrics.jsonl.", choices="none tensorboard wandb"
     )
-    save_strategy: str = opt(
+    save_strategy: str = free(
         "steps",
         "Whether to save a checkpoint every --save_steps, after each epoch, or never.",
         choices="steps epoch no",
     )
-    save_steps: float = opt(
+    save_steps: float = free(
         500.0,
         "Save a checkpoint after this many steps, or after this fraction of the run if it is below 1.",
         low=1e-9,
         replaces="save_strategy",
     )
-    save_minutes: float = opt(
+    save_minutes: float = free(
         30.0, "Also save a checkpoint when this many minutes have passed since the last. With 0, time does not count."
     )
-    save_total_limit: int = opt(
-        2, "Keep this many checkpoints, and delete older ones. With 0, all are kept.", tag="dangerous"
+    save_total_limit: int | None = free(
+        None, "Keep this many checkpoints, or with 0 all. By default it is 2, or a resumed run's own.", tag="dangerous"
     )
-    save_dtype: str = opt(
+    save_dtype: str = free(
         "auto",
         "The type of the exported weights. With auto it is that of the model that training started from.",
         choices="auto bf16 fp16 fp32",
     )
-    merge: bool = opt(True, "After LoRA, export the merged model as well as adapter/.")
-    push_to_hub: bool = opt(
+    merge: bool = free(True, "After LoRA, export the merged model as well as adapter/.")
+    push_to_hub: bool = free(
         False, "Upload the finished model to the Hugging Face hub, once it is safe on disk.", tag="dangerous"
     )
-    hub_model_id: str = opt(
+    hub_model_id: str = free(
         "",
-        "The repository that --push_to_hub uploads to. By default it is in your account, and named as --output_dir is.",
+        "The repository for --push_to_hub, which holds one run. By default it is yours, and named as --output_dir is.",
         needs="push_to_hub",
     )
-    hub_private_repo: bool | None = opt(
+    hub_private_repo: bool | None = free(
         None,
-        "Whether a repository that --push_to_hub creates is private. By default the hub decides, which as a rule "
-        "makes it public.",
+        "Whether --push_to_hub needs a private repository. By default it does: only false publishes the model.",
         needs="push_to_hub",
+        tag="dangerous",
     )
 
     # The best model
@@ -494,53 +498,53 @@ class Options:
     )
 
     # Sampling
-    prompt_file: str = opt(
+    prompt_file: str = free(
         "",
         "Sample replies to the prompts in this file, which has one on each line, or rows as --data has them.",
         heading="Sampling",
     )
-    prompt_every: int = opt(
+    prompt_every: int = free(
         0,
         "During training, sample after this many steps. With 0, samples are taken only at the start and the end.",
         needs="prompt_file prompt",
     )
-    prompt: tuple[str, ...] = opt(
+    prompt: tuple[str, ...] = free(
         (), "Prompts for generate.py to reply to. By default it reads them from the terminal."
     )
-    output_file: str = opt("", "Have generate.py also write each prompt and its reply to this file, as JSON Lines.")
-    chat: bool = opt(False, "Put each plain prompt through the chat template, as a user's message.")
-    system: str = opt("", "A system message to put before each prompt under --chat.", needs="chat prompt_file")
-    temperature: float = opt(
+    output_file: str = free("", "Have generate.py also write each prompt and its reply to this file, as JSON Lines.")
+    chat: bool = free(False, "Put each plain prompt through the chat template, as a user's message.")
+    system: str = free("", "A system message to put before each prompt under --chat.", needs="chat prompt_file")
+    temperature: float = free(
         0.0, "The temperature of sampling, where 0 always takes the likeliest token. Under grpo it is 1 unless given."
     )
-    prompt_tokens: int = opt(64, "The most tokens in a sampled reply.", aliases="max_new_tokens", low=1)
-    prompt_samples: int = opt(1, "How many replies to sample for each prompt.", low=1, needs="temperature")
-    top_k: int = opt(
+    prompt_tokens: int = free(64, "The most tokens in a sampled reply.", aliases="max_new_tokens", low=1)
+    prompt_samples: int = free(1, "How many replies to sample for each prompt.", low=1, needs="temperature")
+    top_k: int = free(
         0, "Sample only among this many of the likeliest tokens. With 0 there is no such limit.", needs="temperature"
     )
-    top_p: float = opt(
+    top_p: float = free(
         1.0,
         "Sample only among the likeliest tokens that together have this much probability.",
         low=1e-9,
         high=1,
         needs="temperature",
     )
-    repetition_penalty: float = opt(
+    repetition_penalty: float = free(
         1.0, "Make tokens that have appeared already less likely, if this is above 1.", low=1e-9
     )
 
     # Inspecting
-    show: int = opt(
+    show: int = free(
         1, "How many examples of each source the report prints, with their targets marked.", heading="Inspecting"
     )
-    dump: str = opt("", "Write each sequence's ids and labels to this file, as JSON Lines.")
-    dump_split: str = opt(
+    dump: str = free("", "Write each sequence's ids and labels to this file, as JSON Lines.")
+    dump_split: str = free(
         "train",
         "Whether --dump writes the training rows, the held-out rows, or both.",
         choices="train eval all",
         needs="dump",
     )
-    download: bool = opt(False, "Have data.py fetch the model's weights too, for a node that has no network.")
+    download: bool = free(False, "Have data.py fetch the model's weights too, for a node that has no network.")
 
     @classmethod
     def table(cls) -> dict[str, Option]:

@@ -137,14 +137,23 @@ def test_the_best_folder_may_be_edited_or_taken_away(tmp_path, recipe, plain):
     assert_exports(out, plain, best_step(plain))
 
 
-def test_damaged_best_weights_cost_no_training(tmp_path, recipe, plain):
+def test_damaged_best_weights_are_trained_again(tmp_path, recipe, plain):
     options = recipe | BEST | {"output_dir": tmp_path, "save_steps": 1}
     in_turn([(options, STEPS - 2)])
     flip_last_byte(next(tmp_path.glob("best-*/model.safetensors")))
-    output = train(**options).output
-    assert "are damaged" in output and f"Resuming from {tmp_path}/checkpoint-{STEPS - 2}" in output
-    later = logged(plain, "eval_loss")[STEPS - 2 :]
-    assert_exports(tmp_path, plain, STEPS - 2 + later.index(min(later)))
+    assert "is damaged (best/model.safetensors" in train(**options).output
+    assert_exports(tmp_path, plain, best_step(plain))
+
+
+def test_no_other_weights_pass_for_best_ones_that_are_gone(tmp_path, recipe, plain):
+    out = tmp_path / "out"
+    options = recipe | BEST | {"output_dir": out}
+    hook = partial(take_the_best_away_in_step, STEPS, tmp_path / "mine", out)
+    assert "The best weights have been removed" in train(**options, before=hook, status=2).output
+    assert not (out / "config.json").exists()
+    (tmp_path / "mine").rename(out / f"best-{best_step(plain)}")
+    assert f"after step {STEPS}" in train(**options).output
+    assert_exports(out, plain, best_step(plain))
 
 
 def score_as(scores):

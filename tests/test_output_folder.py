@@ -1,6 +1,7 @@
 """A run removes only what a run wrote, and never reads its own output as data."""
 
 import json
+import os
 import shutil
 from functools import partial
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import tiny
-from resuming import contents, names, refusal, signal_in_step
+from resuming import contents, names, on_call, refusal, signal_in_step, throw
 from tiny import train, weights_in
 
 USERS = """
@@ -137,3 +138,60 @@ def test_a_dump_takes_the_place_only_of_an_earlier_dump(tmp_path, llama, rows):
     assert "which this run reads" in dump((tmp_path / "dump.jsonl").as_uri(), tmp_path / "dump.jsonl", 2)
     assert "would be read as part of" in dump(tmp_path, tmp_path / "another.jsonl", 2)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("script", "flag"), [("data", "dump"), ("generate", "output_file")])
+def test_an_output_file_is_private_and_an_edited_one_is_kept(tmp_path, llama, rows, script, flag):
+    path = tmp_path / "out.jsonl"
+    more = {"data": rows} if script == "data" else {"prompt": "red", "max_new_tokens": 2}
+    write = partial(tiny.run, script, model=llama, **more, **{flag: path}, before=partial(os.umask, 0o022))
+    write()
+    fresh = path.read_text()
+    path.write_text(fresh + "my note\n")
+    path.chmod(0o644)
+    for _ in range(2):
+        write()
+    assert contents(tmp_path) == {path: fresh.encode(), tmp_path / "out.jsonl.~1~": f"{fresh}my note\n".encode()}
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_only_the_owner_reads_the_samples_and_replies(tmp_path, base):
+    options = base | {"prompt": "red", "prompt_tokens": 1, "reward": "exact", "val_size": 1, "max_completion_length": 1}
+    train(**options, output_dir=tmp_path, before=partial(os.umask, 0o022))
+    modes = {name: (tmp_path / name).stat().st_mode & 0o777 for name in names(tmp_path, "*.jsonl") + ["config.json"]}
+    assert modes == {"samples.jsonl": 0o600, "replies.jsonl": 0o600, "metrics.jsonl": 0o644, "config.json": 0o644}
+
+
+def fail_to_put_the_weights_in():
+    from support import files
+
+    def is_the_export(source, target):
+        return target.name == "model.safetensors"
+
+    on_call(files, "rename", partial(throw, OSError("The disk has gone")), is_the_export)
+
+
+def test_an_overwritten_run_is_deleted_only_once_there_is_a_new_model(tmp_path, base):
+    train(**base, output_dir=tmp_path)
+    model = weights_in(tmp_path)
+    results = {data for path, data in contents(tmp_path).items() if path.name != ".written"}
+    again = base | {"overwrite_output_dir": True, "seed": 7}
+    assert "only evaluates" in refusal(again | {"max_steps": 0, "val_size": 1}, tmp_path)
+
+    assert "is not finite" in train(**again | {"max_steps": 5, "lr": 1e30}, output_dir=tmp_path, status=2).output
+    torch.testing.assert_close(weights_in(tmp_path), model, atol=0, rtol=0)
+    train(**again, output_dir=tmp_path, before=fail_to_put_the_weights_in, status=2)
+    assert results <= set(contents(tmp_path).values())
+
+    train(**base, seed=7, output_dir=tmp_path)
+    assert not names(tmp_path, "overwritten*") and not names(tmp_path, "replaced*")
+    torch.testing.assert_close(weights_in(tmp_path), weights_in(tmp_path / "checkpoint-2"), atol=0, rtol=0)
+
+
+def test_the_results_of_an_evaluation_outlast_later_runs(tmp_path, base, rows):
+    results = []
+    for more in ({}, {"max_eval_samples": 2}):
+        train(**base | {"max_steps": 0}, eval_data=rows, **more, output_dir=tmp_path)
+        results += [(tmp_path / name).read_bytes() for name in ("metrics.jsonl", "run.json")]
+    train(**base, output_dir=tmp_path)
+    assert set(results) <= set(contents(tmp_path).values()) and not tiny.logged(tmp_path, "eval_loss")

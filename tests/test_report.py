@@ -71,6 +71,14 @@ def test_the_table_has_the_options_that_differ_and_the_losses(tmp_path, command)
     ]
 
 
+def test_a_plot_that_was_edited_is_kept(tmp_path, command):
+    made_up(tmp_path / "a", [3, 1])
+    (tmp_path / "curves.png").write_text("with my arrows")
+    assert command("a")[0] == command("a")[0] == 0
+    assert [path.read_text() for path in tmp_path.glob("curves.png?*")] == ["with my arrows"]
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_each_panel_draws_what_was_logged(tmp_path, monkeypatch):
     figures = []
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))

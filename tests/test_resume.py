@@ -36,7 +36,7 @@ from resuming import (
 )
 from support import UserError, files
 from support.options import Options
-from support.runs import manifest, output_folder
+from support.runs import output_folder
 from tiny import logged, train, weights_in
 
 STEPS = 6  # three epochs of 9 rows, each a full step and a short one
@@ -435,18 +435,25 @@ def die_on(module, function, name):
     on_call(module, function, partial(signal.raise_signal, signal.SIGKILL), is_the_file)
 
 
-def die_on_discarding(name):
-    die_on(manifest, "discard", name)
+def die_on_moving(name):
+    die_on(os, "renames", name)
 
 
-@pytest.mark.parametrize(("name", "rerun"), [("checkpoint-4", {}), ("model.safetensors", {"seed": 7})])
-def test_an_overwrite_that_is_killed_leaves_nothing_of_the_old_run(tmp_path, base, unbroken, name, rerun):
+@pytest.mark.parametrize("name", ["optimizer.safetensors", "model.safetensors"])
+def test_an_overwrite_that_is_killed_takes_nothing_from_the_old_run(tmp_path, base, unbroken, name):
     folder = shutil.copytree(unbroken / "full", tmp_path / "out")
-    hook = partial(die_on_discarding, name)
-    train(**base | {"seed": 7}, output_dir=folder, overwrite_output_dir=True, before=hook, status=-9)
-    assert "Resuming" not in train(**base | rerun, output_dir=folder).output
-    train(**base | rerun, output_dir=tmp_path / "whole")
+    options = base | {"seed": 7, "overwrite_output_dir": True}
+    train(**options, output_dir=folder, before=partial(die_on_moving, name), status=-9)
+    assert "Resuming" not in train(**options, output_dir=folder).output
+    train(**options, output_dir=tmp_path / "whole")
     assert_same_run(folder, tmp_path / "whole")
+    assert names(folder) == names(tmp_path / "whole")
+
+
+def test_a_resume_keeps_as_many_checkpoints_as_the_run_did(tmp_path, base):
+    options = base | {"output_dir": tmp_path, "save_steps": 1}
+    in_turn([(options | {"save_total_limit": 0}, 3), (options, None)])
+    assert len(names(tmp_path, "checkpoint-*")) == STEPS
 
 
 def test_going_back_to_a_named_checkpoint(tmp_path, base, unbroken):

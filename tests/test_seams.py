@@ -12,7 +12,7 @@ import tiny
 import train
 from support import Stop, UserError
 from support.command_line import parse
-from support.options import Options, encoding, recipe
+from support.options import Options, encoding, opt, recipe
 from support.rows import cache
 from tiny import weights_in
 
@@ -130,7 +130,7 @@ def test_a_source_that_fails_loses_no_finished_step(tmp_path, usual):
 
 @dataclass(frozen=True)
 class MyOptions(Options):
-    strength: float = recipe(1.0, "How hard to push.")
+    strength: float = opt(1.0, "How hard to push.")
 
 
 def test_a_scripts_own_option_is_stored_and_must_be_kept_by_a_resume(usual):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from extras import output_files
 from support import UserError
 from support.files import refuse_to_overwrite
 from support.options import Options
@@ -26,7 +27,7 @@ def write(selection: Selection, options: Options) -> None:
 
     path = Path(options.dump).expanduser()
     _check_path(path, options)
-    with path.open("w", encoding="utf-8") as file:
+    with output_files.private_file(path) as file:
         for name, chosen in zip(("train", "eval"), selection):
             mark = {} if split == "train" else {"split": name}
             for source in chosen if split in (name, "all") else []:
@@ -45,7 +46,7 @@ def _check_path(path: Path, options: Options) -> None:
 
     # Only a file that is there can be found by a folder or a glob.
     if not os.path.lexists(path):
-        path.touch()
+        path.touch(0o600)
         for given in options.data + options.eval_data + options.dataset_name:
             if any(map(path.samefile, local_files(split_repeat(given).name))):
                 path.unlink()

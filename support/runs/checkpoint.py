@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from hashlib import sha256
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from support import VERSION, UserError, files, log, ranks, read_json, write_json
+from support import VERSION, UserError, extra, log, ranks, read_json, write_json
 from support.models import weights
 from support.models.weights import Tensors
 from support.options import Options
@@ -35,7 +35,7 @@ _NUMBER = ":number"
 _UNSHARDED = ":unsharded"
 
 
-def save(folder: Path, state: State, optimizer_tensors: Tensors, write_model: Writer, limit: int) -> None:
+def save(folder: Path, state: State, optimizer_tensors: Tensors, write_model: Writer, limit: int | None) -> None:
     """Write a checkpoint, and only then remove the oldest beyond `limit`; 0 keeps all. Every rank must call it."""
 
     def write(path: Path) -> list[str]:
@@ -46,7 +46,7 @@ def save(folder: Path, state: State, optimizer_tensors: Tensors, write_model: Wr
         # A node's listing of a shared folder may be out of date, so the planned files are named too.
         seen = ranks.on_first(lambda: [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()])
         names = sorted({*planned, *seen})
-        found = _checksums(path, names)
+        found = output_folder.checksums(path, names)
         output_folder.require_seen(folder, [name for name in names if name not in found])
 
         whole = state | {"format_version": FORMAT_VERSION, "files": found}
@@ -118,11 +118,6 @@ def restore(
     return log.Progress(**state["progress"])
 
 
-def options_in(path: Path) -> dict[str, Any]:
-    """Return the options of the run that wrote a checkpoint, with the ones that it worked out filled in."""
-    return read_json(path / "state.json")["run"]["options"]
-
-
 # Whether it is damaged. Every rank must call these, since they share the reading.
 
 
@@ -132,34 +127,23 @@ def find_damage(path: Path) -> str:
     if state.get("seal") != _seal(state):
         return "state.json is missing or altered"
     output_folder.require_known_format(state, path)
-
-    # The best weights are shared with other checkpoints, and the training can go on without them.
-    altered = altered_files(path, lambda name: not name.startswith("best/"))
-    return f"{altered[0]} is missing or altered" if altered else ""
+    return _altered_file(path, starts=("",))
 
 
 def require_undamaged(folder: Path) -> None:
     """Refuse a model that is a checkpoint, or a checkpoint's best/, if its weights fail their checksums."""
     path, prefix = (folder.parent, "best/") if folder.name == "best" else (folder, "")
     # People delete the optimizer's state to save room, and edit the small files.
-    altered = altered_files(path, lambda name: name.startswith((f"{prefix}model", f"{prefix}adapter_model")))
-    if altered:
-        raise UserError(f"{path} is damaged: {altered[0]} is missing or altered. Use an earlier checkpoint.")
+    if fault := _altered_file(path, starts=(f"{prefix}model", f"{prefix}adapter_model")):
+        raise UserError(f"{path} is damaged: {fault}. Use an earlier checkpoint.")
 
 
-def altered_files(path: Path, matters: Callable[[str], bool]) -> list[str]:
-    """Return those of a checkpoint's files that matter, and are missing or altered. Other folders have none."""
+def _altered_file(path: Path, starts: tuple[str, ...]) -> str:
+    """Check those of a checkpoint's files whose names start so. Other folders have none."""
     wanted = manifest.read_record(path / "state.json").get("files", {})
-    names = list(filter(matters, wanted))
-    found = _checksums(path, names)
-    return [name for name in names if found.get(name) != wanted[name]]
-
-
-def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    """Return the checksum of each of these files that is there."""
-    share = names[ranks.rank() :: ranks.size()]
-    mine = {name: files.checksum(folder / name) for name in share if (folder / name).is_file()}
-    return {name: value for part in ranks.gather(mine) for name, value in part.items()}
+    names = [name for name in wanted if name.startswith(starts)]
+    found = output_folder.checksums(path, names)
+    return next((f"{name} is missing or altered" for name in names if found.get(name) != wanted[name]), "")
 
 
 def _seal(state: State) -> int:
@@ -186,7 +170,7 @@ def record_of(options: Options, data: str, model: str, config: dict[str, Any], *
         **more,
         "options": asdict(options),
     }
-    return ranks.on_first(lambda: _as_read_back(record | {"code": _code_version(options.reward)}))
+    return ranks.on_first(lambda: _as_read_back(record | {"code": _code_version()}))
 
 
 def _as_read_back(record: Record) -> Record:
@@ -194,14 +178,10 @@ def _as_read_back(record: Record) -> Record:
     return json.loads(json.dumps(record))
 
 
-def _code_version(rewards: tuple[str, ...]) -> dict[str, Any]:
+def _code_version() -> dict[str, Any]:
     """Return the code's hashes and its git commit. People edit plaintune, so its version number says little."""
     patterns = ["[!_.]*.py", "support/**/[!.]*.py", "extras/**/[!.]*.py", "layers/**/[!.]*.py"]
     paths = {path.relative_to(_ROOT).as_posix(): path for pattern in patterns for path in _ROOT.glob(pattern)}
-    for reward in rewards:
-        path = Path(reward.rpartition(":")[0]).expanduser()
-        if path.suffix == ".py" and path.is_file():
-            paths[f"the reward's {path.name}"] = path
     hashes = {name: sha256(paths[name].read_bytes()).hexdigest()[:16] for name in sorted(paths)}
 
     # Asking for train.py too makes this fail where an installed copy lies in some other project's repository.
@@ -212,12 +192,12 @@ def _code_version(rewards: tuple[str, ...]) -> dict[str, Any]:
     return {"hash": sha256(repr(hashes).encode()).hexdigest()[:16], "commit": commit, "files": hashes}
 
 
-def _differing_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def differing_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return sorted(key for key in {*old, *new} if old.get(key) != new.get(key))
 
 
-def require_same(old: Record, new: Record, options: Options, where: Path) -> None:
-    """Refuse to go on with a run that would learn something else, and name each difference."""
+def differences(old: Record, new: Record, options: Options) -> list[str]:
+    """Name each difference that would make two runs learn something else."""
     # An option that is newer than the old run counts as having had its default.
     was = _as_read_back(asdict(type(options)())) | old["options"]
     now = new["options"]
@@ -225,31 +205,30 @@ def require_same(old: Record, new: Record, options: Options, where: Path) -> Non
         was["warmup_ratio"] = now["warmup_ratio"]
     changed = sorted(name for name in now if was[name] != now[name])
 
-    # Where evaluations pick the export or end the run, it matters at which steps they come.
-    compares_evaluations = was["load_best_model_at_end"] or was["early_stopping_patience"]
-    fixed = options.tagged("recipe")
-    if compares_evaluations:
-        fixed |= {"eval_strategy", "eval_steps"}
-    if old.get("on_policy") or (compares_evaluations and "loss" not in was["metric_for_best_model"]):
-        fixed |= options.listed_under("Rewards")
-    if old.get("on_policy"):
-        fixed |= {"temperature", "top_k", "top_p", "repetition_penalty", "max_seq_length"}
+    fixed = options.tagged("recipe") | options.tagged("")
     found = [f"--{name} was {was[name]} and is now {now[name]}" for name in changed if name in fixed]
+    if old.get("on_policy") or was["load_best_model_at_end"] or was["early_stopping_patience"]:
+        found += extra("extras.earlier_runs", "Resuming").steering_differences(old | {"options": was}, new, options)
 
     if old["data_fingerprint"] != new["data_fingerprint"]:
         shaping = options.listed_under("Model") | options.listed_under("Data") | {"seed"}
         shaping -= {"cache_dir", "dataset_num_proc", "max_eval_samples"}
         causes = [f"--{name} changed" for name in changed if name in shaping]
         found.append(f"the training data's tokens differ ({', '.join(causes) or 'its files changed'})")
-    if compares_evaluations and old.get("held_out_fingerprints") != new.get("held_out_fingerprints"):
-        found.append("the evaluation data differs, so its scores cannot be compared with the best so far")
-    if old["model_fingerprint"] != new["model_fingerprint"]:
+    if old["finished"] or not options.allow_reward_change:
+        way_on = " (--allow_reward_change resumes)" if options.reward and not old["finished"] else ""
+        inputs = new["training_inputs"]
+        found += [f"{name} changed{way_on}" for name in differing_keys(old.get("training_inputs", inputs), inputs)]
+    if any(old.get(key, new[key]) != new[key] for key in ("model_fingerprint", "weights_checksum")):
         found.append("the starting model differs (--model, or its added tokens)")
-    keys = [key for key in _differing_keys(old["model_config"], new["model_config"]) if key not in _BOOKKEEPING]
+    keys = [key for key in differing_keys(old["model_config"], new["model_config"]) if key not in _BOOKKEEPING]
     if keys:
         found.append(f"the model's config.json differs in {', '.join(keys[:5])}")
+    return found
 
-    if found:
+
+def require_same(old: Record, new: Record, options: Options, where: Path) -> None:
+    if found := differences(old, new, options):
         advice = "Restore that, choose another --output_dir, or add --overwrite_output_dir to start again."
         raise UserError(f"{where} holds another run: {'; '.join(found)}. {advice}")
 
@@ -267,58 +246,41 @@ def find_resume_point(record: Record, options: Options) -> tuple[Record, Path | 
         record = record | {"id": earlier["id"], "finished": earlier["finished"]}
         if record["finished"]:
             return record, None
-        _note_export(folder)
+        if exports := set(output_folder.models_in(folder)) & {folder, folder / "adapter"}:
+            log.say(f"The trained model in {min(exports)} is whole. It stays until this unfinished run replaces it.")
+    elif options.max_steps and options.num_train_epochs and not options.overwrite_output_dir:
+        # A run that saved nothing may write its own logs again, but not another's, nor those of an evaluation.
+        unsaved = output_folder.record_in(folder)
+        if unsaved and not differences(unsaved, record, options):
+            record = record | {"id": unsaved["id"]}
 
     # The same command run again goes on from the run's own newest checkpoint, and not from the one that it names.
     path = None
     if earlier and named in ("", earlier["options"]["resume_from_checkpoint"]):
-        path = _newest_undamaged(folder)
+        path = newest_undamaged(folder)
     if named and not path:
-        path = Path(named)
-        fault = find_damage(path) if (path / "state.json").exists() else "it has no state.json"
-        if fault:
-            advice = "Name a whole checkpoint-N folder. A model or an adapter starts a new run, as --model."
-            raise UserError(f"Cannot resume from {named}: {fault}. {advice}")
-    if not path:
-        return record, None
-
-    state = read_json(path / "state.json")
-    require_same(state["run"], record, options, path)
-    _note_changed_code(state["run"], record, path)
-
-    # If later checkpoints stayed, a rerun would take one of them, and skip lines of metrics.jsonl.
-    if earlier and path == Path(named):
-        for later in output_folder.checkpoints(folder, after=state["progress"]["step"]):
-            _set_aside(later, "undone", f"comes after {path}")
+        path = extra("extras.earlier_runs", "--resume_from_checkpoint").named_checkpoint(record, options)
+    if path:
+        saved = read_json(path / "state.json")["run"]
+        require_same(saved, record, options, path)
+        _note_changed_code(saved, record, path)
     return record, path
 
 
-def _newest_undamaged(folder: Path) -> Path | None:
+def newest_undamaged(folder: Path) -> Path | None:
     for path in reversed(output_folder.checkpoints(folder)):
         fault = find_damage(path)
         if not fault:
             return path
-        _set_aside(path, "damaged", f"is damaged ({fault}), so the run goes on from what came before it")
+        reason = f"is damaged ({fault}), so the run goes on from what came before it"
+        extra("extras.earlier_runs", f"Setting aside the damaged {path}").set_aside(path, "damaged", reason)
     return None
-
-
-def _set_aside(path: Path, prefix: str, reason: str) -> None:
-    log.warn(f"{path} {reason}. It is kept as {prefix}-{path.name}.")
-    ranks.on_first(lambda: manifest.rename(path.parent, path.name, f"{prefix}-{path.name}"))
-
-
-def _note_export(folder: Path) -> None:
-    """A run may be cut short after its export. Only a checkpoint can be resumed, but the user may need no more."""
-    exports = [path for path in output_folder.models_in(folder) if path in (folder, folder / "adapter")]
-    if exports:
-        repeats = "To finish the run's logs too, this start repeats the steps that no checkpoint has"
-        log.warn(f"The trained model in {exports[0]} is whole. {repeats}.")
 
 
 def _note_changed_code(old: Record, new: Record, path: Path) -> None:
     """A change is allowed, since it may be the fix that the run was stopped for."""
     if "code" not in old:
         log.say(f"The code has changed since {path} was saved, by an earlier version of plaintune.")
-    elif changed := _differing_keys(old["code"]["files"], new["code"]["files"]):
+    elif changed := differing_keys(old["code"]["files"], new["code"]["files"]):
         names = ", ".join(changed[:5]) + (" and more" if len(changed) > 5 else "")
         log.warn(f"The code has changed since {path} was saved ({names}). The run goes on with the new code.")

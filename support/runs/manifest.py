@@ -22,15 +22,11 @@ MODEL_FILES = (
     r"|(preprocessor|video_preprocessor|processor)_config\.json"
 )
 ADAPTER_FILES = r"adapter_config\.json|adapter_model\.(safetensors|bin)"
-_STATE_FILES = r"(state|source|quantization_config)\.json|optimizer(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 MODEL_FOLDERS = r"adapter|best-\d+|(damaged-|undone-)?checkpoint-\d+"
-
-# Every name that a run may write.
-NAMES = re.compile(
-    rf"{MODEL_FILES}|run\.json|(metrics|samples|replies)\.jsonl|curves\.png|reference-[0-9a-f]{{16}}_\d+"
-    rf"|({MODEL_FOLDERS})/(best/)?({MODEL_FILES}|{ADAPTER_FILES}|{_STATE_FILES})"
-    r"|tensorboard/events\.out\.tfevents\.[^/]+"
-)
+EXPORT = rf"{MODEL_FILES}|adapter/.*"
+LOGS = r"run\.json|(metrics|samples|replies)\.jsonl|curves\.png|tensorboard/events\.out\.tfevents\.[^/]+"
+RETIRED = r"overwritten(-\d+)?"
+ENTRIES = rf"{MODEL_FILES}|{LOGS}|{MODEL_FOLDERS}|{RETIRED}|reference-[0-9a-f]{{16}}_\d+"  # all that a run writes
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -59,6 +55,12 @@ def listed(folder: Path) -> set[str]:
     return set(read_json(folder / MANIFEST).get("files", []))
 
 
+def matching(folder: Path, pattern: str) -> list[str]:
+    """Return the listed files that are there and whose names match, with the key files first."""
+    names = sorted(name for name in listed(folder) if re.fullmatch(pattern, name) and os.path.lexists(folder / name))
+    return sorted(names, key=is_key_file, reverse=True)
+
+
 def files_at(folder: Path, name: str) -> set[str]:
     """Return that file, or all the files in that folder. A link counts as a file, and is never followed."""
     path = folder / name
@@ -67,20 +69,20 @@ def files_at(folder: Path, name: str) -> set[str]:
     return {name} if os.path.lexists(path) else set()
 
 
-def _store(folder: Path, names: set[str]) -> None:
+def store(folder: Path, names: Iterable[str]) -> None:
     with files.atomic_write(folder / MANIFEST) as temporary:
         write_json(temporary, {"files": sorted(names)})
 
 
 def add(folder: Path, names: Iterable[str]) -> None:
-    _store(folder, listed(folder).union(names))
+    store(folder, listed(folder).union(names))
 
 
 def tidy(folder: Path) -> None:
     """Remove the temporary files that a kill left, and unlist missing files, whose names may next be the user's."""
     for name in filter(files.TEMPORARY.fullmatch, os.listdir(folder)):
         files.remove(folder / name)
-    _store(folder, {name for name in listed(folder) if os.path.lexists(folder / name)})
+    store(folder, matching(folder, ".*"))
 
 
 def claim(folder: Path, name: str) -> None:
@@ -93,25 +95,12 @@ def claim(folder: Path, name: str) -> None:
 def put(folder: Path, source: Path, name: str) -> None:
     """Rename a new file or folder to `name`, in place of what is there."""
     if source.is_dir():
-        _make_way(folder, name, source.name, files_at(source.parent, source.name))
+        discard(folder, name)
+        set_aside(folder, name)
+        add(folder, [name + one.removeprefix(source.name) for one in files_at(source.parent, source.name)])
     else:
         claim(folder, name)
     files.rename(source, folder / name)
-
-
-def rename(folder: Path, old: str, new: str) -> None:
-    """Rename a listed folder. What the user has put in it goes along, and stays theirs."""
-    ours = listed(folder) & files_at(folder, old)
-    _make_way(folder, new, old, ours)
-    files.rename(folder / old, folder / new)
-    _store(folder, listed(folder) - ours)
-
-
-def _make_way(folder: Path, new: str, old: str, names: set[str]) -> None:
-    """Free the name `new` for the folder `old`, and list these files of it as they will then be called."""
-    discard(folder, new)
-    set_aside(folder, new)
-    add(folder, [new + name.removeprefix(old) for name in names])
 
 
 def discard(folder: Path, name: str) -> None:
@@ -131,24 +120,36 @@ def discard(folder: Path, name: str) -> None:
             (folder / one).unlink()
         with suppress(OSError):
             (folder / name / "best").rmdir()
-    _store(folder, before - ours)
+    store(folder, before - ours)
 
 
 def discard_all(folder: Path, pattern: str) -> None:
     """Discard each of the folder's own entries whose name matches."""
-    entries = {name.partition("/")[0] for name in listed(folder)} & set(os.listdir(folder))
-    for name in sorted(entries, key=is_key_file, reverse=True):
+    for name in {name.partition("/")[0] for name in listed(folder)}:
         if re.fullmatch(pattern, name):
             discard(folder, name)
 
 
-def set_aside(folder: Path, name: str) -> None:
-    """Move a file or a folder of the user's into replaced/, if it is there."""
-    if not os.path.lexists(folder / name):
-        return
-    homes = (folder / ("replaced" if number == 1 else f"replaced-{number}") for number in count(1))
-    home = next(home for home in homes if not home.is_file() and not os.path.lexists(home / name))
-    (home / name).parent.mkdir(parents=True, exist_ok=True)
-    files.rename(folder / name, home / name)
-    warning = f"warning: {folder / name} was in the way, and no run wrote it. It is now {home / name}."
-    print(printable(warning), file=sys.stderr)
+def retire(folder: Path, pattern: str) -> None:
+    """Move our files whose names match into overwritten/. They stay listed, to be removed once they are replaced."""
+    names = matching(folder, pattern)
+    home = free_folder(folder, "overwritten", names)
+    add(folder, [f"{home.name}/{name}" for name in names])
+    for name in names:
+        os.renames(folder / name, home / name)
+    store(folder, listed(folder).difference(names))
+
+
+def set_aside(folder: Path, *names: str) -> None:
+    """Move those of these files or folders that are there into replaced/, from which nothing is ever removed."""
+    found = [name for name in names if os.path.lexists(folder / name)]
+    home = free_folder(folder, "replaced", found)
+    for name in found:
+        os.renames(folder / name, home / name)
+        print(printable(f"note: {folder / name} was in the way. It is now {home / name}."), file=sys.stderr)
+
+
+def free_folder(folder: Path, stem: str, names: list[str]) -> Path:
+    """Return the first of STEM, STEM-2 and so on that has none of these names in it."""
+    homes = (folder / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
+    return next(home for home in homes if not home.is_file() and not any(os.path.lexists(home / one) for one in names))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from support import UserError, files, ranks, read_json, write_json
+from support import UserError, extra, files, ranks, read_json, write_json
 from support.options import PER_DEVICE, Options
 from support.rows import sources
 from support.runs import manifest
@@ -18,14 +18,15 @@ from support.runs import manifest
 Record = dict[str, Any]  # what run.json holds: see `checkpoint.record_of`
 Writer = Callable[[Path], list[str] | None]  # it fills a folder, and returns the files that all the ranks were to write
 
-FORMAT_VERSION = 2  # of run.json and of a checkpoint's state.json
+FORMAT_VERSION = 3  # of run.json and of a checkpoint's state.json
 _LOCK = ".lock"
 
 # A folder with only these counts as empty. A job's own log may be there before the run is.
 _HARMLESS = re.compile(rf"\.lock|\.written|{files.TEMPORARY.pattern}|\.DS_Store|lost\+found|.*\.(log|out|err)")
 
 # A loader would take these for part of the model beside them, whoever wrote them.
-_READ_WITH_A_MODEL = re.compile(rf"{manifest.MODEL_FILES}|{manifest.ADAPTER_FILES}|chat_template\.json")
+_OTHER_TEMPLATES = r"chat_template\.json|additional_chat_templates"
+_READ_WITH_A_MODEL = re.compile(rf"{manifest.MODEL_FILES}|{manifest.ADAPTER_FILES}|{_OTHER_TEMPLATES}")
 
 
 # Claiming it
@@ -47,6 +48,8 @@ def claim(options: Options) -> Iterator[Options]:
         factors = [getattr(options, name) for name in PER_DEVICE]
         if any(factors) and factors == [before.get(name) for name in PER_DEVICE]:
             options = replace(options, batch_size=options.batch_size or before["batch_size"])
+        if options.save_total_limit is None:  # to leave it out of a resume must not delete what the run has kept
+            options = replace(options, save_total_limit=before.get("save_total_limit", 2))
         yield options
 
 
@@ -66,7 +69,7 @@ def _check(folder: Path, options: Options) -> None:
 
     outputs = [folder] if folder.is_dir() else []
     for path in folder.glob("*"):
-        if manifest.NAMES.fullmatch(path.name) or re.fullmatch(manifest.MODEL_FOLDERS, path.name):
+        if re.fullmatch(manifest.ENTRIES, path.name):
             outputs += [path, *path.rglob("*")]
     files.refuse_to_overwrite("--output_dir", outputs, inputs)
 
@@ -141,8 +144,7 @@ def earlier_run(options: Options) -> Record:
     """Return the record of the run to go on with. It is empty where the output folder has nothing to lose."""
     folder = Path(options.output_dir)
     record = {} if options.overwrite_output_dir else record_in(folder)
-    has_results = record.get("finished") or checkpoints(folder) or models_in(folder)
-    return record if has_results and not record.get("clearing") else {}
+    return record if record.get("finished") or checkpoints(folder) or models_in(folder) else {}
 
 
 def run_to_resume(options: Options) -> Record:
@@ -155,9 +157,8 @@ def run_to_resume(options: Options) -> Record:
 
 def models_in(folder: Path) -> list[Path]:
     """Return the folders of the complete models that a run wrote here: its export, its adapter and its best."""
-    config = re.compile(r"((adapter|best-\d+)/)?(adapter_)?config\.json")
-    paths = [folder / name for name in manifest.listed(folder) if config.fullmatch(name)]
-    return sorted(path.parent for path in paths if path.exists())
+    configs = manifest.matching(folder, r"((adapter|best-\d+)/)?(adapter_)?config\.json")
+    return sorted((folder / name).parent for name in configs)
 
 
 def checkpoints(folder: Path, after: int = 0) -> list[Path]:
@@ -180,18 +181,30 @@ def write_run(folder: Path, record: Record) -> None:
         write_json(temporary, record)
 
 
-def begin(folder: Path, record: Record, fresh: bool) -> None:
-    """Clear what an earlier run left, and write run.json. The first rank calls it, once the model has loaded."""
+def begin(folder: Path, record: Record, steps: int) -> None:
+    """Put aside what another run left, and write run.json. The first rank calls it, once the model has loaded."""
     manifest.tidy(folder)
-    if fresh or record_in(folder).get("clearing"):
-        # After a kill in here, what is left must not pass for a run, nor for a model.
-        write_run(folder, record | {"clearing": True})
-        manifest.discard_all(folder, r"(?!run\.json$).*")
-        for path in checkpoints(folder):  # someone copied it in, and a resume would take it for this run's
-            manifest.set_aside(folder, path.name)
-    elif not models_in(folder):
-        manifest.discard_all(folder, f"adapter|{manifest.MODEL_FILES}")  # an export that was cut short
+    if record["options"]["overwrite_output_dir"] and (manifest.listed(folder) or checkpoints(folder)):
+        extra("extras.earlier_runs", "--overwrite_output_dir").overwrite(folder, steps)
+    if record_in(folder).get("id") != record["id"]:  # it left no weights, but it may have been an evaluation
+        manifest.set_aside(folder, *manifest.matching(folder, manifest.LOGS))
+        manifest.tidy(folder)
     write_run(folder, record)
+
+
+def finish(folder: Path, record: Record) -> None:
+    """Remove the run that this one has overwritten, and record the export's checksums. Every rank must call it."""
+    stale = manifest.RETIRED if record["options"]["lora_rank"] else f"{manifest.RETIRED}|adapter"
+    ranks.on_first(lambda: manifest.discard_all(folder, stale))
+    exported = checksums(folder, ranks.on_first(lambda: manifest.matching(folder, manifest.EXPORT)))
+    ranks.on_first(lambda: write_run(folder, record | {"finished": True, "exported": exported}))
+
+
+def checksums(folder: Path, names: list[str]) -> dict[str, int]:
+    """Return the checksum of each of these files that is there. Every rank must call it, to share the reading."""
+    share = names[ranks.rank() :: ranks.size()]
+    mine = {name: files.checksum(folder / name) for name in share if (folder / name).is_file()}
+    return {name: value for part in ranks.gather(mine) for name, value in part.items()}
 
 
 def write_together(folder: Path, write: Writer, name: str = "") -> None:
@@ -205,7 +218,7 @@ def write_together(folder: Path, write: Writer, name: str = "") -> None:
         # The logs are synced too, so that a checkpoint is never ahead of them.
         files.sync(*temporary.rglob("*"), temporary, *folder.glob("*.jsonl"))
         if name in ("", "adapter"):  # the model that is there, or that was merged from the last adapter, is stale now
-            manifest.discard_all(folder, manifest.MODEL_FILES)
+            manifest.retire(folder, manifest.EXPORT if name else manifest.MODEL_FILES)
         if name:
             manifest.put(folder, temporary, name)
         else:
@@ -230,9 +243,9 @@ def require_seen(folder: Path, missing: list[str]) -> None:
 
 def _move_model(temporary: Path, folder: Path) -> None:
     # config.json leaves first and arrives last, so the folder never loads as a model unless it is a complete one.
-    for name in sorted(os.listdir(folder), key=manifest.is_key_file, reverse=True):
-        if _READ_WITH_A_MODEL.fullmatch(name):
-            manifest.set_aside(folder, name)
+    others = filter(_READ_WITH_A_MODEL.fullmatch, os.listdir(folder))
+    manifest.set_aside(folder, *sorted(others, key=manifest.is_key_file, reverse=True))
     for name in sorted(os.listdir(temporary), key=manifest.is_key_file):
         manifest.put(folder, temporary / name, name)
     temporary.rmdir()
+    manifest.discard_all(folder, manifest.RETIRED)

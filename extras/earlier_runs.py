@@ -1,0 +1,161 @@
+"""Overwrite an earlier run, go back to one of its checkpoints, compare what steered it, or repeat it."""
+
+from pathlib import Path
+
+from run import Run
+from support import UserError, files, log, ranks, read_json
+from support.command_line import hide_urls
+from support.options import Options
+from support.rows.corpus import Source
+from support.runs import checkpoint, manifest, output_folder
+from support.runs.output_folder import Record
+
+_NAME_THE_DATA = {"data", "dataset_name"}
+_NAME_THE_MODEL = {"model", "revision", "from_scratch"}
+
+
+# --overwrite_output_dir
+
+
+def overwrite(folder: Path, steps: int) -> None:
+    """Make room for a new run of so many steps. Nothing is deleted until that run has a model. The first rank calls it.
+
+    The earlier export stays where it is until then. The rest moves into overwritten/, where no resume looks.
+    """
+    if not steps:
+        if output_folder.checkpoints(folder) or output_folder.models_in(folder):
+            problem = f"This run only evaluates, so it has no model to put in the place of the one in {folder}"
+            raise UserError(f"{problem}. Choose another --output_dir.")
+        return
+
+    if output_folder.record_in(folder):
+        log.say(f"The earlier run in {folder} is deleted only when this one has written its model.")
+    manifest.retire(folder, rf"(?!({manifest.EXPORT}|{manifest.RETIRED}/.*)$).*")
+    # Someone has copied these in, and a resume would take them for this run's.
+    manifest.set_aside(folder, *(path.name for path in output_folder.checkpoints(folder)))
+
+
+# Going back to an earlier checkpoint
+
+
+def named_checkpoint(record: Record, options: Options) -> Path:
+    """Check the one that --resume_from_checkpoint names, and set aside those that came after it."""
+    path = Path(options.resume_from_checkpoint)
+    fault = checkpoint.find_damage(path) if (path / "state.json").exists() else "it has no state.json"
+    if fault:
+        advice = "Name a whole checkpoint-N folder. A model or an adapter starts a new run, as --model."
+        raise UserError(f"Cannot resume from {path}: {fault}. {advice}")
+    state = read_json(path / "state.json")
+    checkpoint.require_same(state["run"], record, options, path)
+
+    # If later checkpoints stayed, a rerun would take one of them, and skip lines of metrics.jsonl.
+    if not options.overwrite_output_dir:
+        for later in output_folder.checkpoints(Path(options.output_dir), after=state["progress"]["step"]):
+            set_aside(later, "undone", f"comes after {path}")
+    return path
+
+
+def set_aside(path: Path, prefix: str, reason: str) -> None:
+    """Rename a checkpoint, so that no resume takes it. Every rank must call it."""
+    folder = path.parent
+    name = f"{prefix}-{path.name}"
+
+    def rename() -> None:
+        # What the user has put in it goes along, and stays theirs.
+        ours = manifest.listed(folder) & manifest.files_at(folder, path.name)
+        manifest.set_aside(folder, name)
+        manifest.add(folder, [f"{prefix}-{one}" for one in ours])
+        files.rename(path, folder / name)
+        manifest.store(folder, manifest.listed(folder) - ours)
+
+    log.warn(f"{path} {reason}. It is kept as {name}.")
+    ranks.on_first(rename)
+
+
+# Runs that learn from their own replies, or that go by their evaluations
+
+
+def steering_differences(old: Record, new: Record, options: Options) -> list[str]:
+    """Name the differences in sampling, rewards and evaluation, which other runs are free to change."""
+    was = old["options"]
+    now = new["options"]
+    compares_evaluations = was["load_best_model_at_end"] or was["early_stopping_patience"]
+    fixed = set()
+    if compares_evaluations:
+        fixed |= {"eval_strategy", "eval_steps"}
+    if old.get("on_policy") or (compares_evaluations and "loss" not in was["metric_for_best_model"]):
+        fixed |= options.listed_under("Rewards")
+    if old.get("on_policy"):
+        fixed |= {"temperature", "top_k", "top_p", "repetition_penalty", "max_seq_length"}
+    found = [f"--{name} was {was[name]} and is now {now[name]}" for name in sorted(fixed) if was[name] != now[name]]
+
+    if compares_evaluations and old.get("held_out_fingerprints") != new["held_out_fingerprints"]:
+        found.append("the evaluation data differs, so its scores cannot be compared with the best so far")
+    if compares_evaluations and (old["finished"] or not options.allow_reward_change):
+        inputs = new["evaluation_inputs"]
+        way_on = " (--allow_reward_change resumes)" if options.reward and not old["finished"] else ""
+        for name in checkpoint.differing_keys(old.get("evaluation_inputs", inputs), inputs):
+            found.append(f"{name} changed, and evaluations pick the export{way_on}")
+    return found
+
+
+# --config run.json
+
+
+def check_repeat(run: Run) -> None:
+    """Refuse to repeat a run on inputs that have changed since, unless the command itself names them."""
+    options = run.options
+    stored = manifest.read_record(Path(options.config).expanduser())
+    old = stored.get("run", stored)
+    if "data_fingerprint" not in old:
+        return
+
+    new = run.record
+    was = hide_urls(old["options"])
+    changed = {name for name, value in new["options"].items() if was.get(name, value) != value}
+    named = changed | set(getattr(options.config, "overridden", ()))
+    # Other tokens are then to be expected, and only the files' checksums can tell whether the data has changed.
+    reads_differently = bool(changed & _shaping_the_data(run) or named & {*_NAME_THE_DATA, "eval_data"})
+
+    def changes_in(sources: list[Source], key: str) -> list[str]:
+        if old.get(key, new[key]) == new[key]:
+            return []
+        names = list(dict.fromkeys(source.name for source in sources))
+        checksums = new["data_files"] | old.get("data_files", {})
+        edited = [name for name in names if checksums[name] != new["data_files"][name]]
+        return edited or ([] if reads_differently else names)
+
+    found = {}  # each change, and the flag that accepts it
+    data_flag = "--data" if options.data else "--dataset_name"
+    if not named & _NAME_THE_DATA and (names := changes_in(run.dataset.sources, "data_fingerprint")):
+        found[f"the training data differs ({', '.join(names)})"] = data_flag
+    held_out = [source for dataset in run.held_out for source in dataset.sources]
+    is_named = "eval_data" in named if options.eval_data else named & _NAME_THE_DATA
+    if not is_named and (names := changes_in(held_out, "held_out_fingerprints")):
+        found[f"the evaluation data differs ({', '.join(names)})"] = "--eval_data" if options.eval_data else data_flag
+
+    if not named & _NAME_THE_MODEL:
+        of_the_model = ["model_config", "weights_checksum"]
+        if old.get("vocab_size") == new["vocab_size"]:  # the fingerprint covers that size, which options may change
+            of_the_model.append("model_fingerprint")
+        on_the_old_model = new | {key: old[key] for key in of_the_model if key in old}
+        found |= dict.fromkeys(checkpoint.differences(on_the_old_model, new, options), "--model")
+    if not (reads_differently or options.allow_reward_change or named & options.listed_under("Rewards")):
+        for table in ("training_inputs", "evaluation_inputs"):
+            keys = [key for key, value in new[table].items() if old.get(table, {}).get(key, value) != value]
+            found |= {f"{key} changed": "--reward" for key in keys}
+
+    if found:
+        advice = f"Restore that, or give {' and '.join(dict.fromkeys(found.values()))} to run on what is there now."
+        raise UserError(f"This would not repeat the run in {options.config}: {'; '.join(found)}. {advice}")
+
+
+def _shaping_the_data(run: Run) -> set[str]:
+    """Return the options that may change the tokens which the same files give."""
+    options = run.options
+    names = options.listed_under("Model") | options.listed_under("Data") | options.tagged("encoding")
+    names |= {"objective", "reward"}
+    draws_rows = options.val_size or any(source.repeat % 1 for source in run.dataset.sources)
+    if draws_rows:
+        names.add("seed")
+    return names - {"cache_dir", "dataset_num_proc"}
