@@ -100,6 +100,12 @@ def test_export_py_writes_the_runs_own_file(tmp_path, runs, kind, saved):
     assert (tmp_path / "model.safetensors").read_bytes() == (runs / kind / "model.safetensors").read_bytes()
 
 
+def test_tensors_that_share_their_memory_are_both_written(tmp_path):
+    shared = torch.rand(4)
+    weights.write(tmp_path, "model", {"a": shared, "b": shared})
+    same_bits(weights_in(tmp_path), {"a": shared, "b": shared})
+
+
 def test_the_same_weights_give_the_same_bytes(tmp_path):
     for number in range(20):
         weights.save({"a": torch.ones(2), "b": torch.zeros(3)}, tmp_path / f"{number}.safetensors")

@@ -161,7 +161,10 @@ def write(folder: Path, stem: str, tensors: Tensors, dtype: torch.dtype | None =
 def write_outputs(
     folder: Path, stem: str, outputs: dict[str, Output], split: Callable[[str, Tensor], Tensors] | None = None
 ) -> list[str]:
-    """The ranks take turns at the files. `split` may store a tensor in parts, under other keys."""
+    """The ranks take turns at the files. `split` may store a tensor in parts, under other keys.
+
+    Each tensor is copied, since safetensors refuses two that share their memory.
+    """
     sizes = {key: math.prod(one.shape) * one.dtype.itemsize for key, one in outputs.items()}
     keys_in = _split_into_files(stem, sizes)
     files = list(keys_in)
@@ -175,7 +178,7 @@ def write_outputs(
                 ranks.meet()  # merging or writing may have kept one rank for long
                 if writer == ranks.rank():
                     one = outputs[key]
-                    tensor = one.finish(whole(one.held)).to("cpu", one.dtype).contiguous()
+                    tensor = one.finish(whole(one.held)).to("cpu", one.dtype, copy=True).contiguous()
                     mine |= split(key, tensor) if split else {key: tensor}
                 else:
                     whole(outputs[key].held)  # the writer needs this rank's shard
