@@ -320,10 +320,12 @@ def input_ids(sequence: Sequence) -> np.ndarray:
 
 
 def forest_of(examples: list[Example], options: Options, pad_id: int = 0) -> masks.Forest:
-    sequences = [input_ids(sequence) for example in examples for sequence in example.sequences]
+    whole = [sequence for example in examples for sequence in example.sequences]
+    sequences = [input_ids(sequence) for sequence in whole]
     padded_to = 0 if options.packing else max(map(len, sequences))
     multiple = masks.row_multiple(options.attention)
-    return masks.lay_out(sequences, options.share_prefixes, pad_id, padded_to, multiple)
+    forest = masks.lay_out(sequences, options.share_prefixes, pad_id, padded_to, multiple)
+    return replace(forest, lengths=[len(sequence.ids) for sequence in whole])
 
 
 def row_length(examples: list[Example], options: Options) -> int:

@@ -56,6 +56,7 @@ class Forest:
     stop: np.ndarray  # (T,)
     paths: list[np.ndarray]  # for each sequence, in the order given: where its tokens are in the row
     branches: list[Branch]  # in the order of the row
+    lengths: list[int] | None = None  # of the whole sequences, where the row lacks their last tokens
 
 
 class Layout:

@@ -88,7 +88,7 @@ class ByLength:
     def _lengths_in(self, forest: Forest) -> np.ndarray:
         """Return the length of each token's sequence: (T,). It is 0 for a pad."""
         lengths = np.zeros(len(forest.tokens), np.int64)
-        for path, length in zip(forest.paths, map(len, forest.paths)):
+        for path, length in zip(forest.paths, forest.lengths or map(len, forest.paths)):
             sibling = lengths[path[0]]  # the length of another sequence that has the same first token of the row
             if sibling and self.alike(sibling) != self.alike(length):
                 problem = f"Sequences of {sibling} and {length} tokens have different RoPE frequencies in this model"

@@ -10,10 +10,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
-import losses
 import model_utils
 import tiny
 from comparing import step_of
+from support import hardware
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_fifty_steps_of_varied_lengths_compile_a_few_whole_graphs(tmp_path, monk
     counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", partial(compile, backend=counter))
     torch._dynamo.reset()
-    losses.compiled_cross_entropy.cache_clear()
+    hardware.compiled_once.cache_clear()
     tiny.make_model(tmp_path, family, num_hidden_layers=3)
     compiled, eager = (tiny.loaded(tmp_path, objective="sft", compile=on, **settings) for on in (True, False))
     for step, lengths in enumerate(np.random.default_rng(0).integers(6, 100, (50, 2)).tolist()):
@@ -38,7 +38,7 @@ def test_fifty_steps_of_varied_lengths_compile_a_few_whole_graphs(tmp_path, monk
             torch.testing.assert_close(loss, step_of(*eager, lengths)()["loss"])
             torch.testing.assert_close(*([p.grad for p in one[0].parameters()] for one in (compiled, eager)))
             warm = counter.frame_count
-    losses.compiled_cross_entropy.cache_clear()
+    hardware.compiled_once.cache_clear()
     assert "cannot be compiled" not in capsys.readouterr().err  # which is what a graph break would come to
     assert 3 <= warm == counter.frame_count <= 5  # under LoRA the first block has halves of its own
 
