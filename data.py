@@ -545,8 +545,6 @@ def prepare(options: Options, origin: hub.Origin) -> PreparedData:
     takes = OBJECTIVES[options.objective].takes if options.objective else None
     if takes == "prompts" and options.text_split == "file":  # each line is a prompt, as in a --prompt_file
         options = replace(options, text_split="line")
-    if options.reward and options.max_steps == 0 and not options.eval_data and not options.val_size:
-        options = replace(options, data=(), eval_data=options.data)  # there is nothing to hold rows out from
     trains = options.max_steps != 0
     selection = corpus.choose_sources(options, tok, options.objective, takes, bool(options.reward), trains)
     training, evaluation = selection

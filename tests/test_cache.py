@@ -98,7 +98,7 @@ def test_losing_over_a_tenth_to_length_needs_the_option(bench):
     long = [{"prompt": TEXT * 10, "completion": "a"}]
     assert bench.prepare(PAIRS[:9] + long).dropped == {"too long": 1}
     for _ in ("cold", "warm"):
-        with pytest.raises(UserError, match="only 8 of its 9 rows .* --overlong"):
+        with pytest.raises(UserError, match="a tenth of its 9 rows .*too long: 1.* --overlong"):
             bench.prepare(PAIRS[:8] + long)
     assert len(bench.prepare(overlong="drop").arrays.examples) == 8
     with pytest.raises(UserError, match="none of its 1 rows"):

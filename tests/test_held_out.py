@@ -160,10 +160,26 @@ LONG = {"messages": chat("Well?", "yes " * 99)}
 )
 def test_a_run_stops_if_over_a_tenth_is_dropped_for_any_reason(split, good, others, way_on):
     [name] = way_on
-    with pytest.raises(UserError, match=f"only {len(good)} of its {len(good) + 2} rows.*--{name}"):
+    with pytest.raises(UserError, match=f"a tenth of its {len(good) + 2} rows.*--{name}"):
         split(good + others)
     assert split(good + others, **way_on)[0] == good
     assert split(good * 3 + others)[0] == good * 3
+
+
+def test_chats_that_lose_their_later_turns_count_too(split):
+    rows = [*GOOD, {"messages": chat("Hi", "Hello", "Well?", "yes " * 99)}]
+    with pytest.raises(UserError, match=r"turns that fit: 1.*--overlong"):
+        split(rows)
+    assert split(rows, overlong="truncate")[0] == rows
+
+
+@pytest.mark.parametrize("key", ["input", "instruction", "question"])
+def test_a_part_of_the_prompt_does_not_vanish_under_grpo(split, key):
+    options = SHAPES["grpo"][1]
+    with pytest.raises(UserError, match=f"it has '{key}'"):
+        split([{"prompt": "Translate:", key: "red", "answer": "rouge"}], **options)
+    for row, more in (({"prompt": "Translate: red"}, {}), ({"prompt": "Translate:"}, {"columns": f"{key}="})):
+        assert len(split([row | {key: "red", "answer": "rouge"}], **options, **more)[0]) == 1
 
 
 def test_blank_documents_do_not_count_as_dropped(split):

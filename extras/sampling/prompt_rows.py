@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from extras.sources import unread_keys
 from support import BadRow
 from support.options import Options
 from support.rows import chat, encoding, shapes
@@ -171,7 +172,9 @@ def _text_before_reply(job: Job) -> str:
     if unwritten:
         pattern = pattern[: unwritten[0].start()]
         pattern = pattern if reply_marker else pattern.rstrip(" ")  # tokenizers join a space to the word after it
-    text = shapes.FIELD.sub(lambda found: as_text(job.row[found[1].lower()]), pattern)
+    values = [as_text(job.row[key.lower()]) for key in shapes.FIELD.findall(pattern)]
+    filling = iter(values if job.shape.name == "plain text" else shapes.keep_as_text(job, values))
+    text = shapes.FIELD.sub(lambda _: next(filling), pattern)
 
     last_question = max(text.rfind(prompt_marker), 0) if prompt_marker else 0
     marker = text.find(reply_marker, last_question) if reply_marker else -1
@@ -217,6 +220,7 @@ def _encode_row(row: Row, tok: Tokenizer, options: Options) -> Encoded:
     texts = [columns[key] for key in _PROMPT_KEYS if key in columns]
     if texts and all(map(is_blank, texts)):
         raise Dropped("empty")
+    _require_whole_prompt(row.value, columns, tok, options)
     ids, markers, hashes = ids_of(value, tok, options)
 
     # A prompt that is cut would ask something else, so --overlong truncate drops it too.
@@ -229,6 +233,16 @@ def _encode_row(row: Row, tok: Tokenizer, options: Options) -> Encoded:
         raise Dropped("too short")
     sequence = Sequence(np.array(ids, np.uint32), np.zeros(len(ids), np.float32))
     return Encoded([sequence], (chat.MARKERS_NOTE,) if markers else (), hashes)
+
+
+def _require_whole_prompt(value: Any, asked: dict[str, Any], tok: Tokenizer, options: Options) -> None:
+    """Refuse an `input` or the like that was set aside for the sake of `prompt`, unless that repeats it."""
+    names = shapes.renames(options)
+    job = Job(asked, _shape_of_text(options), tok, options)
+    for key, item in shapes.read_keys(value, names).items():
+        is_set_aside = key in _OTHER_PROMPTS and key not in asked and key not in names.values()
+        if is_set_aside and not is_blank(item) and not isinstance(item, list | dict):  # those are a reward's data
+            unread_keys.check(job, key, item)
 
 
 def _without_reply(value: Any, options: Options) -> Any:

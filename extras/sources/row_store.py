@@ -44,8 +44,8 @@ def _write(recipe: Recipe, folder: Path) -> dict[str, Any]:
     with (folder / "offsets").open("wb") as offsets, (folder / "texts").open("wb") as texts:
         offsets.write(struct.pack("<q", 0))
         for row in _rows(recipe):
-            # Parquet has dates and decimals, which JSON has not.
-            texts.write(json.dumps(row, ensure_ascii=False, default=str).encode())
+            # Parquet has binary data, which JSON has not.
+            texts.write(json.dumps(row, ensure_ascii=False, default=repr).encode())
             offsets.write(struct.pack("<q", texts.tell()))
 
     # The rows of a changed file would be kept for good, beside the tokens of the old one.

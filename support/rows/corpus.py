@@ -11,6 +11,7 @@ import numpy as np
 from support import BadRow, UserError, extra, log
 from support.options import Options, cache_folder
 from support.rows import cache, chat, readers, shapes, sources
+from support.rows.encoding import LOST_TURNS
 from support.rows.shapes import Shape
 from support.rows.sources import File
 from support.rows.tokenizer import Tokenizer
@@ -92,8 +93,8 @@ def choose_sources(
     def shape_of(source: Located, may_lack_replies: bool) -> Shape:
         return source_shape(source.files, options, tokenizer.eos_token, takes, may_lack_replies)
 
-    for_training = [_locate(given, options) for given in options.data]
-    for_evaluation = [_locate(given, options) for given in options.eval_data]
+    for_training = [_locate(given, options, for_training=True) for given in options.data]
+    for_evaluation = [_locate(given, options, for_training=False) for given in options.eval_data]
     for given, source in zip(options.eval_data, for_evaluation):
         if source.repeat != 1:
             raise UserError(f"{given}: evaluation takes each row once, so leave out the '::'.")
@@ -103,8 +104,6 @@ def choose_sources(
         # A command that gives --dataset_name rows with true and false labels was written for TRL's KTO script.
         if takes is None and all(shape_of(split, has_reward).name.startswith("labelled") for split in named):
             objective, takes = "kto", "labelled"
-        if has_reward and not (trains or held_out or options.eval_data or options.val_size):
-            named, held_out = [], named  # there is nothing to hold rows out from
         for_training += named
         for_evaluation += held_out
 
@@ -132,9 +131,9 @@ def choose_sources(
     return extra("extras.sources.limits", "A limit on the examples").keep_first(training, evaluation, options)
 
 
-def _locate(given: str, options: Options) -> Located:
+def _locate(given: str, options: Options, for_training: bool) -> Located:
     name, repeat = sources.split_repeat(given)
-    return Located(name, sources.locate(name, cache_folder(options)), repeat)
+    return Located(name, sources.locate(name, cache_folder(options), for_training), repeat)
 
 
 def source_shape(
@@ -213,29 +212,31 @@ def encode_source(source: Located, shape: Shape, tokenizer: Tokenizer, options: 
 
 
 def _require_most_rows(source: Source, options: Options) -> None:
-    """Stop if no row is left, or if over a tenth are dropped for reasons that the user has not accepted."""
-    dropped = source.prepared.dropped
-    rows = source.prepared.read - dropped.get("empty", 0)
-    ways_on = {reason: way for reason in dropped if (way := _way_to_accept(reason, options))}
-    if len(source.kept) and sum(dropped[reason] for reason in ways_on) <= rows / 10:
+    """Stop if no row is left, or if over a tenth are dropped or cut short in ways that the user has not accepted."""
+    prepared = source.prepared
+    losses = prepared.dropped | {note: count for note, count in prepared.notes.items() if note == LOST_TURNS}
+    ways_on = {reason: way for reason in losses if (way := _way_to_accept(reason, options))}
+    rows = prepared.read - losses.get("empty", 0)
+    if len(source.kept) and sum(losses[reason] for reason in ways_on) <= rows / 10:
         return
 
-    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
-    left = f"only {len(source.kept):,}" if len(source.kept) else "none"
-    problem = f"{source.name}: {left} of its {source.prepared.read:,} rows would be left ({reasons})."
-    raise UserError(" ".join([problem, *dict.fromkeys(ways_on.values()), *source.prepared.notes]))
+    reasons = [f"{reason}: {count:,}" for reason, count in (losses | prepared.notes).items()]
+    problem = f"over a tenth of its {rows:,} rows would be lost"
+    if not len(source.kept):
+        problem = f"none of its {prepared.read:,} rows is left"
+    raise UserError(f"{source.name}: {problem} ({'; '.join(reasons)}). {' '.join(dict.fromkeys(ways_on.values()))}")
 
 
 def _way_to_accept(reason: str, options: Options) -> str | None:
-    """Return what to do about rows that are dropped for this reason, unless they or the options ask for that."""
-    if reason.startswith("too long"):
+    """Return what to do about rows that are lost for this reason, unless they or the options ask for that."""
+    if reason.startswith("too long") or reason == LOST_TURNS:
         advice = f"Raise --max_seq_length ({options.max_seq_length}), or give --overlong drop or --overlong truncate."
         return None if options.overlong else advice
     if reason == "labelled false":
         advice = "--objective kto learns from both labels, and --objective sft from the true ones alone."
         return None if options.objective else advice
     is_asked_for = options.skip_bad_rows or reason in ("empty", "too short", "weight 0")
-    return None if is_asked_for else "--skip_bad_rows goes on without such rows."
+    return None if is_asked_for else "Mend those rows. --skip_bad_rows goes on with any others."
 
 
 # Duplicates and the held-out split

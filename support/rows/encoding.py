@@ -22,6 +22,7 @@ from support.rows.readers import Row
 from support.rows.shapes import Chat, Draft, Dropped, Job, Part, Shape
 from support.rows.tokenizer import ESCAPE, Tokenizer
 
+LOST_TURNS = "truncated to the turns that fit"
 _TOKENIZED_AT_ONCE = 1 << 20  # characters
 _IGNORED_KEYS_NOTED = 3  # of one row
 
@@ -282,7 +283,7 @@ def _to_example(drafted: Drafted, known: KnownIds, limit: int | None) -> Encoded
             if options.overlong == "error":
                 raise BadRow(f"it has {len(new.ids):,} tokens or more, over --max_seq_length {limit:,}; see --overlong")
             if sequences and not is_pair:
-                job.notes.append("truncated to the turns that fit")
+                job.notes.append(LOST_TURNS)
                 break
             if options.overlong != "truncate":
                 raise Dropped("too long")
