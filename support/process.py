@@ -12,29 +12,34 @@ from types import FrameType
 import torch
 
 KILLED_BY = 128  # a shell's exit status is this plus the signal's number
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGINT)
 
 # The numbers of glibc's malloc settings.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # torch reads this variable
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 @contextmanager
 def noting_signals() -> Iterator[list[int]]:
     """Yield a list, to which each signal to stop is only added. A second Ctrl-C stops at once."""
     caught: list[int] = []
+    terminals = [stream for stream in (1, 2) if os.isatty(stream)]
 
     def note(number: int, frame: FrameType | None) -> None:
         is_second_ctrl_c = number == signal.SIGINT and number in caught
         if is_second_ctrl_c and not torch.distributed.is_initialized():  # torchrun repeats signals by itself
             raise KeyboardInterrupt
         caught.append(number)
+        for stream in terminals:
+            if not os.isatty(stream):  # it has hung up, and every write to it would fail
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
     before = {}
     if threading.current_thread() is threading.main_thread():  # Python gives signals to no other
-        before = {number: signal.signal(number, note) for number in _STOP_SIGNALS}
+        ignored = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []  # by nohup
+        before = {number: signal.signal(number, note) for number in STOP_SIGNALS if number not in ignored}
     try:
         yield caught
     finally:
