@@ -55,7 +55,7 @@ def _write_rows(rows: list[Any], name: str, options: Options) -> str:
     lines = []
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping | list):
-            raise UserError(f"{name}, row {number}: a row is a dict or a list of messages, not {row!r:.60}.")
+            raise UserError(f"{name}, row {number}: a row is a dict or a list of messages, not a {type(row).__name__}.")
         try:
             lines.append(json.dumps(row, default=_as_json) + "\n")
         except (TypeError, ValueError, RecursionError) as error:

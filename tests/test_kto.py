@@ -70,6 +70,7 @@ def test_the_layout_and_a_resume_change_nothing(tmp_path, llama, labelled, more,
     train(output_dir=tmp_path / "ranks", ranks=ranks, micro_batch_tokens=1)
     train(output_dir=tmp_path / "stopped", before=stop_among_the_mismatched, status=128 + signal.SIGTERM)
     train(output_dir=tmp_path / "stopped")
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.glob("stopped/reference-*")] == [0]
     for name in ("ranks", "stopped"):
         for key in [*NAMES, "eval_loss", "eval_kl"]:
             assert logged(tmp_path / name, key) == pytest.approx(logged(tmp_path / "one", key), abs=1e-4, rel=1e-5), key

@@ -12,6 +12,7 @@ from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -85,7 +86,7 @@ def _fill_in(scores: Tensors, run: Run) -> None:
 def _score(run: Run, dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
     """Return the log-probabilities (examples, 2), on every rank. An example that is not reached gets NaN."""
     count = sum(map(len, steps))
-    log.say(f"Reference pass: {count:,} {'pairs' if run.objective.takes == 'pairs' else 'replies'}")
+    run.log.say(f"Reference pass: {count:,} {'pairs' if run.objective.takes == 'pairs' else 'replies'}")
     results = []
     with model_utils.evaluating(run.model, run.device), log.bar("Reference", count, leave=False) as bar:
         for batches, totals in run.feed(dataset, steps):
@@ -139,7 +140,9 @@ def _read(stem: Path) -> Tensors:
 def _write(stem: Path, scores: Tensors) -> None:
     folder = stem.parent
     temporary = files.temporary_path(folder)
-    weights.save(scores, temporary)
+    with files.open_private(temporary, "wb") as file:
+        file.write(safetensors.torch.save(scores))
+    files.sync(temporary)
     name = f"{stem.name}_{files.checksum(temporary)}"
     manifest.put(folder, temporary, name)
     manifest.discard_all(folder, rf"(?!{name}$){stem.name}_\d+")
