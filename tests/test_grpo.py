@@ -212,7 +212,7 @@ def test_a_failing_reward_is_named_and_loses_no_step(tmp_path, train, prompts, f
     train = partial(train, eval_steps=1, early_stopping_patience=3)
     output = train(output_dir=tmp_path / "out", before=partial(set_variable, "FAULT", fault), status=2).output
     assert output.count("error:") == 1 and f"The reward fragile {said}" in output and f"on {prompts}, line 7." in output
-    assert (tmp_path / "out" / "checkpoint-2" / "state.json").exists()
+    assert (tmp_path / "out" / "checkpoint-2" / "state.json").exists() and "--allow_reward_change" in output
     if fault in ("raises", "short"):
         assert "after step 2" in train(output_dir=tmp_path / "out").output
         train(output_dir=tmp_path / "whole")
@@ -276,5 +276,5 @@ def test_a_text_file_has_a_prompt_on_each_line_and_idle_steps_are_explained(tmp_
     (lines := tmp_path / "prompts.txt").write_text("One?\n\nTwo?\nThree?\n")
     changes = {"reward": f"{FUNCTIONS}:by_ids", "max_completion_length": 1, "max_steps": 10, "num_generations": 2}
     changes |= {"mask_truncated_completions": True, "top_k": 5}
-    output = tiny.train(model=llama, data=lines, output_dir=tmp_path / "out", **RECIPE | changes).output
+    output = tiny.train(model=llama, data=lines, output_dir=tmp_path / "out", status=2, **RECIPE | changes).output
     assert "3 kept" in output and "the replies are cut off, and masked" in output

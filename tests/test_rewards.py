@@ -156,11 +156,40 @@ def test_each_shape_gives_its_prompt_and_its_reference(score, row, options, prom
     assert (line["prompt"], line["reference"], metrics["eval_reward"]) == (prompt, reference, 0)
 
 
-def test_a_reply_that_is_labelled_false_is_no_right_answer(score, capsys):
+def test_a_reply_that_is_labelled_false_is_no_right_answer(score):
     rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in (("A", True), ("B", False))]
     metrics, lines = score(rows, "exact", objective="kto")
     assert [(line["reference"], line["score"]) for line in lines] == [("A", 0), (None, None)]
-    assert metrics["eval_frac_unscored"] == 0.5 and "1 of 2 rows have none" in capsys.readouterr().err
+    assert metrics["eval_frac_unscored"] == 0.5
+
+
+def test_an_answer_that_no_grader_can_read_stops_the_run(score):
+    rows = [{"prompt": "Q", "answer": "7"}, {"prompt": "R", "answer": "many"}]
+    with pytest.raises(UserError, match="1 of the held-out rows have none, such as .*line 2"):
+        score(rows, "number")
+    assert score(rows, "number", skip_bad_rows=True)[0]["eval_frac_unscored"] == 0.5
+    assert score(rows, ["number", "exact"])[0]["eval_frac_unscored"] == 0
+
+
+def is_long(completions, long):
+    return long
+
+
+@pytest.mark.parametrize("objective", [None, "grpo"])
+@pytest.mark.parametrize("key", ["prompt", "completion"])
+def test_a_row_that_is_too_long_to_train_on_is_scored(score, key, objective):
+    rows = [{"prompt": f"{n}?", "completion": "A", "long": 0} for n in range(11)]
+    rows.insert(1, {"prompt": "Q", "completion": "A", "long": 1} | {key: "x" * 40})
+    score = partial(score, rows, is_long, max_seq_length=20, objective=objective)
+    metrics, lines = score()
+    assert metrics["eval_reward"] == 1 / 12 and [line["prompt"] for line in lines] == [row["prompt"] for row in rows]
+    assert score(max_eval_samples=4)[0]["eval_reward"] == 1 / 4
+
+
+def test_a_prompt_that_the_model_has_no_room_for_stops_the_run(score):
+    rows = [{"prompt": "x" * count, "answer": "A"} for count in [*range(1, 12), 256]]
+    with pytest.raises(UserError, match="line 12: its prompt has 256 tokens, and the model has 256 positions"):
+        score(rows, "exact")
 
 
 @pytest.mark.parametrize("prompt", ["Q", [user("Q")]], ids=["string", "chat"])
@@ -208,20 +237,12 @@ def test_the_best_model_is_by_the_reward(tmp_path, llama, rows):
     assert logged(tmp_path / "plain", "eval_loss") == logged(tmp_path / "best", "eval_loss")
 
 
-def test_a_file_may_import_its_neighbour_and_an_edit_is_noticed(tmp_path, llama, rows):
+def test_a_file_may_import_its_neighbour(tmp_path, score):
     (tmp_path / "neighbour.py").write_text("SCORE = 2\n")
     (path := tmp_path / "data.py").write_text(
         "import neighbour\nf = lambda prompts: [neighbour.SCORE] * len(prompts)\n"
     )
-    recipe = {"max_steps": 2, "save_steps": 1, "val_size": 2, "max_completion_length": 1, "reward": f"{path}:f"}
-    tiny.train(model=llama, data=rows, output_dir=tmp_path / "a", **recipe)
-    assert set(logged(tmp_path / "a", "eval_reward")) == {2}
-    path.write_text(path.read_text().replace("SCORE]", "SCORE + 1]"))
-    resume = {"resume_from_checkpoint": tmp_path / "a" / "checkpoint-1"}
-    assert (
-        "the reward's data.py"
-        in tiny.train(model=llama, data=rows, output_dir=tmp_path / "b", **resume, **recipe).output
-    )
+    assert score([{"prompt": "Q"}], f"{path}:f")[0]["eval_reward"] == 2
 
 
 @pytest.mark.parametrize(
@@ -263,20 +284,9 @@ def test_a_null_prompt_is_named(tmp_path, llama, line, key, columns):
         fit(model=llama, data=data, columns=columns, objective="grpo", reward="exact", output_dir=tmp_path / "out")
 
 
-def test_with_no_steps_the_data_itself_is_scored(tmp_path, llama, capsys):
-    (table := tmp_path / "rows.csv").write_text("question,answer\nQ,007\nR,8\n")
-    given = []
-
-    def silent(answer):
-        given.extend(answer)
-        return [None] * len(answer)
-
-    result = fit(
-        model=llama, data=table, reward=silent, max_steps=0, max_completion_length=1, output_dir=tmp_path / "o"
-    )
-    assert given == ["007", "8"] and result.metrics[0]["eval_reward"] is None
-    warnings = capsys.readouterr().err
-    assert "reach a reward as text" in warnings and "silent gave None or NaN for all of 2" in warnings
+def test_an_evaluation_with_no_score_is_an_error(score):
+    with pytest.raises(UserError, match="gave None or NaN for all of an evaluation's 2 replies"):
+        score([{"prompt": "Q"}, {"prompt": "R"}], lambda completions: [None] * len(completions))
 
 
 def test_a_signal_ends_the_scoring_and_the_resumed_run_repeats_it(tmp_path, llama, rows):

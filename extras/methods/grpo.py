@@ -6,7 +6,7 @@ Every rank gets all the replies, and so makes the same step of them, as it would
 import math
 import time
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ import losses
 import masks
 import model_utils
 from extras.methods import rewards, scoring
-from extras.methods.rewards import Answer
+from extras.methods.rewards import Answer, Reward
 from extras.sampling import next_token, sampler
 from model import Table
 from run import Run, Steps, read_results
@@ -99,18 +99,17 @@ def steps(scorer: scoring.Scorer, run: Run, first: int) -> Steps:
     """Nothing is read ahead, since each step's replies come from the weights that the step before it left."""
     options = run.options
     starting_weights = _starting_weights(run) if options.beta else {}
-    idle_steps = 0
+    watch = _Watch(scorer.rewards)
     for step in range(first, run.plan.steps):
         read_results(run)  # a model that has diverged must not write the next replies
         began = time.monotonic()
         metrics: rewards.Metrics = {}
         groups = sample_groups(scorer, run, step, metrics)
         seconds = time.monotonic() - began
-        if step == first:
-            rewards.warn_of_silent([answer for group in groups for answer in group], scorer.rewards)
 
         scores = np.array([[answer.score for answer in group] for group in groups])
         advantages = advantages_of(scores, options.scale_rewards)
+        watch.check(run, groups, advantages)
         figures = _figures(scorer, groups, advantages, metrics) | {"sampling_seconds": seconds}
 
         examples = []
@@ -121,10 +120,6 @@ def steps(scorer: scoring.Scorer, run: Run, first: int) -> Steps:
         batches = data.my_batches(examples, options, run.pad_id, run.device)
         if options.beta:
             batches = _with_reference(run, batches, starting_weights)
-
-        idle_steps = 0 if examples else idle_steps + 1
-        if idle_steps == _IDLE_STEPS_TO_WARN:
-            log.warn(f"For {idle_steps} steps nothing has been learned: {_why_idle(advantages)}.")
         yield data.Step(batches, _totals(groups, options, figures))
 
 
@@ -209,10 +204,58 @@ def _totals(groups: list[Group], options: Options, figures: dict[str, float]) ->
     return Totals(len(answers), max(divisors[options.loss_type], 1), tokens, figures=figures)
 
 
+@dataclass
+class _Watch:
+    """Stops a run whose rewards teach it nothing, before it exports the model that it started from.
+
+    What holds for the whole run is kept in `run.progress`, so that a resume forgets none of it.
+    """
+
+    rewards: list[Reward]
+    idle_steps: int = 0  # in a row
+    unscored: int = 0  # prompts in a row
+
+    def check(self, run: Run, groups: list[Group], advantages: np.ndarray) -> None:
+        """Call it before each update."""
+        if not run.objective.needs_reward:
+            return
+        progress = run.progress
+        if run.step == 0:
+            progress.is_idle = True
+            progress.silent_rewards = [reward.name for reward in self.rewards if reward.weight]
+
+        answers = [answer for group in groups for answer in group]
+        scored_by = {name for answer in answers for name, value in answer.scores.items() if not math.isnan(value)}
+        progress.silent_rewards = [name for name in progress.silent_rewards if name not in scored_by]
+        self.unscored = 0 if scored_by else self.unscored + len(groups)
+
+        learns = any(value and _counts(answer, run.options) for answer, value in zip(answers, advantages.flat))
+        progress.is_idle = progress.is_idle and not learns
+        self.idle_steps = 0 if learns else self.idle_steps + 1
+        if self.idle_steps == _IDLE_STEPS_TO_WARN:
+            log.warn(f"The last {self.idle_steps} steps had no advantages: {_why_idle(advantages)}.")
+
+        problem = self._problem(run, advantages)
+        if problem:  # steps that have taught nothing are not worth a checkpoint
+            raise UserError(problem) if progress.is_idle else rewards.RewardError(problem)
+
+    def _problem(self, run: Run, advantages: np.ndarray) -> str:
+        # One reward may be for only some of the rows, so it has until every row has been met.
+        is_last = run.step + 1 == run.plan.steps
+        silent = [reward for reward in self.rewards if reward.name in run.progress.silent_rewards]
+        if silent and (is_last or run.plan.epoch(run.step + 1) >= 1):
+            return rewards.none_scored(silent, "the replies so far")
+        if self.unscored >= rewards.MOST_UNSCORED and not run.options.skip_bad_rows:
+            return rewards.none_scored(self.rewards, f"the replies to the last {self.unscored:,} prompts")
+        if is_last and run.progress.is_idle:
+            return f"No step has had an advantage to learn from, so no model is written: {_why_idle(advantages)}."
+        return ""
+
+
 def _why_idle(advantages: np.ndarray) -> str:
     if advantages.any():
         return "the replies are cut off, and masked. Raise --max_completion_length"
-    return "no reply has beaten another to its prompt"
+    return "no reply has beaten another to its prompt. Try a finer reward, an easier task, or more or longer replies"
 
 
 def _figures(

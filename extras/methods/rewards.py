@@ -18,13 +18,14 @@ from statistics import fmean
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from extras.methods import graders
-from support import Stop, UserError, first_line, log
+from extras.methods import fingerprints, graders
+from support import Stop, UserError, first_line
 from support.options import Options
 
 Metrics = dict[str, list[float]]  # what functions have given to `log_metric`
 
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+MOST_UNSCORED = 64  # prompts in a row. Fewer may all lack a score by chance
 _ROWS_NAMED = 4
 # A function's own metric of such a name is logged under "rewards/", so that it takes the place of none of ours.
 _OUR_FIGURES = """
@@ -58,6 +59,8 @@ class Reward(NamedTuple):
     weight: float
     function: Callable[..., Any]
     is_check: bool  # one of those that are built in
+    is_given: bool  # to `fit`, as a function
+    fingerprints: dict[str, str]  # as it was loaded
     columns: tuple[str, ...] = ()  # those that the rows are known to have. A row that lacks one gives None
 
 
@@ -70,6 +73,7 @@ class Question:
     text: str  # of the ids
     prompt: str | list[Any]  # the row's own text or messages
     right_answers: list[str]
+    is_false: bool  # by its label, so that it need have no right answer
     columns: dict[str, Any]  # all but the prompt
 
 
@@ -121,7 +125,13 @@ def load(options: Options) -> list[Reward]:
         name = given.rpartition(":")[2]
         if name in [reward.name for reward in rewards]:
             name = f"{name}_{len(rewards) + 1}"
-        rewards.append(Reward(name, weight, function, is_check))
+
+        known_by = {}
+        if isinstance(given, Given):
+            known_by = fingerprints.of_function(name, function)
+        elif not is_check:
+            known_by = fingerprints.of_module(name, modules[given.rpartition(":")[0]])
+        rewards.append(Reward(name, weight, function, is_check, isinstance(given, Given), known_by))
     return rewards
 
 
@@ -187,6 +197,12 @@ def with_columns(reward: Reward, columns: list[str]) -> Reward:
     return reward._replace(columns=tuple(columns))
 
 
+def reads(reward: Reward, name: str) -> bool:
+    """Say whether a function is given this column, or other keyword."""
+    parameters = _parameters(reward.function)
+    return name in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+
+
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(function).parameters)
 
@@ -232,10 +248,7 @@ class _Call:
             "log_metric": self._log_metric,
             "log_extra": self._log_extra,
         }
-        parameters = _parameters(reward.function)
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return arguments
-        return {name: value for name, value in arguments.items() if name in parameters}
+        return {name: value for name, value in arguments.items() if reads(reward, name)}
 
     def _log_metric(self, name: str, value: float) -> None:
         self.metrics.setdefault(str(name), []).append(float(value))
@@ -300,12 +313,16 @@ def score(rewards: list[Reward], answers: list[Answer], state: object, metrics: 
     if not answers:
         return
     calls = [_Call(reward, answers, state, metrics) for reward in rewards]
-    results = [call.scores() for call in calls]
+    try:
+        results = [call.scores() for call in calls]
+    finally:
+        for call in calls:
+            if call.future:  # after a stop signal it is still running
+                call.future.cancel()
     for reward, call, scores in zip(rewards, calls, results):
         if isinstance(scores, str):
-            raise RewardError(
-                f"The reward {reward.name} {_with_its_row(scores, reward, answers, state)}."
-            ) from call.failure
+            fault = _with_its_row(scores, reward, answers, state)
+            raise RewardError(f"The reward {reward.name} {fault}.") from call.failure
         for answer, value in zip(answers, scores):
             answer.scores[reward.name] = value
 
@@ -330,10 +347,11 @@ def _with_its_row(fault: str, reward: Reward, answers: list[Answer], state: obje
     return f"{fault}, on {'; '.join(places)}{more}"
 
 
-def warn_of_silent(answers: list[Answer], rewards: list[Reward]) -> None:
-    for reward in rewards:
-        if all(math.isnan(answer.scores[reward.name]) for answer in answers):
-            log.warn(f"The reward {reward.name} gave None or NaN for all of {len(answers):,} replies.")
+def none_scored(rewards: list[Reward], which: str) -> str:
+    """Return the message for replies of which none has a score."""
+    names = " and ".join(reward.name for reward in rewards)
+    problem = f"--reward {names} gave None or NaN for all of {which}"
+    return f"{problem}. Check the columns that it reads. A bad reply needs a low score, and not None."
 
 
 # Figures

@@ -1,23 +1,32 @@
 """Ask the model some rows, and have --reward score its replies: for an evaluation, and for rollouts."""
 
+import json
+import math
 import re
+from collections import Counter, defaultdict
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from hashlib import sha256
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import data
-from extras.methods import graders, rewards
+from extras.methods import fingerprints, graders, rewards, stopping
 from extras.methods.rewards import Answer, Question, Reward
 from extras.sampling import prompt_rows, sampler
 from run import Interrupted, Run, short_names
 from support import BadRow, UserError, log, ranks
+from support.models import families
 from support.options import Options
-from support.rows import shapes
+from support.rows import corpus, shapes
 from support.rows.corpus import Source
 from support.rows.messages import read_messages
 from support.rows.tokenizer import Tokenizer
 
-_TRAINING_ROWS_CHECKED = 1000  # before the first step, spread evenly
+Inputs = dict[str, str]  # fingerprints, by what a message calls them
+
+_NOT_ASKED = {"empty", "bad row", "too short", "weight 0"}  # these rows are no prompts, or the user has left them out
 _ROWS_FOR_A_SLOT = 3  # of the sampler, in one round of scoring. With fewer, most slots would wait for the longest reply
 
 
@@ -31,8 +40,50 @@ class Scorer:
     """A run's reward functions, and the passes that sample replies for them to score."""
 
     def __init__(self, run: Run) -> None:
-        _check_sample_options(run.options)
-        self.rewards = _load_rewards(run)
+        """Load the rewards, check the rows, and tell the run what its results depend on."""
+        options = run.options
+        _check_sample_options(options)
+        self.rewards = rewards.load(options)
+        if not self.rewards:
+            if run.objective.needs_reward:
+                choices = "exact, number, contains or FILE.py:NAME"
+                raise UserError(f"--objective {options.objective} needs a --reward: {choices}.")
+            return
+
+        self.evaluated = _rows_to_evaluate(run)
+        trained = [run.dataset] if run.objective.takes == "prompts" and run.plan.steps else []
+        if not all(reward.is_check for reward in self.rewards):
+            _warn_of_tables([source for dataset in self.evaluated + trained for source in dataset.sources])
+
+        of_functions = {part: value for reward in self.rewards for part, value in reward.fingerprints.items()}
+        columns: set[str] = set()
+        uses = [
+            (self.evaluated, "the held-out rows" if run.held_out else "the rows", run.evaluation_inputs),
+            (trained, "the training rows", run.training_inputs),
+        ]
+        for datasets, whose, inputs in uses:
+            if datasets:
+                found, of_rows = _check_rows(run, datasets, self.rewards, whose)
+                columns |= found
+                inputs |= of_functions | of_rows
+        self.rewards = [rewards.with_columns(reward, sorted(columns)) for reward in self.rewards]
+
+        run.before_training.append(self._watch_for_the_end)
+        if self.evaluated and not run.held_out:
+            run.between_steps.append(self._score_training_rows)
+
+    def _watch_for_the_end(self, run: Run) -> None:
+        run.log.push(partial(self._at_the_end, run))
+
+    def _at_the_end(self, run: Run, kind: type[BaseException] | None, *_: object) -> None:
+        """It is called as the run's log closes, with the kind of exception that ends the run, if any."""
+        for reward in self.rewards:
+            if reward.is_given:
+                fingerprints.excuse_changes(reward.name, reward.function, reward.fingerprints)
+        if kind is rewards.RewardError and run.step:
+            run.log.say("If you change a reward, or a column that it reads, add --allow_reward_change to resume.")
+        if kind is Interrupted:
+            stopping.limit_the_exit(run)
 
     def answer(
         self,
@@ -56,10 +107,15 @@ class Scorer:
             groups.append([_answer_of(question, next(replies), tok) for _ in one.noise])
         logged: rewards.Metrics = {}
         failure = None
-        try:
-            rewards.score(self.rewards, [answer for group in groups for answer in group], _state(run), logged)
-        except rewards.RewardError as error:
-            failure = error
+
+        def score() -> None:
+            nonlocal failure
+            try:
+                rewards.score(self.rewards, [answer for group in groups for answer in group], _state(run), logged)
+            except rewards.RewardError as error:
+                failure = error
+
+        stopping.call(score, run)
 
         # A failure on any rank is raised on all, so that they can save together. Only its own rank has its cause.
         failures = [error for error in ranks.gather(failure) if error]
@@ -73,17 +129,26 @@ class Scorer:
         return [next(by_rank[index % ranks.size()]) for index in range(len(asked))]
 
     def held_out_rewards(self, run: Run) -> log.Metrics:
-        """Score a greedy reply to each held-out row, and write the replies. That may take long, so a signal ends it."""
+        return {f"eval_{name}": value for name, value in self._evaluate(run).items()}
+
+    def figure_names(self, run: Run) -> list[str]:
+        return [f"eval_{name}" for name in self._figures([[] for _ in self.evaluated], {})]
+
+    def _score_training_rows(self, run: Run) -> None:
+        """A run with no steps and no held-out rows scores its --data. The model may have been trained on that."""
+        run.log.write(run.step, {f"train_{name}": value for name, value in self._evaluate(run).items()})
+
+    def _evaluate(self, run: Run) -> log.Metrics:
+        """Score a greedy reply to each row, and write the replies. That may take long, so a signal ends it."""
         greedy = Options()
-        is_exported = 0 < run.plan.steps == run.step  # then a signal comes too late to stop the run
         at_a_time = _ROWS_FOR_A_SLOT * sampler.pace_on(run.device).most_slots * ranks.size()
         by_source: list[list[Answer]] = []
         metrics: rewards.Metrics = {}
-        with log.bar("Scoring", sum(map(len, run.held_out)), leave=False) as bar:
-            for dataset in run.held_out:
+        with log.bar("Scoring", sum(map(len, self.evaluated)), leave=False) as bar:
+            for dataset in self.evaluated:
                 by_source.append([])
                 for start in range(0, len(dataset), at_a_time):
-                    if not is_exported and run.is_signalled():
+                    if run.is_signalled():
                         raise Interrupted(f"after step {run.step}")
                     numbers = range(len(dataset))[start : start + at_a_time]
                     asked = [Asked(number, [0], run.options.max_completion_length) for number in numbers]
@@ -92,19 +157,18 @@ class Scorer:
                         by_source[-1].append(answer)
                     bar.update(len(numbers))
 
-        if run.step == 0:
-            rewards.warn_of_silent([answer for answers in by_source for answer in answers], self.rewards)
-        return self._line(run, by_source, metrics)
+        figures = self._figures(by_source, metrics)
+        count = sum(map(len, by_source))
+        if math.isnan(figures["reward"]) and (count >= rewards.MOST_UNSCORED or not run.plan.steps):
+            raise rewards.RewardError(rewards.none_scored(self.rewards, f"an evaluation's {count:,} replies"))
+        return figures
 
-    def figure_names(self, run: Run) -> list[str]:
-        return list(self._line(run, [[] for _ in run.held_out], {}))
-
-    def _line(self, run: Run, by_source: list[list[Answer]], metrics: rewards.Metrics) -> log.Metrics:
+    def _figures(self, by_source: list[list[Answer]], metrics: rewards.Metrics) -> log.Metrics:
         figures = rewards.figures([answer for answers in by_source for answer in answers], self.rewards, metrics)
         if len(by_source) > 1:
-            for name, answers in zip(short_names(run.held_out), by_source):
+            for name, answers in zip(short_names(self.evaluated), by_source):
                 figures[f"{name}_reward"] = rewards.mean(answer.score for answer in answers)
-        return {f"eval_{name}": value for name, value in figures.items()}
+        return figures
 
 
 def _answer_of(question: Question, reply: sampler.Reply, tok: Tokenizer) -> Answer:
@@ -152,6 +216,7 @@ def question_of(dataset: data.Dataset, number: int, tok: Tokenizer, options: Opt
         text=text,
         prompt=_own_prompt(known) or text,
         right_answers=graders.answers_in(known, list(names), own_reply, is_false),
+        is_false=is_false,
         columns={key: value for key, value in row.items() if key != "prompt"},
     )
 
@@ -186,40 +251,79 @@ def _check_sample_options(options: Options) -> None:
         log.warn(text)
 
 
-def _load_rewards(run: Run) -> list[Reward]:
-    """Load the rewards, and find what they would fail on before any weights are loaded."""
+# Before any weights are loaded
+
+
+def _rows_to_evaluate(run: Run) -> list[data.Dataset]:
     options = run.options
-    objective = run.objective
-    dataset = run.dataset
-    held_out = run.held_out
-    if not options.reward:
-        if objective.needs_reward:
-            raise UserError(
-                f"--objective {options.objective} needs a --reward: exact, number, contains or FILE.py:NAME."
-            )
-        return []
-    scores_rollouts = objective.takes == "prompts" and options.max_steps != 0
-    if not held_out and not scores_rollouts:
+    if run.held_out:
+        # --val_size picks among the rows that were kept, so none of its own has been dropped.
+        return run.held_out if options.val_size else [_with_every_prompt(one.sources[0], run) for one in run.held_out]
+    if options.max_steps == 0:
+        return [_with_every_prompt(source, run) for source in run.dataset.sources]
+    if run.objective.takes != "prompts":
         raise UserError("--reward scores replies to held-out rows. Give --eval_data or --val_size.")
+    return []
 
-    loaded = rewards.load(options)
-    checked = [(source, range(len(source))) for source in held_out]
-    if scores_rollouts:
-        checked.append((dataset, range(0, len(dataset), 1 + len(dataset) // _TRAINING_ROWS_CHECKED)))
 
-    if not all(reward.is_check for reward in loaded):
-        _warn_of_tables([source for one, _ in checked for source in one.sources])
+def _with_every_prompt(source: Source, run: Run) -> data.Dataset:
+    """A row that is too long for the loss, or has no reply for it, can still be asked. It counts in the score."""
+    options = run.options
+    if source.prepared.dropped.keys() - _NOT_ASKED:
+        is_cut = len(source.kept) < len(source.prepared.arrays.examples)  # to its share of a limit on the rows
+        most = len(source.kept) if is_cut else None
+        files = source.prepared.recipe.files
+        unlimited = replace(options, max_seq_length=None)
+        shape = corpus.source_shape(files, unlimited, run.tok.eos_token, "prompts")
+        [source] = corpus.encode_source(corpus.Located(source.name, files), shape, run.tok, unlimited)
+        source = replace(source, kept=source.kept[:most])
+    return data.Dataset([replace(source, kept=source.kept[: options.max_eval_samples])], options)
 
-    columns: dict[str, Any] = {}
-    for source, numbers in checked:
-        questions = [question_of(source, number, run.tok, options) for number in numbers]
-        for question in questions:
-            columns |= question.columns
-            run.largest_id = max(run.largest_id, *question.ids)
-        for reward in loaded:
-            if reward.is_check:
-                _require_answers(reward, questions)
-    return [rewards.with_columns(reward, list(columns)) for reward in loaded]
+
+def _check_rows(run: Run, datasets: list[data.Dataset], loaded: list[Reward], whose: str) -> tuple[set[str], Inputs]:
+    """Find what the rewards would fail on. Return the rows' columns, and fingerprints of all that reaches a reward."""
+    options = run.options
+    context = max(families.settings(run.origin.text_config)["max_position_embeddings"], options.max_seq_length or 0)
+    checks = [reward for reward in loaded if reward.is_check]
+    functions = [reward for reward in loaded if not reward.is_check]
+    is_read = cache(lambda name: any(rewards.reads(reward, name) for reward in functions))
+
+    columns: set[str] = set()
+    digests: defaultdict[str, Any] = defaultdict(sha256)
+    graded: Counter[str] = Counter()
+    ungraded = []
+    rows = [(dataset, number) for dataset in datasets for number in range(len(dataset))]
+    for index, (dataset, number) in enumerate(rows):
+        question = question_of(dataset, number, run.tok, options)
+        if len(question.ids) >= context:
+            problem = f"its prompt has {len(question.ids):,} tokens, and the model has {context:,} positions"
+            raise UserError(f"--reward cannot ask {question.place}: {problem}. Shorten the row, or remove it.")
+        run.largest_id = max(run.largest_id, *question.ids)
+        columns.update(question.columns)
+
+        given = {f"the column '{name}'": value for name, value in question.columns.items() if is_read(name)}
+        given["the text of the prompts"] = question.prompt
+        given["the answer key"] = question.right_answers if checks else None
+        for name, value in given.items():
+            if value is not None:
+                digests[name].update(json.dumps([index, value], sort_keys=True).encode())
+
+        able = [one.name for one in checks if graders.score(one.function, "", question.right_answers) is not None]
+        graded.update(able)
+        if not (able or functions or question.is_false):
+            ungraded.append(question.place)
+
+    for reward in checks if rows else ():
+        needs = f"--reward {reward.name} needs an answer{' with a number in it' if reward.name == 'number' else ''}"
+        if not graded[reward.name]:
+            advice = "Name its key, as in --columns answer=KEY. A reply labelled false is none."
+            raise UserError(f"{needs}, and none of {whose} has one. {advice}")
+        if ungraded and not options.skip_bad_rows:
+            problem = f"{needs}, and {len(ungraded):,} of {whose} have none, such as {ungraded[0]}"
+            raise UserError(
+                f"{problem}. Mend them, use another reward, or give --skip_bad_rows to leave them unscored."
+            )
+    return columns, {f"{name} of {whose}": digest.hexdigest()[:16] for name, digest in digests.items()}
 
 
 def _warn_of_tables(sources: list[Source]) -> None:
@@ -227,15 +331,3 @@ def _warn_of_tables(sources: list[Source]) -> None:
     tables = [name for source in sources for name in source.prepared.files if re.search(r"(?i)\.[ct]sv\b", name)]
     if tables:
         log.warn(f"The cells of {tables[0]} reach a reward as text, numbers too. Convert them in the function.")
-
-
-def _require_answers(reward: Reward, questions: list[Question]) -> None:
-    lacking = [one for one in questions if graders.score(reward.function, "", one.right_answers) is None]
-    if not lacking:
-        return
-    what = "an answer with a number in it" if reward.name == "number" else "an answer"
-    count = f"{len(lacking):,} of {len(questions):,} rows"
-    problem = f"--reward {reward.name} needs {what}, and {count} have none, such as {lacking[0].place}"
-    if len(lacking) == len(questions):
-        raise UserError(f"{problem}. Name its key, as in --columns answer=KEY. A reply labelled false is none.")
-    log.warn(f"{problem}. It does not score those.")
