@@ -38,6 +38,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.describe_model(path.removeprefix("/api/models/"))
         if (fetched := re.fullmatch(r"/(.+)/resolve/\w+/(.+)", path)) and fetched[1] in hub.models:
             return self.send_file(hub.models[fetched[1]], fetched[2])
+        if tree := re.fullmatch(r"/api/datasets/(.+)/tree/\w{40}", path):
+            entry = {"type": "file", "size": 1, "oid": "a" * 40}
+            return self.reply([entry | {"path": file} for file in hub.data_sets[tree[1]]])
         listed = re.fullmatch(r"/api/datasets/(.+?)(?:/revision/(.+))?", path)
         fetched = re.fullmatch(r"/datasets/(.+)/resolve/\w{40}/(.+)", path)
         name = (listed or fetched or [0, ""])[1]

@@ -273,7 +273,7 @@ def settings_around_fit(statement, options):
 
     def reward(completions, **_):
         seen.append(settings())
-        return [0.0] * len(completions)
+        return list(range(len(completions)))
 
     exec(statement)
     seen = [settings()]
