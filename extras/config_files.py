@@ -28,7 +28,7 @@ DEMO = {
 
 # A repeat of a run must not replace its model, on the disk or on the hub. It keeps the batch size that the run had.
 _NOT_REPEATED = {"config", "output_dir", "overwrite_output_dir", "resume_from_checkpoint", *PER_DEVICE}
-_NOT_REPEATED |= {"push_to_hub", "hub_model_id", "hub_private_repo"}
+_NOT_REPEATED |= {"push_to_hub", "hub_model_id", "hub_private_repo", "allow_reward_change"}
 _NULL = "tag:yaml.org,2002:null"
 
 # The values of these options often hold characters that mean something to YAML, as `## Reply:` and `[/INST]` do.

@@ -119,9 +119,6 @@ def test_a_second_upload_removes_only_what_the_first_one_sent(hub, push, tmp_pat
     del files["special_tokens_map.json"]
 
     # A merged model beside the adapter would load with the adapter on top of it.
-    (tmp_path / "out" / "run.json").write_text(
-        json.dumps(json.loads((tmp_path / "out" / "run.json").read_text()) | {"finished": False})
-    )
     push(tmp_path / "out", "--lora_rank", 2)
     assert {"config.json", "adapter/adapter_config.json"} <= files.keys() and "adapter_config.json" not in files
 
