@@ -92,7 +92,7 @@ def steering_differences(old: Record, new: Record, options: Options) -> list[str
     if compares_evaluations and old.get("held_out_fingerprints") != new["held_out_fingerprints"]:
         found.append("the evaluation data differs, so its scores cannot be compared with the best so far")
     if compares_evaluations and (old["finished"] or not options.allow_reward_change):
-        inputs = new["evaluation_inputs"]
+        inputs: dict[str, str] = new["evaluation_inputs"]
         way_on = " (--allow_reward_change resumes)" if options.reward and not old["finished"] else ""
         for name in checkpoint.differing_keys(old.get("evaluation_inputs", inputs), inputs):
             found.append(f"{name} changed, and evaluations pick the export{way_on}")

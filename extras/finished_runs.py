@@ -51,7 +51,7 @@ def complete(run: Run, load_model: Callable[[Run], None]) -> None:
     parts = [_ADAPTER] if run.options.lora_rank else []
     if run.options.merge or not run.options.lora_rank:
         parts.append(_MODEL)
-    stale = [part for part in parts if not _is_current(run, part, old["exported"])]
+    stale = [part for part in parts if not _is_current(run, part, old)]
     evaluates = _needs_evaluating(run, old)
     samples = _samples_to_take(run, old)
     if not (stale or evaluates or samples):
@@ -142,8 +142,9 @@ def _dtype_in(folder: Path, run: Run) -> torch.dtype:
     return stored["embed.weight"].read(0, 0).dtype
 
 
-def _is_current(run: Run, part: str, exported: Checksums) -> bool:
+def _is_current(run: Run, part: str, old: Record) -> bool:
     """Say whether the model or the adapter is whole, and was written as this command would write it."""
+    exported = old["exported"]
     names = [*_files_of(part, exported), *(["config.json"] if part == _MODEL else [])]
     if not _has_weights(run.folder, part, exported) or not all((run.folder / name).exists() for name in names):
         return False
@@ -154,7 +155,12 @@ def _is_current(run: Run, part: str, exported: Checksums) -> bool:
         with tempfile.TemporaryDirectory() as temporary:
             saving._write_tokenizer(Path(temporary), run.blueprint)
             wanted = {path.name: files.checksum(path) for path in Path(temporary).iterdir() if path.is_file()}
-        return all(exported.get(str(Path(part, name))) == wanted.get(name) for name in [*wanted, "chat_template.jinja"])
+        # Another version may write the same tokenizer in other words, which is no reason to export again.
+        is_comparable = all(old.get(key) == run.record[key] for key in ("versions", "code"))
+        compared = {"chat_template.jinja"}
+        if is_comparable or _changed_under("Model", run, old):
+            compared |= wanted.keys()
+        return all(exported.get(str(Path(part, name))) == wanted.get(name) for name in compared)
 
     return ranks.on_first(has_this_tokenizer)
 

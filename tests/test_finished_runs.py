@@ -68,6 +68,14 @@ def test_rounded_weights_never_pass_for_exact_ones(fit):
     assert_same_weights(fit(untrainable).folder, exact)
 
 
+def as_in_format_2(folder):
+    record = json.loads((folder / "run.json").read_text())
+    for key in ("exported", "progress", "training_inputs", "evaluation_inputs", "data_files", "weights_checksum"):
+        del record[key]
+    record["code"]["hash"] = "of an earlier version"
+    (folder / "run.json").write_text(json.dumps(record | {"format_version": 2}))
+
+
 def remove(pattern, folder):
     next(folder.glob(pattern)).unlink()
 
@@ -87,9 +95,7 @@ def test_a_model_that_is_not_whole_is_written_again(fit, monkeypatch, harm, more
     out = fit(**more).folder
     wanted = {name: tensor.clone() for name, tensor in weights_in(out).items()}
     if is_old:
-        record = json.loads((out / "run.json").read_text())
-        newer = ("exported", "progress", "training_inputs", "evaluation_inputs", "data_files", "weights_checksum")
-        (out / "run.json").write_text(json.dumps({key: record[key] for key in record if key not in newer}))
+        as_in_format_2(out)
     harm(out)
     fit(untrainable, **more)
     torch.testing.assert_close(weights_in(out), wanted, atol=0, rtol=0)
@@ -122,6 +128,7 @@ def test_other_held_out_rows_and_prompts_get_their_results(fit, pairs):
     assert contents(out) == after
 
 
+@pytest.mark.slow
 def test_on_two_ranks_the_missing_results_are_the_same(fit, llama, rows):
     out = fit().folder
     more = {"save_dtype": "bf16", "eval_data": tiny.write_rows(out.parent / "eval.jsonl", tiny.make_rows(3, seed=5))}
@@ -191,3 +198,12 @@ def test_a_damaged_checkpoint_is_no_model(fit, tmp_path):
         with pytest.raises(UserError, match="checkpoint-2 is damaged"):
             fit(model=model, output_dir="next")
     assert "is damaged" in tiny.run("generate", model=saved, prompt="red", status=2).output
+
+
+def test_a_tokenizer_that_an_earlier_version_wrote_is_left_alone(fit):
+    out = fit().folder
+    (out / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
+    as_in_format_2(out)
+    before = contents(out)
+    fit(untrainable)
+    assert contents(out) == before

@@ -217,7 +217,7 @@ def differences(old: Record, new: Record, options: Options) -> list[str]:
         found.append(f"the training data's tokens differ ({', '.join(causes) or 'its files changed'})")
     if old["finished"] or not options.allow_reward_change:
         way_on = " (--allow_reward_change resumes)" if options.reward and not old["finished"] else ""
-        inputs = new["training_inputs"]
+        inputs: dict[str, str] = new["training_inputs"]
         found += [f"{name} changed{way_on}" for name in differing_keys(old.get("training_inputs", inputs), inputs)]
     if any(old.get(key, new[key]) != new[key] for key in ("model_fingerprint", "weights_checksum")):
         found.append("the starting model differs (--model, or its added tokens)")
