@@ -39,7 +39,6 @@ class Progress:
     since_best: int = 0  # evaluations
     judged_step: int = -1  # a resumed run may repeat that evaluation, which must not count twice
     missed: dict[str, int] = field(default_factory=dict)  # of the steps since the last line, those without a figure
-    is_idle: bool = False  # under GRPO: no reply has had an advantage yet
     silent_rewards: list[str] = field(default_factory=list)  # under GRPO: those that have scored no reply yet
 
     def add(self, sums: Metrics, examples: int, tokens: int, seconds: float, elapsed: float) -> None:

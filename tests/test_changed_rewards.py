@@ -1,4 +1,4 @@
-"""A GRPO run resumes only on the rewards and the rows that it began with, and stops if they teach it nothing."""
+"""A GRPO run resumes only on the rewards and the rows that it began with, and stops if a reward gives no scores."""
 
 import os
 import subprocess
@@ -153,21 +153,25 @@ def test_another_process_has_the_same_fingerprints():
         (["never"], 1, "never gave None or NaN for all", 0),
         (["never"], 999, "never gave None or NaN for all", 1),
         (["by_ids", "never"], 999, "--reward never gave None or NaN for all", 1),
-        (["constant"], 3, "No step has had an advantage", 2),
     ],
 )
-def test_rewards_that_teach_nothing_export_nothing(tmp_path, train, names, steps, said, taken):
+def test_a_reward_that_never_scores_stops_the_run(tmp_path, train, names, steps, said, taken):
     with pytest.raises(UserError, match=said):
         train(reward=[getattr(reward_functions, name) for name in names], max_steps=steps, logging_steps=1)
     assert not list(tmp_path.glob("out/*.safetensors")) and len(tiny.logged(tmp_path / "out")) == taken
 
 
-def test_a_resume_remembers_whether_anything_was_learned(tmp_path, train, resume):
-    train(reward=reward_functions.only_at_first)
-    resume(reward=reward_functions.only_at_first)
-    for _ in range(2):
-        with pytest.raises(UserError, match="No step has had an advantage"):
-            train(reward=reward_functions.constant, output_dir=tmp_path / "idle")
+def test_a_resume_remembers_which_rewards_have_scored(train, resume):
+    def at_first(completions, trainer_state):
+        return [None if trainer_state.global_step else 1] * len(completions)
+
+    train(reward=[reward_functions.by_ids, at_first])
+    assert weights_in(resume(reward=[reward_functions.by_ids, at_first]).folder)
+
+
+def test_a_short_trial_with_equal_scores_is_exported(train, capsys):
+    assert weights_in(train(reward=reward_functions.constant).folder)
+    assert "For 2 steps nothing has been learned" in capsys.readouterr().err
 
 
 def test_a_reward_that_falls_silent_stops_the_run(tmp_path, train):

@@ -276,5 +276,5 @@ def test_a_text_file_has_a_prompt_on_each_line_and_idle_steps_are_explained(tmp_
     (lines := tmp_path / "prompts.txt").write_text("One?\n\nTwo?\nThree?\n")
     changes = {"reward": f"{FUNCTIONS}:by_ids", "max_completion_length": 1, "max_steps": 10, "num_generations": 2}
     changes |= {"mask_truncated_completions": True, "top_k": 5}
-    output = tiny.train(model=llama, data=lines, output_dir=tmp_path / "out", status=2, **RECIPE | changes).output
+    output = tiny.train(model=llama, data=lines, output_dir=tmp_path / "out", **RECIPE | changes).output
     assert "3 kept" in output and "the replies are cut off, and masked" in output

@@ -163,12 +163,15 @@ def test_a_reply_that_is_labelled_false_is_no_right_answer(score):
     assert metrics["eval_frac_unscored"] == 0.5
 
 
-def test_an_answer_that_no_grader_can_read_stops_the_run(score):
+def test_many_answers_that_no_grader_can_read_stop_the_run(score, capsys):
     rows = [{"prompt": "Q", "answer": "7"}, {"prompt": "R", "answer": "many"}]
-    with pytest.raises(UserError, match="1 of the held-out rows have none, such as .*line 2"):
+    with pytest.raises(UserError, match="no answer in 1 of the held-out rows, such as .*line 2"):
         score(rows, "number")
     assert score(rows, "number", skip_bad_rows=True)[0]["eval_frac_unscored"] == 0.5
     assert score(rows, ["number", "exact"])[0]["eval_frac_unscored"] == 0
+    capsys.readouterr()
+    assert score(rows + rows[:1] * 8, "number")[0]["eval_frac_unscored"] == 0.1
+    assert "no answer in 1 of the held-out rows" in capsys.readouterr().out
 
 
 def is_long(completions, long):
@@ -282,6 +285,18 @@ def test_a_null_prompt_is_named(tmp_path, llama, line, key, columns):
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
     with pytest.raises(UserError, match=f"line {line}: it has no prompt: '{key}' is null"):
         fit(model=llama, data=data, columns=columns, objective="grpo", reward="exact", output_dir=tmp_path / "out")
+
+
+def test_with_no_steps_the_data_itself_is_scored_but_not_as_held_out(tmp_path, llama, capsys):
+    (table := tmp_path / "rows.csv").write_text("question,answer\nQ,007\nR,8\n")
+
+    def digits(answer):
+        return [len(text) for text in answer]
+
+    options = {"reward": digits, "max_steps": 0, "max_completion_length": 1, "output_dir": tmp_path / "out"}
+    [line] = fit(model=llama, data=table, **options).metrics
+    assert line["train_reward"] == 2 and not [name for name in line if name.startswith("eval_")]
+    assert "reach a reward as text" in capsys.readouterr().err
 
 
 def test_an_evaluation_with_no_score_is_an_error(score):

@@ -206,10 +206,7 @@ def _totals(groups: list[Group], options: Options, figures: dict[str, float]) ->
 
 @dataclass
 class _Watch:
-    """Stops a run whose rewards teach it nothing, before it exports the model that it started from.
-
-    What holds for the whole run is kept in `run.progress`, so that a resume forgets none of it.
-    """
+    """Stops a run whose reward functions give no scores, before it exports the model that it started from."""
 
     rewards: list[Reward]
     idle_steps: int = 0  # in a row
@@ -219,37 +216,32 @@ class _Watch:
         """Call it before each update."""
         if not run.objective.needs_reward:
             return
-        progress = run.progress
-        if run.step == 0:
-            progress.is_idle = True
-            progress.silent_rewards = [reward.name for reward in self.rewards if reward.weight]
-
         answers = [answer for group in groups for answer in group]
-        scored_by = {name for answer in answers for name, value in answer.scores.items() if not math.isnan(value)}
-        progress.silent_rewards = [name for name in progress.silent_rewards if name not in scored_by]
-        self.unscored = 0 if scored_by else self.unscored + len(groups)
+        self._require_scores(run, answers, len(groups))
 
         learns = any(value and _counts(answer, run.options) for answer, value in zip(answers, advantages.flat))
-        progress.is_idle = progress.is_idle and not learns
         self.idle_steps = 0 if learns else self.idle_steps + 1
-        if self.idle_steps == _IDLE_STEPS_TO_WARN:
-            log.warn(f"The last {self.idle_steps} steps had no advantages: {_why_idle(advantages)}.")
+        if self.idle_steps == min(_IDLE_STEPS_TO_WARN, run.plan.steps):
+            log.warn(f"For {self.idle_steps} steps nothing has been learned: {_why_idle(advantages)}.")
 
-        problem = self._problem(run, advantages)
-        if problem:  # steps that have taught nothing are not worth a checkpoint
-            raise UserError(problem) if progress.is_idle else rewards.RewardError(problem)
+    def _require_scores(self, run: Run, answers: list[Answer], prompts: int) -> None:
+        # The built-in rewards were tried on every row before the run.
+        functions = [reward for reward in self.rewards if reward.weight and not reward.is_check]
+        scored_by = {name for answer in answers for name, value in answer.scores.items() if not math.isnan(value)}
+        self.unscored = 0 if scored_by else self.unscored + prompts
 
-    def _problem(self, run: Run, advantages: np.ndarray) -> str:
+        # The list is kept in checkpoints, so that a resume does not forget it.
+        before = run.progress.silent_rewards if run.step else [reward.name for reward in functions]
+        silent = [reward for reward in functions if reward.name in before and reward.name not in scored_by]
+        run.progress.silent_rewards = [reward.name for reward in silent]
+
+        # Steps that had no scores at all are not worth a checkpoint.
+        error = UserError if len(silent) == len(self.rewards) else rewards.RewardError
         # One reward may be for only some of the rows, so it has until every row has been met.
-        is_last = run.step + 1 == run.plan.steps
-        silent = [reward for reward in self.rewards if reward.name in run.progress.silent_rewards]
-        if silent and (is_last or run.plan.epoch(run.step + 1) >= 1):
-            return rewards.none_scored(silent, "the replies so far")
-        if self.unscored >= rewards.MOST_UNSCORED and not run.options.skip_bad_rows:
-            return rewards.none_scored(self.rewards, f"the replies to the last {self.unscored:,} prompts")
-        if is_last and run.progress.is_idle:
-            return f"No step has had an advantage to learn from, so no model is written: {_why_idle(advantages)}."
-        return ""
+        if silent and (run.step + 1 == run.plan.steps or run.plan.epoch(run.step + 1) >= 1):
+            raise error(rewards.none_scored(silent, "the replies so far"))
+        if functions and self.unscored >= rewards.MOST_UNSCORED:
+            raise error(rewards.none_scored(functions, f"the replies to the last {self.unscored:,} prompts"))
 
 
 def _why_idle(advantages: np.ndarray) -> str:

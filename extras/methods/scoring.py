@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -290,7 +290,7 @@ def _check_rows(run: Run, datasets: list[data.Dataset], loaded: list[Reward], wh
 
     columns: set[str] = set()
     digests: defaultdict[str, Any] = defaultdict(sha256)
-    graded: Counter[str] = Counter()
+    graded: set[str] = set()  # the checks that can score some row
     ungraded = []
     rows = [(dataset, number) for dataset in datasets for number in range(len(dataset))]
     for index, (dataset, number) in enumerate(rows):
@@ -314,15 +314,16 @@ def _check_rows(run: Run, datasets: list[data.Dataset], loaded: list[Reward], wh
             ungraded.append(question.place)
 
     for reward in checks if rows else ():
-        needs = f"--reward {reward.name} needs an answer{' with a number in it' if reward.name == 'number' else ''}"
-        if not graded[reward.name]:
+        if reward.name not in graded:
+            what = "an answer with a number in it" if reward.name == "number" else "an answer"
             advice = "Name its key, as in --columns answer=KEY. A reply labelled false is none."
-            raise UserError(f"{needs}, and none of {whose} has one. {advice}")
-        if ungraded and not options.skip_bad_rows:
-            problem = f"{needs}, and {len(ungraded):,} of {whose} have none, such as {ungraded[0]}"
-            raise UserError(
-                f"{problem}. Mend them, use another reward, or give --skip_bad_rows to leave them unscored."
-            )
+            raise UserError(f"--reward {reward.name} needs {what}, and none of {whose} has one. {advice}")
+    if ungraded:
+        names = " and ".join(reward.name for reward in checks)
+        problem = f"--reward {names} finds no answer in {len(ungraded):,} of {whose}, such as {ungraded[0]}"
+        if len(ungraded) > len(rows) / 10 and not options.skip_bad_rows:
+            raise UserError(f"{problem}. Mend them, use another reward, or give --skip_bad_rows to go on.")
+        log.say(f"{problem}. Those are not scored.")
     return columns, {f"{name} of {whose}": digest.hexdigest()[:16] for name, digest in digests.items()}
 
 
