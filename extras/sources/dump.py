@@ -40,7 +40,7 @@ def _check_path(path: Path, options: Options) -> None:
     refuse_to_overwrite("--dump", [path], output_folder.inputs_of(options))
     if path.is_file():
         with path.open("rb") as earlier:
-            start = earlier.read(64)  # it is empty under `--dump /dev/stdout > file`
+            start = earlier.read(64)  # an empty file holds nothing to lose
         if start and not re.match(rb'\{"row": \d+, "input_ids": \[', start):
             raise UserError(f"--dump would overwrite {path}, which is not an earlier dump. Name another file.")
 
