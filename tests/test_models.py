@@ -125,7 +125,8 @@ def test_published_configs(path):
 
 
 def test_the_core_names_every_family_that_layers_has():
-    assert set(import_module("layers.families").FAMILIES) == set(families.IN_LAYERS)
+    homes = set(families.IN_LAYERS.values())
+    assert {kind: home for home in homes for kind in import_module(home).FAMILIES} == families.IN_LAYERS
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from extras.sources import unread_keys
+from extras.sources.marked_rows import with_newlines
 from support import BadRow
 from support.options import Options
 from support.rows import chat, encoding, shapes
@@ -158,11 +159,9 @@ def _is_several_answers(value: object) -> bool:
 
 def _text_before_reply(job: Job) -> str:
     """Return a row's text up to what the model is to write."""
-    reply_marker = shapes.with_newlines(job.options.response_template)
-    prompt_marker = shapes.with_newlines(job.options.instruction_template)
-    pattern = (
-        "{{text}}" if job.shape.name == "plain text" else shapes.with_newlines(job.options.data_formatter_template)
-    )
+    reply_marker = with_newlines(job.options.response_template)
+    prompt_marker = with_newlines(job.options.instruction_template)
+    pattern = "{{text}}" if job.shape.name == "plain text" else with_newlines(job.options.data_formatter_template)
 
     # The model writes the first key that the row lacks, or else the last of several.
     fields = list(shapes.FIELD.finditer(pattern))

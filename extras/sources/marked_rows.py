@@ -5,7 +5,12 @@ from itertools import accumulate, compress, groupby, pairwise
 from support import BadRow
 from support.rows import shapes
 from support.rows.messages import as_list, lower_keys
-from support.rows.shapes import MASKS, NO_LABEL, Draft, Dropped, Job, Part, join_texts, read_label, with_newlines
+from support.rows.shapes import MASKS, NO_LABEL, Draft, Dropped, Job, Part, join_texts, read_label
+
+
+def with_newlines(option: str) -> str:
+    """Replace each \\n by a newline, which is hard to type in a shell."""
+    return option.replace("\\n", "\n")
 
 
 def fill_in(job: Job) -> str:

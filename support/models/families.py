@@ -212,47 +212,11 @@ POST_NORMS = {"attn_post_norm": "post_attention_layernorm", "mlp_post_norm": "po
 GEMMA = LLAMA | POST_NORMS | {"mlp_norm": "pre_feedforward_layernorm"}
 OLMO = LLAMA | QK_NORMS | POST_NORMS | {"attn_norm": "", "mlp_norm": ""}
 GLM = LLAMA | {"gate": "", "up": "", "gate_up": "mlp.gate_up_proj"}
-GPT = {"embed": "transformer.wte", "blocks": "transformer.h", "norm": "transformer.ln_f", "head": "lm_head"}
-GPT2 = GPT | {
-    "positions": "transformer.wpe",
-    "attn_norm": "ln_1",
-    "qkv": "attn.c_attn",
-    "out": "attn.c_proj",
-    "mlp_norm": "ln_2",
-    "up": "mlp.c_fc",
-    "down": "mlp.c_proj",
-}
-GPTJ = GPT | {
-    "attn_norm": "ln_1",
-    "q": "attn.q_proj",
-    "k": "attn.k_proj",
-    "v": "attn.v_proj",
-    "out": "attn.out_proj",
-    "up": "mlp.fc_in",
-    "down": "mlp.fc_out",
-}
-NEOX = {
-    "embed": "gpt_neox.embed_in",
-    "blocks": "gpt_neox.layers",
-    "norm": "gpt_neox.final_layer_norm",
-    "head": "embed_out",
-    "attn_norm": "input_layernorm",
-    "qkv": "attention.query_key_value",
-    "out": "attention.dense",
-    "mlp_norm": "post_attention_layernorm",
-    "up": "mlp.dense_h_to_4h",
-    "down": "mlp.dense_4h_to_h",
-}
 
 # The families, by config.json's model_type
 
 DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048}
 QWEN_KEYS = f"{LLAMA_KEYS} layer_types use_sliding_window max_window_layers"
-
-_gpt = partial(Family, norm="layer")
-_GPT_KEYS = "n_embd n_layer n_head n_inner n_positions activation_function layer_norm_epsilon"
-_GPT = {"hidden_act": "gelu_new", "rms_norm_eps": 1e-5}
-_NEOX = {"hidden_act": "gelu", "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.25}
 
 _glm = partial(Family, optional_bias="q k v", traits="interleaved")
 _GLM = {"head_dim": 128, "rms_norm_eps": 1.5625e-7, "attention_bias": True, "partial_rotary_factor": 0.5}
@@ -297,31 +261,10 @@ FAMILIES = {
         f"{QWEN_KEYS} mlp_bias no_rope_layers sliding_window",
         sliding="unturned",
     ),
-    "gpt2": _gpt(
-        GPT2,
-        _GPT | {"tie_word_embeddings": True},
-        f"{_GPT_KEYS} scale_attn_weights scale_attn_by_inverse_layer_idx",
-        biased="qkv out up down",
-        traits="transposed",
-    ),
-    "gptj": _gpt(
-        GPTJ,
-        _GPT | {"rotary_dim": 64, "use_parallel_residual": True},
-        _GPT_KEYS,
-        biased="up down head",
-        traits="interleaved",
-    ),
-    "gpt_neox": _gpt(
-        NEOX,
-        _NEOX | {"attention_bias": True, "use_parallel_residual": True},
-        f"{ROPE_KEYS} layer_norm_eps rotary_pct rotary_emb_base",
-        biased="up down",
-        optional_bias="qkv out",
-        traits="qkv_by_head",
-    ),
 }
-# The records of these are in layers/families.py.
-IN_LAYERS = ("ministral3", "mixtral", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "gpt_oss")
+# The records of these are in other modules.
+_SPECIAL = ("ministral3", "mixtral", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "gpt_oss")
+IN_LAYERS = dict.fromkeys(["gpt2", "gptj", "gpt_neox"], "layers.gpt") | dict.fromkeys(_SPECIAL, "layers.families")
 # These also see or hear, and have a language model inside.
 WRAPPERS = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
 wrappers = partial(extra, "extras.weights.wrappers", "A checkpoint that holds more than a language model")
@@ -422,7 +365,7 @@ def text_config(raw: Settings) -> Settings:
 def family_of(text: Settings) -> Family:
     kind = str(text.get("model_type"))
     if kind in IN_LAYERS:
-        return extra("layers.families", f"The model type {kind}").FAMILIES[kind]
+        return extra(IN_LAYERS[kind], f"The model type {kind}").FAMILIES[kind]
     if kind not in FAMILIES:
         known = ", ".join([*FAMILIES, *IN_LAYERS, *WRAPPERS])
         raise UserError(f"The model type '{kind}' is not supported. These are: {known}.")

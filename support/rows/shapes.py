@@ -154,11 +154,6 @@ def plain_text(job: Job) -> list[Draft | Chat]:
     return [join_texts(job, [(text, 1.0)], end=job.last, bos=job.first)]
 
 
-def with_newlines(option: str) -> str:
-    """Replace each \\n by a newline, which is hard to type in a shell."""
-    return option.replace("\\n", "\n")
-
-
 def segments(job: Job) -> list[Draft | Chat]:
     return _marked_rows("A row of segments").segments(job)
 
