@@ -498,13 +498,6 @@ class Work(NamedTuple):
     keys_seen: int
 
 
-def with_stand_in_reply(prompt: Example, length: int) -> Example:
-    """Give a prompt a made-up reply, for estimates and trials before the model has written any."""
-    [(ids, weights, _)] = prompt.sequences
-    whole = Sequence(np.pad(ids, (0, length)), np.pad(weights, (0, length), constant_values=1))
-    return replace(prompt, sequences=[whole], advantages=FILLER.advantages)
-
-
 def first_work(dataset: Dataset, plan: Plan, options: Options) -> Work:
     """Measure the start of the first few steps, which stands for the whole run in estimates."""
     shared = replace(options, attention="portable")
@@ -513,7 +506,7 @@ def first_work(dataset: Dataset, plan: Plan, options: Options) -> Work:
     for step in range(min(plan.steps, 4)):
         examples = dataset.take(plan.numbers(step)[:256])
         if not dataset.has_replies:
-            examples = [with_stand_in_reply(example, 1) for example in examples]
+            examples = list(map(extra("extras.methods.grpo", "Rollouts").with_stand_in_reply, examples))
         batch = collate(examples, shared, 0, torch.device("cpu"))
         total += Work(
             examples=len(examples),

@@ -7,7 +7,6 @@ each rank its own slices. So no rank ever holds the whole model.
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -105,19 +104,6 @@ def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decod
     if blueprint.stored:
         model_files.check_weights(blueprint, model.state_dict() | plain)
     return model
-
-
-def build_in_four_bits(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder | None:
-    """Return the model that the run would have with --load_in_4bit and LoRA, or None if it cannot have one."""
-    if blueprint.four_bit or options.from_scratch:
-        return None
-    try:
-        if not options.lora_rank:
-            options = replace(options, lora_rank=8)
-            blueprint = model_files.with_lora(blueprint, options, [])
-        return build(replace(blueprint, four_bit=hub.four_bit().scheme_of(options)), options, device)
-    except UserError:
-        return None
 
 
 def _add_lora(model: Any, blueprint: Blueprint, options: Options, device: torch.device) -> None:
@@ -250,15 +236,6 @@ def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None =
             weights.fill(tensor, saved[name].read)
         else:
             weights.fill(tensor, partial(start.rows, name, tensor.shape))
-
-
-def go_back_to(model: Decoder, saved: Path) -> None:
-    """Take the trained weights of an earlier step. The frozen ones are as they were, so no other file is read."""
-    tensors = model.state_dict()
-    in_files, _ = model_files.read_folder(saved, model.config)
-    for name, stored in in_files.items():
-        if name in tensors:
-            weights.fill(tensors[name], stored.read)
 
 
 def load_frozen(

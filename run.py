@@ -147,10 +147,6 @@ class Run:
     def export(self) -> None:
         saving.export(self.model, self.blueprint, self.options, self.folder)
 
-    def is_signalled(self) -> bool:
-        """Say whether any rank has caught a stop signal. Every rank must call it."""
-        return any(ranks.gather(self.signals))
-
 
 def evaluation_is_due(run: Run, step: int) -> bool:
     """Say whether the held-out rows are evaluated after `step` steps."""

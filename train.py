@@ -25,6 +25,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ from run import Interrupted, Run, StepResult, evaluation_is_due, read_results, s
 from support import Stop, UserError, budget, extra, hardware, has_extra, hub, log, process, ranks
 from support.batch import FILLER, Batch, Totals
 from support.models import model_files, tensor_names, weights
-from support.options import Options, longest_reply
+from support.options import Options
 from support.rows import cache, corpus
 from support.runs import checkpoint, output_folder, saving
 
@@ -304,7 +305,7 @@ def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Ru
             extra("extras.earlier_runs", "--config").check_repeat(run)
         run.record, run.resumed = checkpoint.find_resume_point(run.record, run.options)
         if run.record["finished"]:
-            extra("extras.finished_runs", "Checking a finished run").complete(run, load_model)
+            extra("extras.finished_runs", f"{run.folder} has finished already. Checking it").complete(run, load_model)
         if not run.record["finished"]:  # which it no longer is, if its weights are gone
             load_and_train(run)
         if run.record["finished"] or (run.step and not run.exit_status):
@@ -425,7 +426,7 @@ def _record_of(run: Run) -> dict[str, Any]:
         held_out_fingerprints=[dataset.fingerprint for dataset in run.held_out],
         training_inputs=run.training_inputs,
         evaluation_inputs=run.evaluation_inputs,
-        data_files={source.name: cache.short_hash(repr(source.prepared.recipe.contents)) for source in sources},
+        data_files={source.name: crc32(repr(source.prepared.recipe.contents).encode()) for source in sources},
         weights_checksum=run.blueprint.source.weights_checksum,
         hub_commits=run.origin.commits,
         vocab_size=run.blueprint.config.vocab,
@@ -448,8 +449,7 @@ def fit_hardware(run: Run) -> None:
     demand = budget.Demand(longest, keys_per_token, run.options.batch_size or 1)
     if not run.dataset.has_replies and run.plan.steps:
         demand = extra("extras.methods.grpo", "Rollouts").with_rollouts(demand, run)
-    in_four_bits = partial(model_utils.build_in_four_bits, run.blueprint, run.options, run.device)
-    run.options, run.keeps_gathered, run.spare_bytes = budget.fit(model, run.options, run.device, demand, in_four_bits)
+    run.options, run.keeps_gathered, run.spare_bytes = budget.fit(model, run.options, run.device, demand, run.blueprint)
 
     if run.plan.steps:
         saves = run.plan.times_due(run.options.save_strategy, run.options.save_steps)
@@ -505,11 +505,10 @@ def try_longest_example(run: Run) -> None:
     parameters = list(trained_parameters(run.model).values())
     moments = [torch.empty_like(parameter) for parameter in 2 * parameters]
 
-    number = int(run.dataset.tokens.argmax())
-    [longest] = run.dataset.take([number])
+    [longest] = run.dataset.take([int(run.dataset.tokens.argmax())])
     longest = replace(longest, reference=FILLER.reference)  # the real one comes later
     if not run.dataset.has_replies:
-        longest = data.with_stand_in_reply(longest, longest_reply(run.options, int(run.dataset.tokens[number])))
+        longest = extra("extras.methods.grpo", "Rollouts").with_stand_in_reply(longest, run.options)
     batch = data.collate([longest], run.options, run.pad_id, run.device)
     accumulate(run, [batch], run.dataset.totals([longest]), GradScaler(enabled=False))
     run.model.zero_grad()

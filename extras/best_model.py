@@ -16,6 +16,7 @@ from typing import Any
 import data
 import model_utils
 from extras.no_manifest import IN_A_SAVED_MODEL
+from extras.weights.earlier_weights import go_back_to
 from run import Run, combine_sources, evaluation_is_due
 from support import Stop, UserError, log, ranks, read_json
 from support.batch import FILLER
@@ -109,7 +110,7 @@ def conclude_if_over(run: Run) -> None:
         best = _best_weights(run)
         if not best:
             raise NoBestWeights(_why_there_are_none(run))
-        model_utils.go_back_to(run.model, best)
+        go_back_to(run.model, best)
         run.export()
     _say_how_it_ended(run)
 

@@ -1,58 +1,20 @@
-"""Overwrite an earlier run, go back to one of its checkpoints, compare what steered it, or repeat it."""
+"""Set aside an earlier run's checkpoints, compare what steered it, or repeat it."""
 
 from pathlib import Path
 
 from run import Run
-from support import UserError, files, log, ranks, read_json
+from support import UserError, files, log, ranks
 from support.command_line import hide_urls
 from support.options import Options
 from support.rows.corpus import Source
-from support.runs import checkpoint, manifest, output_folder
+from support.runs import checkpoint, manifest
 from support.runs.output_folder import Record
 
 _NAME_THE_DATA = {"data", "dataset_name"}
 _NAME_THE_MODEL = {"model", "revision", "from_scratch"}
 
 
-# --overwrite_output_dir
-
-
-def overwrite(folder: Path, steps: int) -> None:
-    """Make room for a new run of so many steps. Nothing is deleted until that run has a model. The first rank calls it.
-
-    The earlier export stays where it is until then. The rest moves into overwritten/, where no resume looks.
-    """
-    if not steps:
-        if output_folder.checkpoints(folder) or output_folder.models_in(folder):
-            problem = f"This run only evaluates, so it has no model to put in the place of the one in {folder}"
-            raise UserError(f"{problem}. Choose another --output_dir.")
-        return
-
-    if output_folder.record_in(folder):
-        log.say(f"The earlier run in {folder} is deleted only when this one has written its model.")
-    manifest.retire(folder, rf"(?!({manifest.EXPORT}|{manifest.RETIRED}/.*)$).*")
-    # Someone has copied these in, and a resume would take them for this run's.
-    manifest.set_aside(folder, *(path.name for path in output_folder.checkpoints(folder)))
-
-
 # Going back to an earlier checkpoint
-
-
-def named_checkpoint(record: Record, options: Options) -> Path:
-    """Check the one that --resume_from_checkpoint names, and set aside those that came after it."""
-    path = Path(options.resume_from_checkpoint)
-    fault = checkpoint.find_damage(path) if (path / "state.json").exists() else "it has no state.json"
-    if fault:
-        advice = "Name a whole checkpoint-N folder. A model or an adapter starts a new run, as --model."
-        raise UserError(f"Cannot resume from {path}: {fault}. {advice}")
-    state = read_json(path / "state.json")
-    checkpoint.require_same(state["run"], record, options, path)
-
-    # If later checkpoints stayed, a rerun would take one of them, and skip lines of metrics.jsonl.
-    if not options.overwrite_output_dir:
-        for later in output_folder.checkpoints(Path(options.output_dir), after=state["progress"]["step"]):
-            set_aside(later, "undone", f"comes after {path}")
-    return path
 
 
 def set_aside(path: Path, prefix: str, reason: str) -> None:

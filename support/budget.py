@@ -5,7 +5,7 @@ import os
 import resource
 import shutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from support import UserError, hardware, log, ranks
+from support import UserError, hardware, has_extra, hub, log, ranks
 from support.models import weights
 from support.models.families import Config
 from support.models.tensor_names import STACKS
@@ -239,7 +239,7 @@ def fit(
     options: Options,
     device: torch.device,
     demand: Demand,
-    in_four_bits: Callable[[], Any] = lambda: None,  # makes the model as --load_in_4bit would, where that is a way out
+    blueprint: Any = None,  # the model's, to find out whether --load_in_4bit is a way out
 ) -> Fit:
     """Choose --shard_size, the micro-batch size and activation checkpointing: the fastest that fit."""
     free = min(ranks.gather(free_bytes(device)))
@@ -264,7 +264,8 @@ def fit(
         usable = free if device.type == "cuda" else usable
     if needed.peak > usable:
         advice = "Use more ranks, a larger --shard_size, LoRA, or a lower --max_seq_length or --micro_batch_tokens."
-        lighter = in_four_bits()
+        may_quantize = blueprint and has_extra("extras.weights.four_bit")
+        lighter = hub.four_bit().lighter_model(blueprint, options, device) if may_quantize else None
         less = min(_needed_for(demand, lighter, one, device).peak for one, _ in needs) if lighter else math.inf
         if less <= usable:
             flags = "--load_in_4bit" if options.lora_rank else "--lora_rank 8 --load_in_4bit"

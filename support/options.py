@@ -24,7 +24,7 @@ from support.rows.messages import with_booleans
 
 NO_SPLIT = "none"  # as a --dataset_test_split
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?")
+
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 # The defaults that an objective changes.
@@ -592,11 +592,6 @@ class Options:
             yield "--instruction_template needs --response_template."
         if self.lora_rank and self.from_scratch:
             yield "LoRA adapts trained weights. Leave out --lora_rank or --from_scratch."
-        if self.reward and self.reward_weights:
-            are_numbers = all(map(_NUMBER.fullmatch, self.reward_weights))
-            if not are_numbers or len(self.reward_weights) != len(self.reward):
-                given = " ".join(self.reward_weights)
-                yield f"--reward_weights takes a number for each of the {len(self.reward)} rewards, not '{given}'."
         try:
             "a".encode(self.encoding)
         except LookupError:
@@ -622,9 +617,3 @@ def template_kwargs(options: Options) -> dict[str, Any]:
 def cache_folder(options: Options) -> Path:
     users_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(options.cache_dir or users_cache / "plaintune").expanduser()
-
-
-def longest_reply(options: Options, prompt_length: int) -> int:
-    """Return the most tokens that a sampled reply may have, if it is to be trained on."""
-    room = (options.max_seq_length or math.inf) - prompt_length
-    return int(min(options.max_completion_length, room))

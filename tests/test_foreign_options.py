@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import pytest
 
-import reward_functions
 import stand_in_hub
 import tiny
 from extras.foreign_options import RULES, TABLE
@@ -288,8 +287,6 @@ def test_an_example_of_theirs_runs(tmp_path, monkeypatch, llama, command, object
     model.symlink_to(llama)
     (tmp_path / "a.txt").write_text(" ".join(tiny.WORDS))
     (tmp_path / "b.txt").write_text("some other words")
-    if objective == "grpo":  # a random model is never right, and a run that learns nothing is stopped
-        command += f" --reward_funcs accuracy_reward {reward_functions.__file__}:by_ids"
 
     with stand_in_hub.serving(monkeypatch, tmp_path / "home") as hub:
         for name, rows in DATA_SETS.items():

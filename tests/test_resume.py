@@ -250,7 +250,7 @@ def test_the_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     """Never make these files anew: a later format gets a folder of its own."""
     monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests" / "stored" / "format-1", tmp_path / "moved"))
     result = train(config="recipe.toml", output_dir="run")
-    assert "after step 3" in result.output and "by an earlier version" in result.output
+    assert "after step 3" in result.output and "The code has changed" in result.output
     assert "warning" not in result.output
     train(config="recipe.toml", output_dir="whole")
     assert_same_run(Path("run"), Path("whole"), atol=1e-5)

@@ -113,6 +113,15 @@ def test_the_core_alone_trains_evaluates_resumes_and_exports(tmp_path, core, lla
         torch.testing.assert_close(weights_in(alone / export), weights_in(whole / export), atol=0, rtol=0)
 
 
+def test_the_core_alone_overwrites_a_run_and_resumes_from_a_named_checkpoint(tmp_path, core, llama, rows):
+    train = partial(tiny.train, model=llama, data=rows, max_steps=3, before=partial(import_only_from, core))
+    first, second = tmp_path / "first", tmp_path / "second"
+    train(output_dir=first, max_steps=1)
+    train(output_dir=first, save_steps=2, overwrite_output_dir=True)
+    train(output_dir=second, resume_from_checkpoint=first / "checkpoint-2")
+    torch.testing.assert_close(weights_in(second), weights_in(first), atol=0, rtol=0)
+
+
 def test_a_missing_extra_is_one_clear_error(tmp_path, core, llama):
     rows = [row | {"label": number % 2 == 0} for number, row in enumerate(tiny.make_rows(8))]
     recipe = {"model": llama, "data": tiny.write_rows(tmp_path / "labelled.jsonl", rows), "objective": "kto"}

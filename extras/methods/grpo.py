@@ -24,9 +24,9 @@ from extras.sampling import next_token, sampler
 from model import Table
 from run import Run, Steps, read_results
 from support import UserError, budget, log, ranks
-from support.batch import Batch, Example, Totals
+from support.batch import FILLER, Batch, Example, Totals
 from support.models import weights
-from support.options import Options, longest_reply
+from support.options import Options
 from support.rows.encoding import Sequence
 
 Group = list[Answer]  # the replies to one prompt
@@ -78,6 +78,20 @@ def check(run: Run) -> None:
         raise UserError(f"{objective} compares the replies to a prompt. Give --num_generations 2 or more.")
     if run.objective.needs_reward and not options.temperature:
         raise UserError(f"{objective} needs replies that differ. Give a --temperature above 0.")
+
+
+def longest_reply(options: Options, prompt_length: int) -> int:
+    """Return the most tokens that a sampled reply may have, if it is to be trained on."""
+    room = (options.max_seq_length or math.inf) - prompt_length
+    return int(min(options.max_completion_length, room))
+
+
+def with_stand_in_reply(prompt: Example, options: Options | None = None) -> Example:
+    """Give a prompt a made-up reply, for estimates and trials: the longest that `options` allow, or else one token."""
+    [(ids, weights, _)] = prompt.sequences
+    length = longest_reply(options, len(ids)) if options else 1
+    whole = Sequence(np.pad(ids, (0, length)), np.pad(weights, (0, length), constant_values=1))
+    return replace(prompt, sequences=[whole], advantages=FILLER.advantages)
 
 
 def with_rollouts(prompts: budget.Demand, run: Run) -> budget.Demand:

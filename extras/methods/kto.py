@@ -17,7 +17,7 @@ from torch import Tensor
 import data
 import losses
 import model_utils
-from extras.methods import reference
+from extras.methods import reference, stopping
 from model import Table
 from run import Run, Steps, combine_sources, mean_figures, planned_steps
 from support import UserError, log, ranks
@@ -122,7 +122,7 @@ def _score_mismatched(scores: Tensors, run: Run) -> None:
         left = np.flatnonzero(means.isnan())
         with log.bar("Reference, mismatched", len(left), leave=False) as bar:
             for step in map(int, left):
-                if run.is_signalled():
+                if stopping.is_signalled(run):
                     return
                 began = time.monotonic()
                 numbers = run.plan.numbers(step) if dataset is run.dataset else np.arange(len(dataset))

@@ -19,6 +19,8 @@ from torch import Tensor
 import data
 import losses
 import model_utils
+from extras.methods import stopping
+from extras.weights.earlier_weights import go_back_to
 from run import Interrupted, Run
 from support import files, log, ranks
 from support.batch import FILLER
@@ -43,8 +45,8 @@ def reference_pass(run: Run, add_more: Callable[[Tensors, Run], None] | None = N
             add_more(scores, run)
         ranks.on_first(lambda: _write(stem, scores))
         if run.resumed:
-            model_utils.go_back_to(run.model, run.resumed)
-    if run.is_signalled():
+            go_back_to(run.model, run.resumed)
+    if stopping.is_signalled(run):
         raise Interrupted("the reference pass so far")
 
     for index, dataset in enumerate(datasets):
@@ -79,7 +81,7 @@ def _fill_in(scores: Tensors, run: Run) -> None:
         scores[str(index)] = torch.where(found.isnan(), known, found)
         if dataset is run.dataset:
             scores["seconds"] += time.monotonic() - started
-        if run.is_signalled():
+        if stopping.is_signalled(run):
             return
 
 
@@ -92,7 +94,7 @@ def _score(run: Run, dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
         for batches, totals in run.feed(dataset, steps):
             results += [(batch.numbers, run.forward(batch, losses.reply_log_probs, run.options)) for batch in batches]
             bar.update(totals.examples)
-            if run.is_signalled():
+            if stopping.is_signalled(run):
                 break
 
     # A repeated pair may be scored on several ranks, so each rank says which it has met.

@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import json
 import math
+import re
 import sys
 import threading
 import traceback
@@ -24,6 +25,7 @@ from support.options import Options
 
 Metrics = dict[str, list[float]]  # what functions have given to `log_metric`
 
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?")
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 MOST_UNSCORED = 64  # prompts in a row. Fewer may all lack a score by chance
 _ROWS_NAMED = 4
@@ -118,8 +120,7 @@ def _or_null(value: float) -> float | None:
 def load(options: Options) -> list[Reward]:
     rewards: list[Reward] = []
     modules: dict[str, ModuleType] = {}
-    weights = [float(text) for text in options.reward_weights] or [1.0] * len(options.reward)
-    for given, weight in zip(options.reward, weights):
+    for given, weight in zip(options.reward, _weights(options)):
         is_check = given in graders.CHECKS and not isinstance(given, Given)
         function = graders.CHECKS[given] if is_check else _function(given, modules)
         name = given.rpartition(":")[2]
@@ -133,6 +134,14 @@ def load(options: Options) -> list[Reward]:
             known_by = fingerprints.of_module(name, modules[given.rpartition(":")[0]])
         rewards.append(Reward(name, weight, function, is_check, isinstance(given, Given), known_by))
     return rewards
+
+
+def _weights(options: Options) -> list[float]:
+    count = len(options.reward)
+    texts = options.reward_weights or ("1",) * count
+    if count and (len(texts) != count or not all(map(_NUMBER.fullmatch, texts))):
+        raise UserError(f"--reward_weights takes a number for each of the {count} rewards, not '{' '.join(texts)}'.")
+    return list(map(float, texts))
 
 
 def _function(given: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:

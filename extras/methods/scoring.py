@@ -148,7 +148,7 @@ class Scorer:
             for dataset in self.evaluated:
                 by_source.append([])
                 for start in range(0, len(dataset), at_a_time):
-                    if run.is_signalled():
+                    if stopping.is_signalled(run):
                         raise Interrupted(f"after step {run.step}")
                     numbers = range(len(dataset))[start : start + at_a_time]
                     asked = [Asked(number, [0], run.options.max_completion_length) for number in numbers]

@@ -33,6 +33,11 @@ class _Abandon(BaseException):
     """It is no Exception, so that `except Exception` in a reward lets it pass."""
 
 
+def is_signalled(run: Run) -> bool:
+    """Say whether any rank has caught a stop signal. Every rank must call it."""
+    return any(ranks.gather(run.signals))
+
+
 def call(work: Callable[[], None], run: Run) -> None:
     """Call `work`, and raise `Interrupted` on all ranks if any has a stop signal. Every rank must call it.
 
@@ -42,7 +47,7 @@ def call(work: Callable[[], None], run: Run) -> None:
         _call_watched(work, run)
     else:  # Python gives signals to no other thread
         work()
-    if run.is_signalled():
+    if is_signalled(run):
         raise Interrupted(f"after step {run.step}")
 
 
@@ -68,8 +73,8 @@ def _call_watched(work: Callable[[], None], run: Run) -> None:
         while True:
             if _RETURNED not in heard and select.select([reader], [], [], _LOOK_SECONDS)[0]:
                 heard.update(os.read(reader, 4096))
-            is_signalled = bool(run.signals or heard & noting.keys())
-            returned, signalled = zip(*ranks.gather((_RETURNED in heard, is_signalled)))
+            has_signal = bool(run.signals or heard & noting.keys())
+            returned, signalled = zip(*ranks.gather((_RETURNED in heard, has_signal)))
             if any(signalled):
                 _kill_children(began)
             if all(returned):

@@ -17,10 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import model_utils
 from extras.weights.bnb_files import GROUP, METHOD, Packed, Scheme, StoredPacked, scheme_in
 from model import Decoder, Linear, recomputed
 from support import UserError, hardware, hub, log, process, read_json, write_json
-from support.models import families, lora_choices, tensor_names, weights
+from support.models import families, lora_choices, model_files, tensor_names, weights
 from support.models.model_files import Blueprint
 from support.options import Options
 
@@ -333,3 +334,16 @@ def rounded(blueprint: Blueprint, name: str, layer: Linear, codes: Tensor) -> Te
         packed = Packed._make(part if part is None else part.cpu() for part in _packed_in(layer, codes))
     matrix = unpack(packed, (layer.outputs, layer.inputs), torch.float32)
     return matrix.T if layer.transposed else matrix
+
+
+def lighter_model(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder | None:
+    """Return the model that the run would have with --load_in_4bit and LoRA, or None if it cannot have one."""
+    if blueprint.four_bit or options.from_scratch:
+        return None
+    try:
+        if not options.lora_rank:
+            options = replace(options, lora_rank=8)
+            blueprint = model_files.with_lora(blueprint, options, [])
+        return model_utils.build(replace(blueprint, four_bit=scheme_of(options)), options, device)
+    except UserError:
+        return None

@@ -19,11 +19,6 @@ from support.rows.tokenizer import Tokenizer
 FEW_DOCUMENTS = 20  # text with fewer holds out its last blocks, not whole documents
 ALL_BLOCKS = (0, None)
 
-_NEEDS = {
-    "pairs": "a chosen and a rejected reply",
-    "labelled": "a reply and its true or false label",
-    "prompts": "a prompt",
-}
 _MANY_REPLIES = 10  # to one prompt
 _ROWS_TRIED = 1000  # for a shape
 _SIZE_TRIED = 1 << 21  # characters
@@ -95,9 +90,6 @@ def choose_sources(
 
     for_training = [_locate(given, options, for_training=True) for given in options.data]
     for_evaluation = [_locate(given, options, for_training=False) for given in options.eval_data]
-    for given, source in zip(options.eval_data, for_evaluation):
-        if source.repeat != 1:
-            raise UserError(f"{given}: evaluation takes each row once, so leave out the '::'.")
 
     if options.dataset_name:
         named, held_out = extra("extras.sources.named_data", "--dataset_name").locate(options)
@@ -111,7 +103,8 @@ def choose_sources(
     to_train = [(source, shape_of(source, has_reward and not trains)) for source in for_training]
     to_evaluate = [(source, shape_of(source, has_reward)) for source in for_evaluation]
     by_name = {source.name: shape for source, shape in to_train + to_evaluate}
-    _check_kinds(by_name, objective, takes)
+    if takes not in (None, "sft") or any(shape.kind == "pairs" for shape in by_name.values()):
+        extra("extras.sources.kinds", "An objective other than sft").check(by_name, objective, takes)
     _require_named_keys(for_training + for_evaluation, options, tokenizer.eos_token)
     if options.response_template and {"plain text", "your own template"}.isdisjoint(s.name for s in by_name.values()):
         log.warn("--response_template acts on plain text, and no source is plain text.")
@@ -133,6 +126,8 @@ def choose_sources(
 
 def _locate(given: str, options: Options, for_training: bool) -> Located:
     name, repeat = sources.split_repeat(given)
+    if repeat != 1 and not for_training:
+        raise UserError(f"{given}: evaluation takes each row once, so leave out the '::'.")
     return Located(name, sources.locate(name, cache_folder(options), for_training), repeat)
 
 
@@ -169,20 +164,6 @@ def source_shape(
         except UserError as error:
             problems.append(f"{row.file}, line {row.line}: {error}")
     raise UserError(problems[0] if problems else f"{files[0].name} has no rows: it is empty, or only a header.")
-
-
-def _check_kinds(by_name: dict[str, Shape], objective: str | None, takes: str | None) -> None:
-    """Check that each source has what the objective needs, and that either all have pairs or none has."""
-    for name, shape in by_name.items():
-        if takes in _NEEDS and shape.kind not in (takes, "prompts"):
-            needs = _NEEDS[takes]
-            raise UserError(f"--objective {objective} needs {needs} in each row, but {name} has {shape.name} rows.")
-
-    with_pairs = [name for name in by_name if by_name[name].kind == "pairs"]
-    without = [name for name in by_name if by_name[name].kind not in ("pairs", "prompts")]
-    if without and with_pairs:
-        advice = "Train on them apart, or give --objective sft to use only the chosen replies."
-        raise UserError(f"{with_pairs[0]} has preference pairs and {without[0]} has not. {advice}")
 
 
 def _require_named_keys(located: list[Located], options: Options, end_token: str) -> None:

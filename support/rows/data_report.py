@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import printable
+from support import extra, printable
 from support.options import Options
 from support.rows.corpus import ALL_BLOCKS, Selection, Source
 from support.rows.encoding import Sequence, advice
@@ -57,10 +57,7 @@ def describe(source: Source, tokenizer: Tokenizer, options: Options) -> list[str
     trained = "prompts alone" if source.shape.kind == "prompts" else f"{source.column('targets').sum():,} targets"
     lines = [title, f"  rows: {prepared.read:,} read, {len(lengths):,} kept; {lengths.sum():,} tokens, {trained}"]
     if source.shape.kind == "labelled":
-        false = int(prepared.arrays.sequences["side"][source.column("first")].sum())
-        lines.append(f"  labels: {len(lengths) - false:,} true, {false:,} false")
-        if false in (0, len(lengths)):
-            lines.append("  note: all its labels are alike, and KTO learns from the difference between the two")
+        lines += extra("extras.sources.kinds", "KTO").describe_labels(source)
 
     if len(prepared.files) > 1:
         names = [Path(name).name for name in prepared.files[:8]]

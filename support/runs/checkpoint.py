@@ -259,11 +259,21 @@ def find_resume_point(record: Record, options: Options) -> tuple[Record, Path | 
     if earlier and named in ("", earlier["options"]["resume_from_checkpoint"]):
         path = newest_undamaged(folder)
     if named and not path:
-        path = extra("extras.earlier_runs", "--resume_from_checkpoint").named_checkpoint(record, options)
-    if path:
-        saved = read_json(path / "state.json")["run"]
-        require_same(saved, record, options, path)
-        _note_changed_code(saved, record, path)
+        path = Path(named)
+        fault = find_damage(path) if (path / "state.json").exists() else "it has no state.json"
+        if fault:
+            advice = "Name a whole checkpoint-N folder. A model or an adapter starts a new run, as --model."
+            raise UserError(f"Cannot resume from {path}: {fault}. {advice}")
+    if not path:
+        return record, None
+
+    state = read_json(path / "state.json")
+    require_same(state["run"], record, options, path)
+    _note_changed_code(state["run"], record, path)
+
+    # If later checkpoints stayed, a rerun would take one of them, and skip lines of metrics.jsonl.
+    for later in output_folder.checkpoints(folder, after=state["progress"]["step"]) if earlier else []:
+        extra("extras.earlier_runs", f"Going back from {later}").set_aside(later, "undone", f"comes after {path}")
     return record, path
 
 
@@ -279,8 +289,6 @@ def newest_undamaged(folder: Path) -> Path | None:
 
 def _note_changed_code(old: Record, new: Record, path: Path) -> None:
     """A change is allowed, since it may be the fix that the run was stopped for."""
-    if "code" not in old:
-        log.say(f"The code has changed since {path} was saved, by an earlier version of plaintune.")
-    elif changed := differing_keys(old["code"]["files"], new["code"]["files"]):
+    if changed := differing_keys(old.get("code", {}).get("files", {}), new["code"]["files"]):
         names = ", ".join(changed[:5]) + (" and more" if len(changed) > 5 else "")
         log.warn(f"The code has changed since {path} was saved ({names}). The run goes on with the new code.")

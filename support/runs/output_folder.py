@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from support import UserError, extra, files, ranks, read_json, write_json
+from support import UserError, files, ranks, read_json, write_json
 from support.options import PER_DEVICE, Options
 from support.rows import sources
 from support.runs import manifest
@@ -184,12 +184,28 @@ def write_run(folder: Path, record: Record) -> None:
 def begin(folder: Path, record: Record, steps: int) -> None:
     """Put aside what another run left, and write run.json. The first rank calls it, once the model has loaded."""
     manifest.tidy(folder)
-    if record["options"]["overwrite_output_dir"] and (manifest.listed(folder) or checkpoints(folder)):
-        extra("extras.earlier_runs", "--overwrite_output_dir").overwrite(folder, steps)
+    if record["options"]["overwrite_output_dir"]:
+        _overwrite(folder, steps)
     if record_in(folder).get("id") != record["id"]:  # it left no weights, but it may have been an evaluation
         manifest.set_aside(folder, *manifest.matching(folder, manifest.LOGS))
         manifest.tidy(folder)
     write_run(folder, record)
+
+
+def _overwrite(folder: Path, steps: int) -> None:
+    """Make room for a new run of so many steps. Nothing is deleted until that run has a model.
+
+    The earlier export stays where it is until then. The rest moves into overwritten/, where no resume looks.
+    """
+    if not steps:
+        if checkpoints(folder) or models_in(folder):
+            problem = f"This run only evaluates, so it has no model to put in the place of the one in {folder}"
+            raise UserError(f"{problem}. Choose another --output_dir.")
+        return
+
+    manifest.retire(folder, rf"(?!({manifest.EXPORT}|{manifest.RETIRED}/.*)$).*")
+    # Someone has copied these in, and a resume would take them for this run's.
+    manifest.set_aside(folder, *(path.name for path in checkpoints(folder)))
 
 
 def finish(folder: Path, record: Record) -> None:
