@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from extras.curves import Curve, curves_of, draw
-from extras.output_files import keeping_earlier
 from support import UserError, printable, read_json
 from support.command_line import hide_urls
 
@@ -74,6 +73,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument("--out", type=Path, default=Path("curves.png"), help="a .png, .svg or .pdf file [curves.png]")
     arguments = parser.parse_args()
+    from extras.output_files import keeping_earlier  # after --help, which needs nothing to be installed
 
     try:
         print(printable(table(arguments.runs)))

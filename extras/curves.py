@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from support import UserError, need, printable
-from support.runs import manifest
 
 if TYPE_CHECKING:  # report.py does not wait for torch
     from run import Run
@@ -61,6 +60,8 @@ def draw_run(run: "Run") -> None:
     from support import ranks  # it imports torch
 
     if ranks.rank() == 0 and run.step:  # else the run had finished already, and has its plot
+        from support.runs import manifest  # here, so that report.py answers --help with nothing installed
+
         manifest.claim(run.folder, "curves.png")
         draw([run.folder], run.folder / "curves.png")
 

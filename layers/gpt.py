@@ -36,7 +36,18 @@ NEOX = {
     "down": "mlp.dense_4h_to_h",
 }
 
-_gpt = partial(Family, norm="layer")
+_SYNONYMS = {  # of Llama's keys
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "n_positions": "max_position_embeddings",
+    "rotary_pct": "partial_rotary_factor",
+    "rotary_emb_base": "rope_theta",
+    "activation_function": "hidden_act",
+    **dict.fromkeys(["layer_norm_epsilon", "layer_norm_eps"], "rms_norm_eps"),
+}
+_gpt = partial(Family, norm="layer", synonyms=_SYNONYMS)
 _GPT_KEYS = "n_embd n_layer n_head n_inner n_positions activation_function layer_norm_epsilon"
 _GPT = {"hidden_act": "gelu_new", "rms_norm_eps": 1e-5}
 _NEOX = {"hidden_act": "gelu", "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.25}

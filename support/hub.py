@@ -211,8 +211,6 @@ def options_for(options: Options, origin: Origin) -> Options:
     alpha = options.lora_alpha or 2.0 * rank
     if origin.adapter:
         rank, alpha = adapters().rank_and_alpha(origin, options)
-    if rank and options.from_scratch:
-        raise UserError("LoRA adapts trained weights. Leave out --lora_rank or --from_scratch.")
     if not rank:
         _check_without_lora(options)
     options = replace(options, max_seq_length=length, lora_rank=rank, lora_alpha=alpha or None)

@@ -79,7 +79,7 @@ def check(tok, oracle, messages, replies, tools=None, row=None):
     prompts = [oracle.apply_chat_template(m, tools, add_generation_prompt=True, return_dict=False) for m in before]
     assert found == list(zip(prompts, replies, strict=True))
     asked = [prompt_rows.ids_of({"messages": m, "tools": tools}, tok, Options()) for m in before]
-    assert asked == [(ids, 0) for ids in prompts]
+    assert [(one.ids, one.markers) for one in asked] == [(ids, 0) for ids in prompts]
     return result
 
 

@@ -158,7 +158,7 @@ def test_useless_pairs_are_dropped_and_counted(tmp_path, llama):
     data = tiny.write_rows(
         tmp_path / "pairs.jsonl", [{"prompt": "say ", "chosen": c, "rejected": r} for c, r in replies]
     )
-    output = tiny.run("data", model=llama, data=data, max_seq_length=16, overlong="truncate").output
+    output = tiny.run("data", model=llama, data=data, max_seq_length=16, overlong="truncate", skip_bad_rows=True).output
     assert "4 read, 1 kept" in output and output.count("dropped, ") == 3
 
 

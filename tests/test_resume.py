@@ -250,7 +250,7 @@ def test_the_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     """Never make these files anew: a later format gets a folder of its own."""
     monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests" / "stored" / "format-1", tmp_path / "moved"))
     result = train(config="recipe.toml", output_dir="run")
-    assert "after step 3" in result.output and "The code has changed" in result.output
+    assert "after step 3" in result.output and "by an earlier version" in result.output
     assert "warning" not in result.output
     train(config="recipe.toml", output_dir="whole")
     assert_same_run(Path("run"), Path("whole"), atol=1e-5)
@@ -262,7 +262,7 @@ def test_a_stored_run_whose_tokens_differ_is_refused(tmp_path, monkeypatch):
     first, second, *others = tiny.read_lines(path)
     tiny.write_rows(path, [first, second | {"system": "Be brief."}, *others])
     output = train(config="recipe.toml", output_dir="run", status=2).output
-    assert "the training data's tokens differ (its files changed)" in output
+    assert "the training data's tokens differ (its files changed)" in output and "--allow_eval_overlap" in output
     assert Path("run/checkpoint-3").is_dir()
 
 
@@ -273,6 +273,15 @@ def test_the_stored_checkpoint_of_format_2_resumes_with_its_best_model(tmp_path,
     assert "after step 3" in train(config="recipe.toml", output_dir="run").output
     train(config="recipe.toml", output_dir="whole")
     assert logged("run", "best_step") == [1]
+    assert_same_run(Path("run"), Path("whole"), atol=1e-5)
+
+
+def test_the_stored_checkpoint_of_format_3_resumes(tmp_path, monkeypatch):
+    """Never make these files anew. The model and the rows are those of format 1."""
+    shutil.copytree(tiny.ROOT / "tests" / "stored", tmp_path / "moved")
+    monkeypatch.chdir(tmp_path / "moved" / "format-3")
+    assert "after step 3" in train(config="recipe.toml", output_dir="run").output
+    train(config="recipe.toml", output_dir="whole")
     assert_same_run(Path("run"), Path("whole"), atol=1e-5)
 
 

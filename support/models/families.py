@@ -107,6 +107,7 @@ class Family:
     sliding: str = "none"  # layers that have a window: none, all, upper, pattern, switched or unturned
     traits: str = ""  # which of Config's transposed, interleaved, qkv_by_head and wide_qk_norm are true
     scales_embedding: bool = False  # by the root of the width
+    synonyms: dict[str, str] = field(default_factory=dict)  # Llama's key for each that this family calls otherwise
 
     def reads(self, key: str) -> bool:
         return key in self.defaults or key in self.keys.split()
@@ -275,17 +276,6 @@ SHARED_KEYS = """
     model_type vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size max_position_embeddings
     hidden_act rms_norm_eps tie_word_embeddings initializer_range attention_bias quantization_config
 """
-_SYNONYMS = {  # of Llama's keys
-    "n_embd": "hidden_size",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_inner": "intermediate_size",
-    "n_positions": "max_position_embeddings",
-    "rotary_pct": "partial_rotary_factor",
-    "rotary_emb_base": "rope_theta",
-    **dict.fromkeys(["activation_function", "hidden_activation"], "hidden_act"),
-    **dict.fromkeys(["layer_norm_epsilon", "layer_norm_eps"], "rms_norm_eps"),
-}
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu"}
 ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
 
@@ -382,10 +372,10 @@ def settings(text: Settings) -> Settings:
     elif not text.get("rope_parameters"):
         given.pop("rope_parameters", None)
     if family.reads("hidden_activation"):  # transformers goes by that key alone
-        given.pop("hidden_act", None)
+        given["hidden_act"] = text.get("hidden_activation") or defaults["hidden_act"]
     for key, value in text.items():
-        if key in _SYNONYMS and family.reads(key) and value is not None:
-            given[_SYNONYMS[key]] = value
+        if key in family.synonyms and family.reads(key) and value is not None:
+            given[family.synonyms[key]] = value
     return defaults | given
 
 

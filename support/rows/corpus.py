@@ -104,7 +104,7 @@ def choose_sources(
     to_evaluate = [(source, shape_of(source, has_reward)) for source in for_evaluation]
     by_name = {source.name: shape for source, shape in to_train + to_evaluate}
     if takes not in (None, "sft") or any(shape.kind == "pairs" for shape in by_name.values()):
-        extra("extras.sources.kinds", "An objective other than sft").check(by_name, objective, takes)
+        extra("extras.sources.kinds", f"--objective {objective or 'dpo'}").check(by_name, objective, takes)
     _require_named_keys(for_training + for_evaluation, options, tokenizer.eos_token)
     if options.response_template and {"plain text", "your own template"}.isdisjoint(s.name for s in by_name.values()):
         log.warn("--response_template acts on plain text, and no source is plain text.")
@@ -327,8 +327,8 @@ def _draw(source: Source, count: int, options: Options) -> np.ndarray:
 
     sizes = _count_in(prompts, drawn)
     most = max(count, min(sizes, default=0))
-    drawn = drawn[sizes <= most]
-    return np.isin(prompts, drawn[np.cumsum(sizes[sizes <= most]) <= most])
+    fits = sizes <= most
+    return np.isin(prompts, drawn[fits][np.cumsum(sizes[fits]) <= most])
 
 
 def block_count(source: Source, options: Options) -> int:

@@ -215,6 +215,8 @@ def differences(old: Record, new: Record, options: Options) -> list[str]:
         shaping -= {"cache_dir", "dataset_num_proc", "max_eval_samples"}
         causes = [f"--{name} changed" for name in changed if name in shaping]
         found.append(f"the training data's tokens differ ({', '.join(causes) or 'its files changed'})")
+        if old["format_version"] < 3 and new["held_out_fingerprints"] and not options.allow_eval_overlap:
+            found.append("its version also trained on held-out prompts, which now takes --allow_eval_overlap")
     if old["finished"] or not options.allow_reward_change:
         way_on = " (--allow_reward_change resumes)" if options.reward and not old["finished"] else ""
         inputs: dict[str, str] = new["training_inputs"]
@@ -289,6 +291,8 @@ def newest_undamaged(folder: Path) -> Path | None:
 
 def _note_changed_code(old: Record, new: Record, path: Path) -> None:
     """A change is allowed, since it may be the fix that the run was stopped for."""
-    if changed := differing_keys(old.get("code", {}).get("files", {}), new["code"]["files"]):
+    if "code" not in old:
+        log.say(f"The code has changed since {path} was saved, by an earlier version of plaintune.")
+    elif changed := differing_keys(old["code"]["files"], new["code"]["files"]):
         names = ", ".join(changed[:5]) + (" and more" if len(changed) > 5 else "")
         log.warn(f"The code has changed since {path} was saved ({names}). The run goes on with the new code.")
