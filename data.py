@@ -218,9 +218,6 @@ class Plan:
         self.options = options
         self.order = lru_cache(maxsize=2)(self.shuffled)  # reading ahead may be in the next epoch
         self.pool = _one_epoch(dataset, options.seed)
-        if options.max_steps and not len(self.pool):
-            advice = "Evaluate on other rows, or give --allow_eval_overlap to evaluate on what is trained."
-            raise UserError(f"Every training row's prompt is held out, so none is left to train on. {advice}")
 
         # Under --batch_tokens, epochs differ in their count of steps.
         self.firsts = [0]  # the first step of each epoch

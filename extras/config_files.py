@@ -188,7 +188,8 @@ def _is_cut(node: Any, is_prose: bool, indent: int) -> bool:
     if not _is_unquoted(node):
         return False
     source = node.start_mark.buffer
-    if source.startswith(("!", "&"), node.start_mark.pointer):
+    starts_with = source[node.start_mark.pointer]
+    if starts_with == "!" or (starts_with == "&" and (is_prose or not node.value)):
         return True
 
     after = source[node.end_mark.pointer :]

@@ -184,7 +184,7 @@ def test_duplicates_overlap_and_the_split(tmp_path, llama, capsys):
     assert all(count == (3 if example in everything[:8] else 1) for example, count in Counter(trained).items())
     for options, message in (
         ({"val_size": 5}, "leaves none"),
-        ({"eval_data": two}, "none is left to train on"),
+        ({"eval_data": two}, "Only 0 of 5 training rows"),
     ):
         with pytest.raises(UserError, match=message):
             prepared(llama, data=two, **options)

@@ -20,6 +20,11 @@ def tokenized(prompt, reply):
     return {"input_ids": asked + said, "labels": [-100] * len(asked) + said}
 
 
+def transcripts(prompt, reply):
+    asked = f"\n\nHuman: {prompt}\n\nAssistant:"
+    return {"chosen": asked + reply, "rejected": f"{asked} It is not."}
+
+
 def with_tool(prompt, reply):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
     return {"messages": [*chat(prompt), call, {"role": "tool", "content": reply}, chat("", reply)[1]]}
@@ -39,6 +44,8 @@ SHAPES = {
     "grpo": (lambda prompt, reply: {"prompt": prompt, "answer": reply}, {"objective": "grpo", "reward": "exact"}),
     "marked": (lambda prompt, reply: {"text": f"{prompt.strip()} A:{reply}"}, {"response_template": "A:"}),
     "tokenized": (tokenized, {}),
+    "transcripts": (transcripts, {}),
+    "formatted": (lambda prompt, reply: {"q": prompt, "a": reply}, {"data_formatter_template": "Q: {{q}} A:{{a}}"}),
 }
 
 
@@ -84,7 +91,7 @@ def test_rows_with_an_evaluation_prompt_leave_the_training(split, shape, capsys)
     assert "also in the evaluation set (removed): 6" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("shape", ["raw", "question", "chat", "tools", "pair"])
+@pytest.mark.parametrize("shape", ["raw", "question", "chat", "tools", "pair", "alpaca"])
 @pytest.mark.parametrize("held", [{"prompt": "What is 2?", "gold": 2}, {"messages": chat("What is 2?"), "gold": 2}])
 def test_a_prompt_is_the_same_in_another_shape(split, shape, held):
     training, _ = split(rows_in(shape, range(4)), [held], reward="exact")
@@ -125,10 +132,45 @@ def test_the_draw_is_that_of_stored_runs_where_no_prompt_repeats_or_overlap_is_a
 
 def test_evaluating_on_the_training_file_must_be_asked_for(split):
     rows = tiny.make_rows(4)
-    with pytest.raises(UserError, match=r"none is left to train on.*--allow_eval_overlap"):
+    with pytest.raises(UserError, match=r"Only 0 of 4 training rows.*--allow_eval_overlap"):
         split(rows, rows)
     assert split(rows, rows, allow_eval_overlap=True) == [rows, rows]
     assert split(rows, rows, max_steps=0)[1] == rows
+
+
+def test_a_split_that_would_leave_almost_nothing_is_refused(split):
+    greeted = [*rows_in("greeted", range(20), replies=1), {"messages": chat("Well?", "Yes.")}]
+    with pytest.raises(UserError, match=r"Only 1 of 21 .*--allow_eval_overlap"):
+        split(greeted, [{"messages": chat("Hi", "Hello")}])
+    with pytest.raises(UserError, match=r"Only 1 of 90 .*--allow_eval_overlap"):
+        split(rows_in("raw", [0], replies=99) + rows_in("raw", [1], replies=1), val_size=0.1)
+
+
+@pytest.mark.parametrize("options", [{"data_formatter_template": "{{q}} {{text}}"}, {"response_template": "A:"}])
+def test_a_row_that_is_marked_bad_is_not_trained_as_text(split, options):
+    good = {"q": "Q", "text": "Q A: yes"}
+    assert split([good, good | {"sample_weight": 0}], **options)[0] == [good]
+    with pytest.raises(UserError, match="its 'label' is False"):
+        split([good, good | {"label": False}], **options)
+
+
+@pytest.mark.parametrize(
+    "row", [{"text": "Is it yes or no", "completion": "no"}, {"messages": chat("Yes or no"), "response": "no"}]
+)
+def test_a_reply_that_its_question_ends_in_is_no_copy(split, row):
+    with pytest.raises(UserError, match="have no place for"):
+        split([row])
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"instruction": "Sort.", "input": "<noinput>", "output": "Done.", "prompt": "Task: Sort. Reply:"}, {}),
+        ({"text": "Dull.", "label": 0, "label_text": "bad"}, {"columns": ["prompt=text", "completion=label_text"]}),
+    ],
+)
+def test_ordinary_rows_with_spare_keys_are_read(split, row, options):
+    assert len(split([row, row | {"label": 1}], **options)[0]) == 2
 
 
 def test_a_document_of_the_evaluation_text_is_not_trained_on(split):

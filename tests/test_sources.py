@@ -322,6 +322,8 @@ def test_stray_quotes_do_not_merge_rows(tmp_path, delimiter, lines):
     "cells, quoting",
     [
         (["Dear Bo\nThanks, Al"], csv.QUOTE_MINIMAL),
+        (["Total:\nRent $1,200\nFood $1,050"], csv.QUOTE_MINIMAL),
+        (["x = 1\nprint(x,2)"], csv.QUOTE_MINIMAL),
         (["a,b\n1,2\n3,4"], csv.QUOTE_MINIMAL),
         (["def f():\n  return g(a,b)", "one\ntwo"], csv.QUOTE_MINIMAL),
         (["Here:\na,b\n1,2"], csv.QUOTE_ALL),
@@ -475,6 +477,11 @@ def test_a_held_out_file_is_not_trained_on_until_it_is_named(tmp_path, held_out)
         with pytest.raises(UserError, match="several splits"):
             names(source, tmp_path)
     assert names(tmp_path / "d" / held_out, tmp_path) == [f"d/{held_out}"]
+
+
+def test_a_training_file_may_be_about_tests(tmp_path):
+    touch(tmp_path, "train/math.csv", "train/unit_test_gen.csv", "d/train_math.csv", "d/train_unit_test_gen.csv")
+    assert len(names(tmp_path / "train", tmp_path)) == len(names(tmp_path / "d", tmp_path)) == 2
 
 
 def test_held_out_files_may_be_named_together(tmp_path):

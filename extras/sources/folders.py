@@ -159,7 +159,7 @@ def refuse_text_among_rows(source: str, names: list[str], beside: list[str]) -> 
 def refuse_several_splits(source: str, names: list[str], for_training: bool) -> None:
     """Stop if some files are named as held out, and others are not or are held out for another purpose."""
     shared = os.path.commonprefix(names).rpartition("/")[0]  # the folders above them all say nothing of any one
-    splits = {name: _splits_in(name.removeprefix(shared)) for name in names}
+    splits = {name: _splits_in(name.removeprefix(shared), basename(shared)) for name in names}
     if not for_training and not any("train" in words for words in splits.values()):
         return
 
@@ -171,11 +171,14 @@ def refuse_several_splits(source: str, names: list[str], for_training: bool) -> 
         raise UserError(f"{source} holds several splits, by their names ({some}). {advice}")
 
 
-def _splits_in(path: str) -> frozenset[str]:
+def _splits_in(path: str, above: str) -> frozenset[str]:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", "_", path).lower()  # as in myQATest
-    found = []
+    # A file that is named as training data may be about tests, as in train_unit_test_gen. Then only an ending counts.
+    is_for_training = above.lower() == "train" or re.match(r"/?train(?![a-z])", words)
+    end = r"(?![a-z])(?![-_ ][a-z])" if is_for_training else "(?![a-z])"
+    found = ["train"] if is_for_training else []
     for split, spellings in _SPLIT_WORDS.items():
-        if re.search(rf"(?<![a-z])({spellings})(sets?|data|split)?(?![a-z])", words):
+        if re.search(rf"(?<![a-z])({spellings})([-_ ]?(sets?|data|split))?{end}", words):
             found.append(split)
     return frozenset(found)
 

@@ -23,6 +23,7 @@ def fill_in(job: Job) -> str:
     texts = [job.text(key.lower()) for key in keys]
     if len(texts) > 1:
         _require_reply(job, texts[-1])
+        job.asked = " ".join(texts[:-1]) if job.shape.kind == "text" else ""
     values = iter(shapes.keep_as_text(job, texts))
     return shapes.FIELD.sub(lambda _: next(values), pattern)
 

@@ -48,9 +48,10 @@ def _split_texts(job: Job) -> tuple[str, list[str]]:
     common = commonprefix(replies)
     if any(reply.removeprefix(common)[:1].strip() for reply in replies):  # they may part inside a word
         common = common.removesuffix(_WORD.findall(common[::-1])[0][::-1])
-    # With only the chosen reply trained, the words that both replies open with are worth learning too.
-    if job.shape.kind != "pairs" and _LAST_SPEAKER in common:
-        common = common[: common.rindex(_LAST_SPEAKER) + len(_LAST_SPEAKER)]
+    if _LAST_SPEAKER in common:
+        job.asked = common[: common.rindex(_LAST_SPEAKER) + len(_LAST_SPEAKER)]
+        # With only the chosen reply trained, the words that both replies open with are worth learning too.
+        common = common if job.shape.kind == "pairs" else job.asked
     common = common.rstrip(" ")  # tokenizers join a space to the word after it
     return common, [reply.removeprefix(common) for reply in replies]
 

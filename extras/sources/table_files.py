@@ -22,6 +22,9 @@ _BLANK = " \t\r\n\x1a"  # \x1a is how DOS ends a file
 _QUOTE_AS_TEXT = re.compile(r'(^|\t)"([^"\t\n]|"")*+"[^\t\r\n]', re.MULTILINE)  # as in: "Yes," she said
 _NAME_THEM = "Name the columns to use, as in: --columns prompt=KEY completion=KEY"
 
+# A delimiter in these is text: a number's thousands, brackets as in code, and an indent.
+_NO_BOUNDARY = re.compile(r"(?<=\d),(?=\d{3}\b)|\([^()\t]*\)|\[[^][\t]*\]|^\t+")
+
 
 def read(file: File, options: Options, notes: Counter[str]) -> Iterator[Row]:
     """Yield a row for each record under the header."""
@@ -95,7 +98,7 @@ def _rows_merged(cells: list[str], columns: int, dialect: dict[str, Any]) -> int
     """Return how many rows a record's lines would be if its quotes were text, or 0 if they are not like rows."""
     delimiter = dialect["delimiter"]
     record = delimiter.join(cell if "\n" in cell else "cell" for cell in cells)
-    lines = [line for line in record.split("\n") if line.strip()]
+    lines = [_NO_BOUNDARY.sub("", line) for line in record.split("\n") if line.strip()]
 
     # In prose a space follows a comma, and in most tables none does.
     is_tight = delimiter in ",;" and "skipinitialspace" not in dialect

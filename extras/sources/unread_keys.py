@@ -27,6 +27,7 @@ from support.rows.messages import (
 from support.rows.shapes import Dropped, Job
 
 _KEYS_TRIED = 8  # of one row's messages, beside the known ones
+_SHORT_REPLY = 20  # characters, which a question may end in by chance
 _TRUE = "true t yes y good"
 _FALSE = "false f no n bad wrong incorrect rejected undesirable negative neg thumbs_down unsafe"
 _REPLY_KEYS = f"{shapes.REPLY}|{shapes.ANSWER}".split("|")
@@ -67,7 +68,11 @@ def _check_weight(job: Job, key: str, weight: object) -> None:
 
 def _check_label(job: Job, label: object) -> None:
     """Refuse a label such as 0 or "no", which may be a class or may mark a bad reply. Beside text it is a class."""
-    if job.shape.kind == "prompts" or job.shape.name in ("plain text", "your own template", "tokenized"):
+    has_template_reply = len(shapes.FIELD.findall(job.options.data_formatter_template)) > 1
+    is_mere_text = job.shape.kind == "text" and not (job.shape.name == "your own template" and has_template_reply)
+    names = shapes.renames(job.options)
+    is_the_reply = any(names.get(key, "").startswith("label") for key in _REPLY_KEYS)  # as `label_text` spells it out
+    if job.shape.kind == "prompts" or job.shape.name == "tokenized" or is_mere_text or is_the_reply:
         return
     is_doubtful = _as_number(label) <= 0
     if _as_number(job.shape.sole_label) <= 0:  # it tells no rows apart, until one has another
@@ -125,15 +130,19 @@ def _is_copy(job: Job, key: str, value: object) -> bool:
     """Return whether the value is a part of what is read, or is the whole row as some template wrote it."""
     own = _texts_in(value)
     read = "".join(_texts_in(list(job.row.values())))
-    if job.shape.name == "plain text" and key in _REPLY_KEYS:  # "Is it yes or no?" does not hold its reply
-        return read.endswith("".join(own))
+    if job.shape.name == "plain text" and key in _REPLY_KEYS:  # "Is it yes or no" does not hold its reply
+        reply = "".join(own)
+        is_set_off = len(reply) > _SHORT_REPLY or not read.removesuffix(reply)[-1:].isalnum()
+        return read.endswith(reply) and is_set_off
+    if key in _REPLY_KEYS and "messages" in job.row and not _ends_in_reply(job.row["messages"]):
+        return False
     if all(text in read for text in own):
         return True
 
     needs, _, _ = shapes.SHAPES[job.shape.name]
     needed = _texts_in([job.row.get(name) for name in shapes.spellings_in(needs, ())])
     if "instruction" in job.row:  # Alpaca's prompt is often written out with no reply
-        landmarks = _texts_in([job.row["instruction"], job.row.get("input")])
+        landmarks = _texts_in(job.row["instruction"])
     else:
         landmarks = [needed[0], needed[-1]] if len(needed) > 1 else []
     return key in ("text", "prompt") and bool(landmarks) and all(text in "".join(own) for text in landmarks)

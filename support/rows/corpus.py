@@ -234,8 +234,15 @@ def _keep_apart(training: list[Source], evaluation: list[Source], options: Optio
     if comparable:
         overlap = np.concatenate([_overlaps(source, comparable, options) for source in training])
         remove = options.dedup or not options.allow_eval_overlap
+        _require_rest(len(overlap) - remove * overlap.sum(), len(overlap), options)
         training = _count_or_remove(training, overlap, "also in the evaluation set", remove)
     return Selection(training, evaluation)
+
+
+def _require_rest(left: int, rows: int, options: Options) -> None:
+    if left < rows / 5 and options.max_steps:
+        problem = f"Only {left:,} of {rows:,} training rows would be left, since the others have a held-out prompt"
+        raise UserError(f"{problem}. Evaluate on other prompts, or give --allow_eval_overlap to train on them too.")
 
 
 def _prompts(source: Source) -> np.ndarray:
@@ -327,6 +334,7 @@ def _draw(source: Source, count: int, options: Options) -> np.ndarray:
 
     sizes = _count_in(prompts, drawn)
     most = max(count, min(sizes, default=0))
+    _require_rest(len(prompts) - most, len(prompts) - count, options)
     fits = sizes <= most
     return np.isin(prompts, drawn[fits][np.cumsum(sizes[fits]) <= most])
 

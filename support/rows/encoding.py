@@ -23,6 +23,7 @@ from support.rows.shapes import Chat, Draft, Dropped, Job, Part, Shape
 from support.rows.tokenizer import ESCAPE, Tokenizer
 
 LOST_TURNS = "truncated to the turns that fit"
+_JUDGEMENTS = (*WEIGHT_KEYS, "sample_weight", "label")
 _TOKENIZED_AT_ONCE = 1 << 20  # characters
 _IGNORED_KEYS_NOTED = 3  # of one row
 
@@ -89,15 +90,14 @@ class Drafted(NamedTuple):
 
 def prompt_hashes(job: Job, found: list[Draft | Chat]) -> tuple[bytes, ...]:
     """Hash the words before each reply, in order. They are not yet tokens, so a prompt has one hash in any shape."""
-    if job.shape.kind == "text":
-        return ()
-
     hashes = []
     for one in found:
-        if isinstance(one, Chat):  # tool calls and their results are part of a reply
+        if job.asked or job.shape.kind == "text":
+            texts = [(job.asked, False), ("", True)]
+        elif isinstance(one, Chat):  # tool calls and their results are part of a reply
             texts = [(message["content"], message["role"] in ("assistant", "tool")) for message in one.messages]
         else:
-            texts = [(part.text, bool(part.weight)) for part in one.parts]
+            texts = [(str(part.text), bool(part.weight)) for part in one.parts]
         if job.shape.kind == "prompts":
             texts.append(("", True))
 
@@ -106,7 +106,7 @@ def prompt_hashes(job: Job, found: list[Draft | Chat]) -> tuple[bytes, ...]:
         for text, is_reply in texts:
             if is_reply and is_asked:
                 hashes.append(digest.digest())
-            words = str(text).replace(ESCAPE, "").split()
+            words = text.replace(ESCAPE, "").split()
             digest.update(" ".join([*words, ""]).encode(errors="replace"))
             is_asked = not is_reply and bool(words)
     return tuple(hashes)
@@ -160,9 +160,9 @@ class Drafter:
 
     def _match(self, keys: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
         """Return the row's spelling of each key of its shape, and the row's keys that the shape does not read."""
-        if not self.needs:  # the user's own template picks its keys, and leaves only a weight to be checked
+        if not self.needs:  # the user's own template picks its keys, and leaves only a weight or a label to be checked
             picked = shapes.FIELD.findall(self.options.data_formatter_template.lower())
-            return dict(zip(keys, keys)), [key for key in keys if key in WEIGHT_KEYS and key not in picked]
+            return {key: key for key in picked if key in keys}, [key for key in keys if key in _JUDGEMENTS and key not in picked]
 
         found = shapes.spellings_in(f"{self.needs} {self.may_have}", keys)
         if found.get("prompt"):  # a pair may have either, and only a question has a context

@@ -90,6 +90,7 @@ class Job:
     last: bool = True  # false in its earlier pieces
     notes: list[str] = field(default_factory=list)  # the report counts the rows that have each
     given: dict[str, str] = field(default_factory=dict)  # the file's own spelling of each key that is read
+    asked: str = ""  # the row's own words in its prompt, where the drafts have others too
 
     @property
     def trains_on_inputs(self) -> bool:
@@ -281,6 +282,7 @@ def alpaca_prompt(job: Job) -> str:
     if uses_template(job.shape, job.tok, job.options):
         return f"{instruction}\n\n{given}" if has_input else instruction
 
+    job.asked = f"{job.text('system')} {instruction} {given}"
     sections = [
         job.text("system"),
         ALPACA.format(", paired with an input that provides further context" if has_input else ""),
