@@ -11,6 +11,7 @@ from support.runs import checkpoint, manifest
 from support.runs.output_folder import Record
 
 _NAME_THE_DATA = {"data", "dataset_name"}
+_OF_THE_ROWS = " rows"  # it ends the name of each input that the data gives a reward
 _NAME_THE_MODEL = {"model", "revision", "from_scratch"}
 
 
@@ -79,21 +80,25 @@ def check_repeat(run: Run) -> None:
     # Other tokens are then to be expected, and only the files' checksums can tell whether the data has changed.
     reads_differently = bool(changed & _shaping_the_data(run) or named & {*_NAME_THE_DATA, "eval_data"})
 
-    def changes_in(sources: list[Source], key: str) -> list[str]:
-        if old.get(key, new[key]) == new[key]:
+    def changed_inputs(table: str) -> list[str]:
+        return checkpoint.differing_keys(old.get(table, new[table]), new[table])
+
+    def changes_in(sources: list[Source], key: str, table: str) -> list[str]:
+        has_same_tokens = old.get(key, new[key]) == new[key]
+        if has_same_tokens and not any(name.endswith(_OF_THE_ROWS) for name in changed_inputs(table)):
             return []
         names = list(dict.fromkeys(source.name for source in sources))
         checksums = new["data_files"] | old.get("data_files", {})
         edited = [name for name in names if checksums[name] != new["data_files"][name]]
-        return edited or ([] if reads_differently else names)
+        return edited or ([] if reads_differently or has_same_tokens else names)
 
     found = {}  # each change, and the flag that accepts it
     data_flag = "--data" if options.data else "--dataset_name"
-    if not named & _NAME_THE_DATA and (names := changes_in(run.dataset.sources, "data_fingerprint")):
+    if not named & _NAME_THE_DATA and (names := changes_in(run.dataset.sources, "data_fingerprint", "training_inputs")):
         found[f"the training data differs ({', '.join(names)})"] = data_flag
     held_out = [source for dataset in run.held_out for source in dataset.sources]
     is_named = "eval_data" in named if options.eval_data else named & _NAME_THE_DATA
-    if not is_named and (names := changes_in(held_out, "held_out_fingerprints")):
+    if not is_named and (names := changes_in(held_out, "held_out_fingerprints", "evaluation_inputs")):
         found[f"the evaluation data differs ({', '.join(names)})"] = "--eval_data" if options.eval_data else data_flag
 
     if not named & _NAME_THE_MODEL:
@@ -102,10 +107,9 @@ def check_repeat(run: Run) -> None:
             of_the_model.append("model_fingerprint")
         on_the_old_model = new | {key: old[key] for key in of_the_model if key in old}
         found |= dict.fromkeys(checkpoint.differences(on_the_old_model, new, options), "--model")
-    if not (reads_differently or options.allow_reward_change or named & options.listed_under("Rewards")):
-        for table in ("training_inputs", "evaluation_inputs"):
-            keys = [key for key, value in new[table].items() if old.get(table, {}).get(key, value) != value]
-            found |= {f"{key} changed": "--reward" for key in keys}
+    for table in () if options.allow_reward_change or "reward" in named else ("training_inputs", "evaluation_inputs"):
+        keys = [key for key in changed_inputs(table) if key in old[table] and key in new[table]]
+        found |= {f"{key} changed": "--reward" for key in keys if not key.endswith(_OF_THE_ROWS)}
 
     if found:
         advice = f"Restore that, or give {' and '.join(dict.fromkeys(found.values()))} to run on what is there now."

@@ -58,6 +58,23 @@ def test_a_changed_file_is_refused_unless_that_is_allowed(tmp_path, train, resum
     assert resume(reward=f"{path}:f", allow_reward_change=True).metrics[-1]["step"] == 2
 
 
+def test_a_repeat_accepts_only_the_change_that_its_command_names(tmp_path, train):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
+    path = tmp_path / "mine.py"
+    path.write_text("def f(completion_ids, answer):\n    return [ids[0] % 7 for ids in completion_ids]\n")
+    reward = f"{path}:f"
+    repeat = partial(fit, config=train(data=data, reward=reward).folder / "run.json", output_dir=tmp_path / "again")
+
+    path.write_text(path.read_text().replace("7", "8"))
+    for unrelated in ({"data": data}, {"max_completion_length": 3}):
+        with pytest.raises(UserError, match=r"the file mine.py of the reward f changed.*give --reward to"):
+            repeat(**unrelated)
+    tiny.write_rows(data, [row | {"answer": "f"} for row in ROWS])
+    with pytest.raises(UserError, match=r"the training data differs.*give --data to"):
+        repeat(reward=reward)
+    assert repeat(reward=reward, data=data).metrics[-1]["step"] == 2
+
+
 def test_other_arguments_are_refused_and_none_is_stored(tmp_path, train, resume):
     train(reward=partial(modulo, divisor=5, url=SECRET))
     with pytest.raises(UserError, match="the argument 'divisor' of the reward modulo changed"):

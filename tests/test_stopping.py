@@ -7,13 +7,17 @@ import signal
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import reward_functions
 import tiny
+from extras.methods import stopping
 from resuming import in_step, signal_in_step, wait_until
+from run import Interrupted
+from support.process import noting_signals
 from tiny import weights_in
 
 FUNCTIONS = reward_functions.__file__
@@ -64,6 +68,17 @@ def unbroken(tmp_path_factory, recipe):
     folder = tmp_path_factory.mktemp("unbroken")
     tiny.train(**recipe, output_dir=folder)
     return folder
+
+
+def test_a_signal_that_only_the_watcher_hears_still_stops_the_run():
+    def work():
+        pipe = signal.set_wakeup_fd(-1)
+        os.write(pipe, bytes([signal.SIGTERM]))  # as when its handler is itself interrupted
+        signal.pause()
+
+    with noting_signals() as signals, pytest.raises(Interrupted):
+        stopping.call(work, SimpleNamespace(signals=signals, step=1))
+    assert signals == [signal.SIGTERM]
 
 
 def hang(*settings):

@@ -54,6 +54,7 @@ def call(work: Callable[[], None], run: Run) -> None:
 def _call_watched(work: Callable[[], None], run: Run) -> None:
     began = time.monotonic()
     noting = _our_handlers()
+    heard: set[int] = set()  # by the watcher
 
     def interruptible() -> None:
         if not run.signals:
@@ -69,7 +70,6 @@ def _call_watched(work: Callable[[], None], run: Run) -> None:
             raise _Abandon
 
     def watch() -> None:
-        heard: set[int] = set()
         while True:
             if _RETURNED not in heard and select.select([reader], [], [], _LOOK_SECONDS)[0]:
                 heard.update(os.read(reader, 4096))
@@ -101,6 +101,9 @@ def _call_watched(work: Callable[[], None], run: Run) -> None:
         finally:
             os.write(writer, bytes([_RETURNED]))
         watching.result()
+
+    # The watcher's signal may have ended a handler before that could note its own.
+    run.signals += sorted(heard.intersection(noting).difference(run.signals))
 
 
 def _kill_children(since: float) -> None:

@@ -162,7 +162,8 @@ class Drafter:
         """Return the row's spelling of each key of its shape, and the row's keys that the shape does not read."""
         if not self.needs:  # the user's own template picks its keys, and leaves only a weight or a label to be checked
             picked = shapes.FIELD.findall(self.options.data_formatter_template.lower())
-            return {key: key for key in picked if key in keys}, [key for key in keys if key in _JUDGEMENTS and key not in picked]
+            read = {key: key for key in picked if key in keys}
+            return read, [key for key in keys if key in _JUDGEMENTS and key not in read]
 
         found = shapes.spellings_in(f"{self.needs} {self.may_have}", keys)
         if found.get("prompt"):  # a pair may have either, and only a question has a context
