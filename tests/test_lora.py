@@ -68,10 +68,11 @@ def test_our_adapter_in_peft_and_merged(tmp_path, marked, family, added):
         ("gemma2", {"modules_to_save": ["lm_head"]}),
         ("gemma2", {"trainable_token_indices": {"embed_tokens": [257, 258], "lm_head": [258, 3]}}),
         ("gemma2", {"trainable_token_indices": {"lm_head": [257, 258]}}),
+        ("gpt2", {"fan_in_fan_out": True, "trainable_token_indices": [258, 257]}),
         *slow(
+            ("gemma2", {"trainable_token_indices": {"embed_tokens": [257, 258], "lm_head": [257, 258]}}),
             ("llama", {"target_modules": ["q_proj", "v_proj"]}),
             ("glm4", {"target_modules": ["gate_up_proj"], "layers_to_transform": [1]}),
-            ("gpt2", {"fan_in_fan_out": True, "trainable_token_indices": [258, 257]}),
         ),
     ],
     ids=str,

@@ -69,6 +69,11 @@ def read(origin: Origin, config: Config, base: ExportInfo) -> Index:
     tensors, in_towers = model_files.read_folder(origin.adapter, config)
     if in_towers:
         families.wrappers().refuse_if_trained(in_towers)
+
+    # Where peft has kept the head's token rows tied to the embedding's, it writes them under both names.
+    embed, head = tensors.get("embed.rows"), tensors.get("head.rows")
+    if config.tied and embed and head and embed.read().equal(head.read()):
+        del tensors["head.rows"]
     return tensors
 
 
