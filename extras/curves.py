@@ -57,11 +57,11 @@ def curves_of(folder: Path) -> dict[str, Curve]:
 
 
 def draw_run(run: "Run") -> None:
-    from support import ranks  # it imports torch
+    # These are imported here, so that report.py needs no torch, and answers --help with nothing installed.
+    from support import ranks
+    from support.runs import manifest
 
     if ranks.rank() == 0 and run.step:  # else the run had finished already, and has its plot
-        from support.runs import manifest  # here, so that report.py answers --help with nothing installed
-
         manifest.claim(run.folder, "curves.png")
         draw([run.folder], run.folder / "curves.png")
 

@@ -107,9 +107,10 @@ def check_repeat(run: Run) -> None:
             of_the_model.append("model_fingerprint")
         on_the_old_model = new | {key: old[key] for key in of_the_model if key in old}
         found |= dict.fromkeys(checkpoint.differences(on_the_old_model, new, options), "--model")
-    for table in () if options.allow_reward_change or "reward" in named else ("training_inputs", "evaluation_inputs"):
-        keys = [key for key in changed_inputs(table) if key in old[table] and key in new[table]]
-        found |= {f"{key} changed": "--reward" for key in keys if not key.endswith(_OF_THE_ROWS)}
+    if not options.allow_reward_change and "reward" not in named:
+        for table in ("training_inputs", "evaluation_inputs"):
+            keys = [key for key in changed_inputs(table) if key in old[table] and key in new[table]]
+            found |= {f"{key} changed": "--reward" for key in keys if not key.endswith(_OF_THE_ROWS)}
 
     if found:
         advice = f"Restore that, or give {' and '.join(dict.fromkeys(found.values()))} to run on what is there now."

@@ -147,16 +147,21 @@ class Transposed(Stored):
 
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
         stored = super().read()
-        by_expert = stored.unflatten(1, (-1, self.count)) if self.is_a else stored.unflatten(0, (self.count, -1))
+        if self.is_a:
+            by_expert = stored.unflatten(1, (-1, self.count))  # (inputs, R, E)
+        else:
+            by_expert = stored.unflatten(0, (self.count, -1))  # (E, R, outputs)
         return by_expert.permute(2, 1, 0).reshape(self.shape)[start:stop]
 
 
 def _with_adapters_named(found: Index, config: Config) -> Index:
     """Put the stack's name in each key of an adapter. peft leaves it out, and only the shapes tell."""
     sizes = next((experts for layer in config.layers if (experts := config.at(layer).experts)), None)
-    paths = [match[1] for key in found if (match := re.fullmatch(r"(.*\.experts(\.base_layer)?)\.lora_A\.weight", key))]
-    pairs = {path: [f"{path}.lora_{side}.weight" for side in "AB"] for path in paths}
-    spans = {path: (found[a].shape[-1], found[b].shape[0]) for path, (a, b) in pairs.items() if b in found}
+    spans = {}  # for each adapted stack: the sizes that its A and its B have beside the rank
+    for key, a in found.items():
+        match = re.fullmatch(r"(.*\.experts(\.base_layer)?)\.lora_A\.weight", key)
+        if match and (b := found.get(f"{match[1]}.lora_B.weight")):
+            spans[match[1]] = (a.shape[-1], b.shape[0])
     named = dict(found)
     if not sizes or not spans:
         return named
@@ -169,9 +174,12 @@ def _with_adapters_named(found: Index, config: Config) -> Index:
     is_transposed = oblong[0][::-1] in (up, down) if oblong else _is_transposed_by_version(folder, config)
 
     for path, span in spans.items():
-        a, b = (named.pop(key) for key in pairs[path])
+        a = named.pop(f"{path}.lora_A.weight")
+        b = named.pop(f"{path}.lora_B.weight")
         if is_transposed:
-            a, b = (Transposed(one.path, one.key, one.shape[::-1], sizes.count, one is b) for one in (b, a))
+            our_a = Transposed(b.path, b.key, b.shape[::-1], sizes.count, is_a=True)
+            our_b = Transposed(a.path, a.key, a.shape[::-1], sizes.count, is_a=False)
+            a, b = our_a, our_b
         stack = "gate_up_proj" if up in (span, span[::-1]) else "down_proj"
         named[f"{path.removesuffix('.base_layer')}.{stack}.lora_A"] = a
         named[f"{path.removesuffix('.base_layer')}.{stack}.lora_B"] = b

@@ -21,9 +21,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_CREDENTIAL = re.compile(
-    r"(?i)(api_?key|password|(access|auth|hf)_token)$"
-)  # these may be renewed, and decide no score
+# These may be renewed, and decide no score.
+_CREDENTIAL = re.compile(r"(?i)(api_?key|password|(access|auth|hf)_token)$")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _DEEPEST = 60  # values inside each other
 
@@ -32,10 +31,10 @@ _DEEPEST = 60  # values inside each other
 _before_a_run: dict[tuple[str, str], str] = {}
 
 
-def digest(contents: Any) -> str:
-    return sha256(contents.encode(errors="backslashreplace") if isinstance(contents, str) else contents).hexdigest()[
-        :16
-    ]
+def digest(contents: str | bytes) -> str:
+    if isinstance(contents, str):
+        contents = contents.encode(errors="backslashreplace")
+    return sha256(contents).hexdigest()[:16]
 
 
 # Files

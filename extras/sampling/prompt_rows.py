@@ -215,11 +215,12 @@ def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: Options) 
 
 def _encode_row(row: Row, tok: Tokenizer, options: Options) -> Encoded:
     value = _without_reply(row.value, options)
-    columns = shapes.read_keys(value, shapes.renames(options))
+    names = shapes.renames(options)
+    columns = shapes.read_keys(value, names)
     texts = [columns[key] for key in _PROMPT_KEYS if key in columns]
     if texts and all(map(is_blank, texts)):
         raise Dropped("empty")
-    _require_whole_prompt(row.value, columns, tok, options)
+    _require_whole_prompt(row.value, Job(columns, _shape_of_text(options), tok, options), names)
     ids, markers, hashes = ids_of(value, tok, options)
 
     # A prompt that is cut would ask something else, so --overlong truncate drops it too.
@@ -234,12 +235,10 @@ def _encode_row(row: Row, tok: Tokenizer, options: Options) -> Encoded:
     return Encoded([sequence], (chat.MARKERS_NOTE,) if markers else (), hashes)
 
 
-def _require_whole_prompt(value: Any, asked: dict[str, Any], tok: Tokenizer, options: Options) -> None:
+def _require_whole_prompt(value: Any, job: Job, names: dict[str, str]) -> None:
     """Refuse an `input` or the like that was set aside for the sake of `prompt`, unless that repeats it."""
-    names = shapes.renames(options)
-    job = Job(asked, _shape_of_text(options), tok, options)
     for key, item in shapes.read_keys(value, names).items():
-        is_set_aside = key in _OTHER_PROMPTS and key not in asked and key not in names.values()
+        is_set_aside = key in _OTHER_PROMPTS and key not in job.row and key not in names.values()
         if is_set_aside and not is_blank(item) and not isinstance(item, list | dict):  # those are a reward's data
             unread_keys.check(job, key, item)
 

@@ -82,7 +82,9 @@ def may_hold_rows(name: str) -> bool:
 def data_files(source: str, found: list[str], read: Read, for_training: bool) -> tuple[list[str], tuple[str, ...]]:
     """Return the data files among those found, and a note on the others."""
     names = sorted(filter(may_hold_rows, as_saved(source, found, read)))
-    names = readable(source, without_notes(names, asked_for=basename(source) if glob.has_magic(source) else ""))
+    end_of_the_glob = basename(source) if glob.has_magic(source) else ""
+    names = without_notes(names, asked_for=end_of_the_glob)
+    names = readable(source, names)
     if not names:
         raise UserError(f"{source}: no such file, nor a folder or glob with data files ({KINDS}).")
     refuse_text_among_rows(source, names, beside=names)

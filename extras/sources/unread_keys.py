@@ -14,7 +14,6 @@ from support.rows.chat import WAY_OUT, Template, Variables
 from support.rows.messages import (
     BODY_KEYS,
     KEYS,
-    WEIGHT_KEYS,
     Message,
     as_list,
     as_text,
@@ -37,7 +36,7 @@ def check(job: Job, key: str, value: object) -> None:
     """Raise unless the row loses nothing without this key."""
     if key == "label":
         _check_label(job, value)
-    elif key in (*WEIGHT_KEYS, "sample_weight") and not isinstance(value, list) and not str(value).startswith("["):
+    elif key in shapes.ROW_WEIGHTS and not isinstance(value, list) and not str(value).startswith("["):
         _check_weight(job, key, value)
     elif not _is_dispensable(job, key) and not _is_copy(job, key, value):
         problem = f"it has '{key}', which rows of '{job.shape.name}' have no place for"
@@ -70,16 +69,20 @@ def _check_label(job: Job, label: object) -> None:
     """Refuse a label such as 0 or "no", which may be a class or may mark a bad reply. Beside text it is a class."""
     has_template_reply = len(shapes.FIELD.findall(job.options.data_formatter_template)) > 1
     is_mere_text = job.shape.kind == "text" and not (job.shape.name == "your own template" and has_template_reply)
-    names = shapes.renames(job.options)
-    is_the_reply = any(names.get(key, "").startswith("label") for key in _REPLY_KEYS)  # as `label_text` spells it out
-    if job.shape.kind == "prompts" or job.shape.name == "tokenized" or is_mere_text or is_the_reply:
+    if job.shape.kind == "prompts" or job.shape.name == "tokenized" or is_mere_text:
         return
     is_doubtful = _as_number(label) <= 0
     if _as_number(job.shape.sole_label) <= 0:  # it tells no rows apart, until one has another
         is_doubtful = str(label) != job.shape.sole_label
-    if is_doubtful:
+    if is_doubtful and not _reply_spells_the_label(job):
         ways = "If it is a class, --columns label= ignores it. If not, write true and false, or give --objective kto"
         raise BadRow(f"its 'label' is {label!r:.60}, which may be a class or may judge the reply. {ways}")
+
+
+def _reply_spells_the_label(job: Job) -> bool:
+    """Return whether --columns takes the reply from a key such as `label_text`."""
+    names = shapes.renames(job.options)
+    return any(names.get(key, "").startswith("label") for key in _REPLY_KEYS)
 
 
 def check_false_reply(job: Job) -> None:

@@ -82,9 +82,11 @@ class _InMemory(Stored):
 
 def in_memory(carried: Index) -> Index:
     """Copy the other parts into the host's memory, since their files may be gone or changed by the time of a save."""
-    return {
-        key: _InMemory(one.path, key, one.shape, one.read().clone(), _is_quantized(one)) for key, one in carried.items()
-    }
+    copies: Index = {}
+    for key, stored in carried.items():
+        values = stored.read().clone()
+        copies[key] = _InMemory(stored.path, key, stored.shape, values, _is_quantized(stored))
+    return copies
 
 
 def _is_quantized(stored: Stored) -> bool:

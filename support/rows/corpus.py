@@ -234,7 +234,8 @@ def _keep_apart(training: list[Source], evaluation: list[Source], options: Optio
     if comparable:
         overlap = np.concatenate([_overlaps(source, comparable, options) for source in training])
         remove = options.dedup or not options.allow_eval_overlap
-        _require_rest(len(overlap) - remove * overlap.sum(), len(overlap), options)
+        if remove:
+            _require_rest(len(overlap) - overlap.sum(), len(overlap), options)
         training = _count_or_remove(training, overlap, "also in the evaluation set", remove)
     return Selection(training, evaluation)
 

@@ -17,13 +17,12 @@ import numpy as np
 from support import BadRow, extra
 from support.options import Options
 from support.rows import chat, readers, shapes
-from support.rows.messages import WEIGHT_KEYS, is_blank
+from support.rows.messages import is_blank
 from support.rows.readers import Row
 from support.rows.shapes import Chat, Draft, Dropped, Job, Part, Shape
 from support.rows.tokenizer import ESCAPE, Tokenizer
 
 LOST_TURNS = "truncated to the turns that fit"
-_JUDGEMENTS = (*WEIGHT_KEYS, "sample_weight", "label")
 _TOKENIZED_AT_ONCE = 1 << 20  # characters
 _IGNORED_KEYS_NOTED = 3  # of one row
 
@@ -163,7 +162,7 @@ class Drafter:
         if not self.needs:  # the user's own template picks its keys, and leaves only a weight or a label to be checked
             picked = shapes.FIELD.findall(self.options.data_formatter_template.lower())
             read = {key: key for key in picked if key in keys}
-            return read, [key for key in keys if key in _JUDGEMENTS and key not in read]
+            return read, [key for key in keys if key in (*shapes.ROW_WEIGHTS, "label") and key not in read]
 
         found = shapes.spellings_in(f"{self.needs} {self.may_have}", keys)
         if found.get("prompt"):  # a pair may have either, and only a question has a context

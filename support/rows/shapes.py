@@ -335,10 +335,9 @@ OF_A_CHAT = f"{SYSTEM} tools|functions|toolconfig {VARIABLES}"
 OF_A_PROMPT = f"history {OF_A_CHAT}"
 
 # These carry content, or judge it. A row that has one which its shape does not read is refused, unless nothing is lost.
-_CONTENT = (
-    f"{MESSAGES} {PROMPT} {REPLY} {QUESTION} {ANSWER} {PAIR} {SYSTEM} instruction history documents text segments"
-)
-KNOWN_KEYS = frozenset([*re.findall(r"\w+", f"{_CONTENT} {MASKS} label sample_weight"), *WEIGHT_KEYS])
+ROW_WEIGHTS = (*WEIGHT_KEYS, "sample_weight")
+_CONTENT = f"{MESSAGES} {PROMPT} {REPLY} {QUESTION} {ANSWER} {PAIR} {SYSTEM} instruction history documents text"
+KNOWN_KEYS = frozenset([*re.findall(r"\w+", f"{_CONTENT} segments {MASKS} label"), *ROW_WEIGHTS])
 
 # The first that fits wins.
 SHAPES = {

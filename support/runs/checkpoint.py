@@ -274,7 +274,8 @@ def find_resume_point(record: Record, options: Options) -> tuple[Record, Path | 
     _note_changed_code(state["run"], record, path)
 
     # If later checkpoints stayed, a rerun would take one of them, and skip lines of metrics.jsonl.
-    for later in output_folder.checkpoints(folder, after=state["progress"]["step"]) if earlier else []:
+    later_ones = output_folder.checkpoints(folder, after=state["progress"]["step"]) if earlier else []
+    for later in later_ones:
         extra("extras.earlier_runs", f"Going back from {later}").set_aside(later, "undone", f"comes after {path}")
     return record, path
 
