@@ -28,7 +28,7 @@ import torch
 import masks
 from losses import OBJECTIVES
 from support import UserError, extra, hub, log, ranks
-from support.batch import FILLER, Batch, Example, Totals
+from support.batch import FILLER, Batch, Example, States, Totals
 from support.options import Options
 from support.rows import corpus, data_report, tokenizer
 from support.rows.cache import all_targets
@@ -205,22 +205,23 @@ class Dataset:
 # Steps
 
 
-class _Epoch(NamedTuple):
-    order: np.ndarray
-    cuts: list[int]  # under --batch_tokens, where in the order its steps start and end
-
-
 class Plan:
     """Which examples each step takes: a function of the data, the seed and the batch size, and of nothing else."""
 
-    def __init__(self, dataset: Dataset, options: Options) -> None:
+    start = 0  # in a branch, the count of the steps that its parent took
+
+    def __init__(self, dataset: Dataset, options: Options, first: int = 0) -> None:
+        """The first epoch begins with the step `first`."""
         self.tokens = dataset.tokens
         self.options = options
-        self.order = lru_cache(maxsize=2)(self.shuffled)  # reading ahead may be in the next epoch
-        self.pool = _one_epoch(dataset, options.seed)
+        self.pool = _one_epoch(dataset, options.seed_of_data)
+
+        # Two epochs are cached, since reading ahead may be in the next one.
+        self.order = lru_cache(maxsize=2)(self.shuffled)
+        self.cuts = lru_cache(maxsize=2)(self.cut_epoch)
 
         # Under --batch_tokens, epochs differ in their count of steps.
-        self.firsts = [0]  # the first step of each epoch
+        self.firsts = [first]  # the first step of each epoch
         if options.max_steps >= 0:
             while self.firsts[-1] < options.max_steps:
                 self._add_epoch()
@@ -237,35 +238,33 @@ class Plan:
         steps = len(self.cuts(epoch)) - 1
         self.firsts.append(self.firsts[-1] + steps)
 
-    def shuffled(self, epoch: int) -> _Epoch:
-        order = self.pool
-        if self.options.shuffle:
-            # Each use of the seed adds a number of its own, so that their draws are unrelated.
-            generator = np.random.default_rng([self.options.seed, 3, epoch])
-            order = generator.permutation(order)
+    def shuffled(self, epoch: int) -> np.ndarray:
+        if not self.options.shuffle:
+            return self.pool
+        # Each use of the seed adds a number of its own, so that their draws are unrelated.
+        generator = np.random.default_rng([self.options.seed_of_data, 3, epoch])
+        return generator.permutation(self.pool)
 
-        cuts = [0]
-        budget = self.options.batch_tokens
-        if budget:
-            tokens_before = np.append(0, np.cumsum(self.tokens[order]))
-            while cuts[-1] < len(order):
-                start = cuts[-1]
-                stop = bisect_right(tokens_before, tokens_before[start] + budget) - 1
-                cuts.append(max(stop, start + 1))  # an example over the budget is a step by itself
-        return _Epoch(order, cuts)
-
-    def cuts(self, epoch: int) -> range | list[int]:
+    def cut_epoch(self, epoch: int, seen: int = 0) -> range | list[int]:
+        """Return where in the epoch's order its steps start and end, after its first `seen` examples."""
         size = self.options.batch_size
         if size:
-            return range(0, len(self.pool) + size, size)
-        return self.order(epoch).cuts
+            return range(seen, len(self.pool) + size, size)
+
+        cuts = [seen]
+        tokens_before = np.append(0, np.cumsum(self.tokens[self.order(epoch)]))
+        while cuts[-1] < len(self.pool):
+            start = cuts[-1]
+            stop = bisect_right(tokens_before, tokens_before[start] + self.options.batch_tokens) - 1
+            cuts.append(max(stop, start + 1))  # an example over the budget is a step by itself
+        return cuts
 
     def numbers(self, step: int) -> np.ndarray:
         """Return the numbers of the examples in this step, which counts from 0."""
         epoch = bisect_right(self.firsts, step) - 1
         nth = step - self.firsts[epoch]
         start, stop = self.cuts(epoch)[nth : nth + 2]
-        return self.order(epoch).order[start:stop]
+        return self.order(epoch)[start:stop]
 
     def epoch(self, step: int) -> float:
         """Return how many epochs `step` finished steps come to."""
@@ -287,7 +286,9 @@ class Plan:
         return strategy == "steps" and step % self.interval(steps) == 0
 
     def times_due(self, strategy: str, steps: float) -> int:
-        return {"steps": self.steps // self.interval(steps), "epoch": len(self.firsts) - 1, "no": 0}[strategy]
+        """Count the last step too, whether or not it is due."""
+        by_steps = math.ceil(self.steps / self.interval(steps)) - self.start // self.interval(steps)
+        return {"steps": by_steps, "epoch": len(self.firsts) - 1, "no": 0}[strategy]
 
 
 def _one_epoch(dataset: Dataset, seed: int) -> np.ndarray:
@@ -309,8 +310,10 @@ def _one_epoch(dataset: Dataset, seed: int) -> np.ndarray:
 # Micro-batches
 
 
-def input_ids(sequence: Sequence) -> np.ndarray:
-    """Return the tokens before the last target. Later ones predict nothing."""
+def input_ids(sequence: Sequence, options: Options) -> np.ndarray:
+    """Return the tokens before the last target. Later ones predict nothing, so they are fed only for their states."""
+    if options.output_hidden_states:
+        return sequence.ids[: options.max_seq_length]  # the extra token of a block of text is the next block's
     is_target = sequence.weights != 0
     after_the_last = np.argmax(is_target[::-1])
     return sequence.ids[: len(sequence.ids) - 1 - after_the_last]
@@ -318,7 +321,7 @@ def input_ids(sequence: Sequence) -> np.ndarray:
 
 def forest_of(examples: list[Example], options: Options, pad_id: int = 0) -> masks.Forest:
     whole = [sequence for example in examples for sequence in example.sequences]
-    sequences = [input_ids(sequence) for sequence in whole]
+    sequences = [input_ids(sequence, options) for sequence in whole]
     padded_to = 0 if options.packing else max(map(len, sequences))
     multiple = masks.row_multiple(options.attention)
     forest = masks.lay_out(sequences, options.share_prefixes, pad_id, padded_to, multiple)
@@ -371,7 +374,7 @@ def _savings(examples: list[Example], options: Options) -> np.ndarray:
     """Return how much less each example costs in a micro-batch that has the one before it."""
     savings = np.zeros(len(examples), np.int64)
     if options.share_prefixes and options.packing:
-        starts = [input_ids(example.sequences[0]) for example in examples]
+        starts = [input_ids(example.sequences[0], options) for example in examples]
         for index in range(1, len(examples)):
             shared = masks.shared_length(starts[index - 1], starts[index])
             savings[index] = int(shared * (1 - _COST_OF_A_SHARED_TOKEN))
@@ -447,6 +450,25 @@ def collate(examples: list[Example], options: Options, pad_id: int, device: torc
         example_of=to_device(example_of),
         sequence_of=to_device(sequence_of),
         advantages=to_device(np.concatenate(advantages)[sequence_of]) if has_advantages else None,
+        layout_of_states=_layout_of_states(forest, examples, device) if options.output_hidden_states else None,
+    )
+
+
+def _layout_of_states(forest: masks.Forest, examples: list[Example], device: torch.device) -> States:
+    lengths = [len(path) for path in forest.paths]
+    is_real = [example.number != FILLER.number for example in examples for _ in example.sequences]
+    sequence_of = np.repeat(np.arange(len(lengths)), lengths)
+
+    last_tokens = iter(np.cumsum(lengths) - 1)
+    ends = []
+    for example in examples:
+        by_side = {sequence.side: next(last_tokens) for sequence in example.sequences}  # a later sequence wins
+        ends.append([by_side[min(by_side)], by_side[max(by_side)]])
+    return States(
+        places=masks.to_device(np.concatenate(forest.paths), device),
+        sequence_of=masks.to_device(sequence_of, device),
+        real=masks.to_device(np.repeat(is_real, lengths), device),
+        ends=masks.to_device(np.array(ends), device),
     )
 
 
@@ -500,7 +522,7 @@ def first_work(dataset: Dataset, plan: Plan, options: Options) -> Work:
     shared = replace(options, attention="portable")
     unshared = replace(shared, share_prefixes=False)
     total = np.zeros(len(Work._fields), np.int64)
-    for step in range(min(plan.steps, 4)):
+    for step in range(plan.firsts[0], plan.steps)[:4]:
         examples = dataset.take(plan.numbers(step)[:256])
         if not dataset.has_replies:
             examples = list(map(extra("extras.methods.grpo", "Rollouts").with_stand_in_reply, examples))
@@ -576,7 +598,7 @@ def _with_defaults(options: Options, kinds: set[str]) -> Options:
 
 
 def _warn_of_idle_options(options: Options, takes: str) -> None:
-    """Name those that are set, but belong to another objective. It may have been known only from the data."""
+    """Name those that are set, but belong to another schedule or objective, which may have come from the data."""
     needed: dict[str, str] = {}
     if takes != "prompts":
         needed |= dict.fromkeys(sorted(options.listed_under("GRPO")), "--objective grpo")
@@ -584,6 +606,8 @@ def _warn_of_idle_options(options: Options, takes: str) -> None:
         needed |= dict.fromkeys(["desirable_weight", "undesirable_weight"], "--objective kto")
     if takes != "prompts" and not options.reward:
         needed["max_completion_length"] = "--reward"
+    if options.lr_scheduler_type != "warmup_stable_decay":
+        needed["decay_steps"] = "--lr_scheduler_type warmup_stable_decay"
     for name in needed:
         if options.is_set(name):
             log.warn(f"--{name} does nothing without {needed[name]}.")

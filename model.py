@@ -53,13 +53,9 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        """An edit here holds everywhere: under LoRA, in 4 bits, and in the sampler."""
         weight = self.weight.T if self.transposed else self.weight
         return F.linear(x, weight, self.bias)
-
-    def add_product(self, total: Tensor, x: Tensor) -> Tensor:
-        """Add this layer's matmul to `total`, in place. It is all that LoRA knows of how a layer is stored."""
-        weight = self.weight if self.transposed else self.weight.T
-        return total.addmm_(x.to(total.dtype), weight.to(total.dtype))
 
 
 class Norm(nn.Module):
@@ -296,6 +292,7 @@ class Decoder(nn.Module):
         predictors: Tensor,  # (N,) the places in the row whose next token is wanted
         attend: Attend,
         read: Callable[[Table, Tensor], Any],
+        keep_state: Callable[[Tensor], None] | None = None,  # is given each block's input, and the final states (T, D)
     ) -> Any:
         """`read(head, hidden)` gets the states at `predictors`. It runs in here, while FSDP has the head gathered."""
         x = scaled(self.embed.lookup(tokens), self.config.embed_scale)  # (T, D)
@@ -307,11 +304,18 @@ class Decoder(nn.Module):
         ropes = {layer.rope for layer in layers}
         angles = {rope: rope_angles(rope, position, attend) for rope in ropes}
         for block, layer in zip(self.blocks, layers):
-            # Past the last attention, a token that predicts no target has no effect.
-            keep = predictors if layer is layers[-1] else None
+            keep = None
+            if keep_state:
+                keep_state(x)
+            elif layer is layers[-1]:  # past the last attention, a token that predicts no target has no effect
+                keep = predictors
             x = block(x, angles[layer.rope], attend, keep, position)
 
-        return read(self.head or self.embed, self.norm(x))  # (N, D)
+        x = self.norm(x)
+        if keep_state:
+            keep_state(x)
+            x = x.index_select(0, predictors)
+        return read(self.head or self.embed, x)  # (N, D)
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

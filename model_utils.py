@@ -7,6 +7,7 @@ each rank its own slices. So no rank ever holds the whole model.
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -40,17 +41,17 @@ class LoraLinear(Linear):
     def __init__(self, base: Linear, rank: int, scale: float, dropout: float) -> None:
         super().__init__(base.inputs, base.outputs, transposed=base.transposed, device="meta")
         _take_over(self, base)
-        self.add_base_product = type(base).add_product
-        self.scale = scale
-        self.dropout = nn.Dropout(dropout)
+        self.base_forward = type(base).forward
+        self.lora_scale = scale
+        self.lora_dropout = nn.Dropout(dropout)
         self.lora_A = nn.Parameter(torch.empty(rank, base.inputs))
         self.lora_B = nn.Parameter(torch.empty(base.outputs, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        narrow = F.linear(self.dropout(x), self.lora_A) * self.scale
-        update = F.linear(narrow, self.lora_B, self.bias)
+        narrow = F.linear(self.lora_dropout(x), self.lora_A) * self.lora_scale
+        update = F.linear(narrow, self.lora_B)
         # The large matmul comes last, so that `recomputed` never repeats it.
-        return self.add_base_product(self, update, x)
+        return update.add_(self.base_forward(self, x))
 
 
 class TokenRows(Table):
@@ -81,7 +82,9 @@ class TokenRows(Table):
 
 
 def _take_over(wrapper: nn.Module, base: nn.Module) -> None:
-    """Hold a module's tensors under the same names, whatever they are, and freeze its weight and bias."""
+    """Hold a module's parts under the same names, whatever they are, and freeze its weight and bias."""
+    for name, child in base.named_children():
+        setattr(wrapper, name, child)
     for name, parameter in base.named_parameters(recurse=False):
         setattr(wrapper, name, parameter)
         if name in ("weight", "bias"):
@@ -91,19 +94,30 @@ def _take_over(wrapper: nn.Module, base: nn.Module) -> None:
 
 
 def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder:
+    model = assemble(blueprint, options, device)
+    check_files(model, blueprint)
+    return model
+
+
+def assemble(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder:
     """Return the model on the meta device. Trainable weights are fp32, and frozen ones are in the compute type."""
     with no_init():
         model = Decoder(blueprint.config, weights.DTYPES[options.precision], options.dropout)
-        plain = model.state_dict()  # the files have these shapes, however a layer then holds its weight
         if blueprint.four_bit:
             hub.four_bit().convert(model, blueprint, options)
         if options.lora_rank:
             _add_lora(model, blueprint, options, device)
-
     _cast(model)
-    if blueprint.stored:
-        model_files.check_weights(blueprint, model.state_dict() | plain)
     return model
+
+
+def check_files(model: Decoder, blueprint: Blueprint) -> None:
+    tensors = model.state_dict()
+    if blueprint.four_bit:  # the files have the plain shapes, however a layer holds its weight
+        with no_init():
+            tensors |= Decoder(blueprint.config).state_dict()
+    if blueprint.stored:
+        model_files.check_weights(blueprint, tensors)
 
 
 def _add_lora(model: Any, blueprint: Blueprint, options: Options, device: torch.device) -> None:
@@ -129,6 +143,34 @@ def _cast(model: Decoder) -> None:
             is_saved = parameter.requires_grad or name == "head.bias"  # an adapter with new tokens holds that too
             dtype = torch.float32 if is_saved else model.dtype
             parameter.data = parameter.data.to(dtype)
+
+
+# A script's changes
+
+
+@contextmanager
+def refusing_writes(model: Decoder) -> Iterator[None]:
+    """A write to a tensor that has no memory does nothing, and torch does not say so."""
+    before = {name: (parameter, parameter._version) for name, parameter in model.named_parameters()}
+    yield
+    for name, (parameter, version) in before.items():
+        if parameter._version != version:
+            advice = "Change it in a function of run.before_training, where run.step is 0."
+            raise UserError(f"{name} was written to in `customize`, where it has no values yet. {advice}")
+
+
+def adopt_changes(model: Decoder, blueprint: Blueprint) -> Blueprint:
+    """Note what is trained now, and the values of any new tensors, which `distribute` would throw away."""
+    tensors = dict([*model.named_parameters(), *model.named_buffers()])
+    given = {name: tensor.detach().cpu() for name, tensor in tensors.items() if not tensor.is_meta}
+    model.to("meta")
+
+    trained = []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()  # it may have been frozen until now
+            trained.append(name)
+    return replace(blueprint, trained=trained, given=given)
 
 
 # Sharding
@@ -239,7 +281,13 @@ def load(model: Decoder, blueprint: Blueprint, seed: int, resumed: Path | None =
 
 
 def load_frozen(
-    origin: hub.Origin, tok: Tokenizer, options: Options, device: torch.device, least_vocab: int = 0, **base_as: Any
+    origin: hub.Origin,
+    tok: Tokenizer,
+    options: Options,
+    device: torch.device,
+    least_vocab: int = 0,
+    modules: dict[str, nn.Module] | None = None,  # that a script added, and that its files have the weights of
+    **base_as: Any,
 ) -> Decoder:
     """Load a whole model or adapter in the compute type, to sample from or to learn from.
 
@@ -249,7 +297,10 @@ def load_frozen(
     plain = hub.options_for(Options(precision=options.precision, max_steps=0, **base_as), origin)
     blueprint = model_files.make_blueprint(origin, tok, plain, [], least_vocab, trains=False)
 
-    model = build(blueprint, plain, device)
+    model = assemble(blueprint, plain, device)
+    for name, module in (modules or {}).items():
+        model.set_submodule(name, module)
+    check_files(model, blueprint)
     model.requires_grad_(False)
     _cast(model)
     model.to_empty(device=device)
@@ -305,13 +356,17 @@ class StartingWeights:
     def _new(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Return a tensor that no file holds."""
         generator = seeded(f"{self.seed} {name}")
-        if name not in self._constructed:  # it is LoRA's, and starts as in peft, with an update of zero
+        if name in self.blueprint.given:
+            return self.blueprint.given[name]
+        if name.endswith(("lora_A", "lora_B")) and name not in self._constructed:  # as in peft, the update starts at 0
             values = torch.zeros(shape)
             if name.endswith("lora_A"):
                 bound = shape[1] ** -0.5
                 values.uniform_(-bound, bound, generator=generator)
             return values
 
+        if name not in self._constructed:
+            raise UserError(f"{name} is not in the model's files, and was made without values. Make it on the CPU.")
         if not self._constructed[name].is_meta:
             return self._constructed[name].detach()
 

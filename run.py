@@ -8,7 +8,7 @@ default evaluator, the held-out loss.
 import math
 import time
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,7 +69,7 @@ class Run:
     plan: data.Plan
 
     # The seams.
-    make_optimizer: Callable[[dict[str, Tensor], Options], Optimizer]
+    make_optimizer: Callable[[dict[str, Tensor], Options], Optimizer | list[Optimizer]]
     steps: Callable[["Run", int], Steps] = planned_steps
     loss: losses.Loss = losses.objective
     checks: list[Callable[["Run"], None]] = field(default_factory=list)  # the output folder is not yet touched
@@ -86,8 +86,11 @@ class Run:
 
     # These are set while the run is prepared.
     largest_id: int = 0  # of the tokens that the model will be given
+    marker_ids: list[int] = field(default_factory=list)  # special tokens that the model may never have been trained on
+    parent: dict[str, Any] = field(default_factory=dict)  # of a branch: see extras/branches.py
     blueprint: Blueprint = field(init=False)
     model: Any = field(init=False)  # a Decoder, which FSDP gives more methods
+    bare_model: Any = field(init=False)  # a copy of it from before it had memory, for the sampler to copy
     record: dict[str, Any] = field(init=False)  # what run.json holds
     resumed: Path | None = None  # the checkpoint that this start goes on from
     keeps_gathered: bool = False  # under FSDP, the weights stay whole throughout a step
@@ -116,6 +119,11 @@ class Run:
         return self.ends_early or self.step == self.plan.steps
 
     @property
+    def first_seed(self) -> int:
+        """The seed of the starting weights. In a branch it is the first run's."""
+        return self.parent.get("first_seed", self.options.seed)
+
+    @property
     def objective(self) -> losses.Objective:
         return losses.OBJECTIVES[str(self.options.objective)]
 
@@ -138,8 +146,12 @@ class Run:
 
     def forward(self, batch: Batch, read: Callable[..., Any], *more: Any) -> Any:
         """Return `read(batch, *more, head, hidden)`, where `hidden` has the state that predicts each target."""
+        keep_state = None
+        if batch.layout_of_states:  # a copy holds the layers, so that they are freed with this pass
+            batch = replace(batch, layout_of_states=replace(batch.states, layers=[]))
+            keep_state = batch.states.layers.append
         read = partial(read, batch, *more)
-        return self.model(batch.tokens, batch.position, batch.predictors, batch.attend, read)
+        return self.model(batch.tokens, batch.position, batch.predictors, batch.attend, read, keep_state)
 
     def save_model(self, folder: Path) -> list[str]:
         return saving.save(self.model, self.blueprint, self.options, folder)
@@ -157,6 +169,8 @@ def evaluation_is_due(run: Run, step: int) -> bool:
         return True
     if step == 0:
         return strategy != "no"
+    if step == run.plan.start and not run.after_evaluation:  # a branch leaves that step to its parent
+        return False
     return run.plan.is_due(strategy, run.options.eval_steps, step)
 
 

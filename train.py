@@ -20,11 +20,12 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from zlib import crc32
 
 import numpy as np
@@ -42,9 +43,9 @@ from run import Interrupted, Run, StepResult, evaluation_is_due, read_results, s
 from support import Stop, UserError, budget, extra, hardware, has_extra, hub, log, process, ranks
 from support.batch import FILLER, Batch, Totals
 from support.models import model_files, tensor_names, weights
-from support.options import Options
+from support.options import LENGTH, Options
 from support.rows import cache, corpus
-from support.runs import checkpoint, output_folder, saving
+from support.runs import checkpoint, optimizers, output_folder, saving
 
 _MOST_PENDING_STEPS = 100  # on a GPU, so that a run that seldom logs still stops soon after it has diverged
 
@@ -55,7 +56,8 @@ _MOST_PENDING_STEPS = 100  # on a GPU, so that a run that seldom logs still stop
 def train(run: Run) -> None:
     """Take the run from its start, or from a checkpoint, to its export. A signal saves it, and raises `Interrupted`."""
     parameters = trained_parameters(run.model)
-    optimizer = run.make_optimizer(parameters, run.options)
+    optimizer = optimizers.as_one(run.make_optimizer(dict(parameters), run.options), parameters)
+    run.record["optimizer"] = optimizers.summary(optimizer)
     scaler = GradScaler(run.device.type, enabled=run.options.precision == "fp16")
     if run.resumed:
         run.progress = checkpoint.restore(run.resumed, optimizer, parameters, scaler)
@@ -67,16 +69,17 @@ def train(run: Run) -> None:
         try:
             take_steps(run, optimizer, scaler)
 
-            # The export comes before the last evaluation and samples, so that a failure in them costs no training.
+            # The export comes first, so that a failure in what follows costs no training.
             if run.step and not run.options.load_best_model_at_end:
                 run.export()
+            if run.options.save_strategy != "no":  # an extension or a branch goes on from here
+                save_unless_saved(run, optimizer, scaler)
             if not run.ends_early:
                 evaluate_if_due(run)
             for act in run.between_steps:
                 act(run)
         except Stop as stop:
-            if run.step and not ranks.on_first(lambda: output_folder.checkpoints(run.folder, after=run.step - 1)):
-                save_checkpoint(run, optimizer, scaler)
+            save_unless_saved(run, optimizer, scaler)
             if run.step and isinstance(stop, UserError):
                 run.log.say(f"Saved after step {run.step}. Mend the error, and {_how_to_resume(run)}")
             raise
@@ -111,9 +114,11 @@ def train_step(run: Run, optimizer: Optimizer, scaler: GradScaler, batches: list
     options = run.options
     figures = accumulate(run, batches, totals, scaler)
 
+    parameters = trained_parameters(run.model)
+    optimizers.require_all(optimizer, parameters)
     scaler.unscale_(optimizer)
     most = options.max_grad_norm or math.inf
-    norm = torch.nn.utils.clip_grad_norm_(run.model.parameters(), most)
+    norm = torch.nn.utils.clip_grad_norm_(parameters.values(), most)
     loss_scale = scaler.scale(torch.ones((), device=run.device))
 
     # A group keeps the rate that it was made with as its peak, so all groups follow the schedule in proportion.
@@ -122,6 +127,8 @@ def train_step(run: Run, optimizer: Optimizer, scaler: GradScaler, batches: list
         group["lr"] = learning_rate(run.step, run.plan.steps, options, peak)
     scaler.step(optimizer)
     scaler.update()
+    if run.step == run.plan.start:
+        optimizers.check_first_step(optimizer, parameters)
     run.model.zero_grad()
     return StepResult(figures, totals, weights.whole(norm), loss_scale)
 
@@ -130,9 +137,10 @@ def accumulate(run: Run, batches: list[Batch], totals: Totals, scaler: GradScale
     """Run forward and backward over this rank's micro-batches, and return the sums of their figures."""
     options = run.options
     ranks.meet()  # the first rank may still be logging, or deleting an old checkpoint
-    if options.dropout or options.lora_dropout:  # seeded by the step, a resumed run draws the same masks
-        seeds = np.random.SeedSequence([options.seed, run.step, ranks.rank()])
-        torch.manual_seed(seeds.generate_state(1)[0])
+
+    # Seeded by the step, a resumed run draws the same dropout masks, and the same noise in a loss of your own.
+    seeds = np.random.SeedSequence([options.seed, run.step, ranks.rank()])
+    torch.manual_seed(seeds.generate_state(1)[0])
 
     results = []
     for batch in batches:
@@ -192,22 +200,28 @@ def learning_rate(step: int, steps: int, options: Options, peak: float | None = 
     if peak is None:
         peak = options.learning_rate or 0.0
     kind = options.lr_scheduler_type
+    floor = options.min_lr_ratio
 
     if options.warmup_steps >= 1:
         warmup = int(options.warmup_steps)
     else:
         share = options.warmup_steps or options.warmup_ratio
         warmup = math.ceil(share * steps)
+    if step < warmup and kind == "warmup_stable_decay":  # only this one rises from the floor
+        return peak * (floor + (1 - floor) * step / warmup)
     if step < warmup and kind != "constant":
         return peak * step / warmup
 
-    done = (step - warmup) / max(steps - warmup, 1)
+    decay_start = warmup
+    if kind == "warmup_stable_decay":
+        length = options.decay_steps if options.decay_steps >= 1 else options.decay_steps * steps
+        decay_start = steps - math.ceil(round(length, 6))  # 0.2 of 15 steps is 3, though in floats it is just over
+    done = max(step - decay_start, 0) / max(steps - decay_start, 1)
     decay = 1.0
     if kind == "linear":
         decay = 1 - done
-    elif kind == "cosine":
+    elif kind in ("cosine", "warmup_stable_decay"):
         decay = (1 + math.cos(math.pi * done)) / 2
-    floor = options.min_lr_ratio
     return peak * (floor + (1 - floor) * decay)
 
 
@@ -216,7 +230,8 @@ def learning_rate(step: int, steps: int, options: Options, peak: float | None = 
 
 def log_if_due(run: Run) -> None:
     strategy = run.options.logging_strategy
-    if strategy == "no" or not (run.is_over or run.plan.is_due(strategy, run.options.logging_steps, run.step)):
+    is_due = run.plan.is_due(strategy, run.options.logging_steps, run.step)
+    if strategy == "no" or not (is_due or run.is_over):
         return
 
     read_results(run)
@@ -225,7 +240,8 @@ def log_if_due(run: Run) -> None:
         "epoch": run.plan.epoch(run.step),
         "grad_norm": run.grad_norm,
     }
-    line = run.progress.line(latest, budget.peak_flops(run.device))
+    progress = run.progress if is_due else deepcopy(run.progress)  # an extension goes on with the same sums
+    line = progress.line(latest, budget.peak_flops(run.device))
     line["peak_memory_mib"] = max(ranks.gather(budget.peak_mib(run.device)))
     run.log.write(run.step, line)
 
@@ -239,7 +255,13 @@ def save_if_due(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
     signals, times = zip(*ranks.gather((run.signals, is_time)))
     if any(signals):
         raise Interrupted(f"after step {run.step}")
-    if any(times) or run.plan.is_due(options.save_strategy, options.save_steps, run.step):
+    is_kept = str(run.step) in options.keep_checkpoints
+    if any(times) or is_kept or run.plan.is_due(options.save_strategy, options.save_steps, run.step):
+        save_checkpoint(run, optimizer, scaler)
+
+
+def save_unless_saved(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
+    if run.step and not ranks.on_first(lambda: output_folder.checkpoints(run.folder, after=run.step - 1)):
         save_checkpoint(run, optimizer, scaler)
 
 
@@ -253,8 +275,9 @@ def save_checkpoint(run: Run, optimizer: Optimizer, scaler: GradScaler) -> None:
 
     # `vars` is no copy, so the checkpoint has what those functions change in the progress.
     state = {"progress": vars(run.progress), "scaler": scaler.state_dict(), "run": run.record}
-    moments = checkpoint.optimizer_tensors(optimizer, trained_parameters(run.model))
-    checkpoint.save(run.folder, state, moments, write_model, run.options.save_total_limit)
+    state["optimizer"] = optimizers.summary(optimizer)
+    moments = optimizers.tensors(optimizer, dict(run.model.named_parameters()))
+    checkpoint.save(run.folder, state, moments, write_model, run.options)
     run.saved_at = time.monotonic()
 
 
@@ -296,14 +319,13 @@ def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Ru
         # Everything that can be wrong with the data is found before the weights are fetched.
         run = read_data(options, device)
         add_extras(run)
+        run.origin = hub.locate(run.options, weights=not options.from_scratch, commits=run.origin.commits)
         build_model(run)
         if customize:
-            customize(run)
+            apply_script(run, customize)
+        model_utils.check_files(run.model, run.blueprint)
 
-        run.record = _record_of(run)
-        if options.config:
-            extra("extras.earlier_runs", "--config").check_repeat(run)
-        run.record, run.resumed = checkpoint.find_resume_point(run.record, run.options)
+        find_start(run)
         if run.record["finished"]:
             extra("extras.finished_runs", f"{run.folder} has finished already. Checking it").complete(run, load_model)
         if not run.record["finished"]:  # which it no longer is, if its weights are gone
@@ -314,10 +336,47 @@ def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Ru
     return run
 
 
+def apply_script(run: Run, customize: Callable[[Run], None]) -> None:
+    """Let a script change the run, and carry its changes into the weights, the batches and what a resume compares."""
+    usual_loss = run.loss
+    usual_trained = list(trained_parameters(run.model))
+    with model_utils.refusing_writes(run.model), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(run.first_seed)  # a new module starts the same on every rank
+        customize(run)
+    run.blueprint = model_utils.adopt_changes(run.model, run.blueprint)
+
+    # A hook expects to see every token of every sequence.
+    if any(module._forward_hooks or module._forward_pre_hooks for module in run.model.modules()):
+        run.options = replace(run.options, output_hidden_states=True, share_prefixes=False)
+
+    if run.loss is not usual_loss:
+        run.training_inputs["the script's loss"] = "its own"
+    if run.make_optimizer is not build_optimizer:
+        run.training_inputs["the script's optimizer"] = "its own"
+    if run.blueprint.trained != usual_trained:
+        run.training_inputs["the set of trained parameters"] = str(crc32(repr(run.blueprint.trained).encode()))
+
+
+def find_start(run: Run) -> None:
+    """Make the run's record, compare it with what is stored, and find the checkpoint to go on from, if any."""
+    run.record = _record_of(run)
+    if run.options.config:
+        extra("extras.earlier_runs", "--config").check_repeat(run)
+    if run.parent:
+        extra("extras.branches", "A branch").compare_with_parent(run)
+
+    earlier = output_folder.earlier_run(run.options)
+    if earlier and any(earlier["options"][name] != getattr(run.options, name) for name in LENGTH):
+        purpose = f"{run.folder} holds a run of another length. Extending it"
+        earlier = extra("extras.extensions", purpose).extend(run, earlier, learning_rate)
+    run.record, run.resumed = checkpoint.find_resume_point(run.record, earlier, run.options)
+
+
 def load_model(run: Run) -> None:
     fit_hardware(run)
+    run.bare_model = deepcopy(run.model)
     model_utils.distribute(run.model, run.options, run.device, run.keeps_gathered)
-    model_utils.load(run.model, run.blueprint, run.options.seed, run.resumed)
+    model_utils.load(run.model, run.blueprint, run.first_seed, run.resumed)
     if run.device.type == "cuda" and run.plan.steps:
         try_longest_example(run)
     for check in run.checks:
@@ -352,6 +411,11 @@ def read_data(options: Options, device: torch.device) -> Run:
     run.largest_id = max(source.prepared.largest_id for one in (dataset, *held_out) for source in one.sources)
     if earlier:
         run.largest_id = max(run.largest_id, earlier.get("vocab_size", tok.size) - 1)
+    run.marker_ids = corpus.marker_ids(dataset.sources, tok, options, options.add_special_tokens + options.add_tokens)
+
+    # A copy without that extra can still resume from a named checkpoint, with nothing changed.
+    if "parent" in earlier or (options.resume_from_checkpoint and has_extra("extras.branches")):
+        extra("extras.branches", "A branch").begin(run)
     return run
 
 
@@ -406,12 +470,10 @@ def add_extras(run: Run) -> None:
 
 
 def build_model(run: Run) -> None:
-    """Fetch the weights' files, and make a model that has no memory yet."""
+    """Make a model that has no memory yet."""
     options = run.options
-    run.origin = hub.locate(options, weights=not options.from_scratch, commits=run.origin.commits)
-    markers = corpus.marker_ids(run.dataset.sources, run.tok, options, options.add_special_tokens + options.add_tokens)
-    run.blueprint = model_files.make_blueprint(run.origin, run.tok, options, markers, least_vocab=run.largest_id + 1)
-    run.model = model_utils.build(run.blueprint, options, run.device)
+    run.blueprint = model_files.make_blueprint(run.origin, run.tok, options, run.marker_ids, run.largest_id + 1)
+    run.model = model_utils.assemble(run.blueprint, options, run.device)
     masks.refuse_unsuited(options.attention, run.model.config, run.model.dtype, run.device)
 
 
@@ -431,6 +493,8 @@ def _record_of(run: Run) -> dict[str, Any]:
         hub_commits=run.origin.commits,
         vocab_size=run.blueprint.config.vocab,
         on_policy=run.objective.takes == "prompts",
+        steps=run.plan.steps,
+        **({"parent": run.parent} if run.parent else {}),
     )
 
 
@@ -488,7 +552,7 @@ def _describe(run: Run) -> None:
     added = [name for name in run.model.state_dict() if tensor_names.is_added(run.blueprint.config, name)]
     new = {re.sub(r"^blocks\.\d+", "blocks.N", name) for name in added if name not in run.blueprint.stored}
     if new:
-        log.say(f"  not in the model's files, so they start as model.py makes them: {', '.join(sorted(new))}")
+        log.say(f"  not in the model's files, so they start as your code makes them: {', '.join(sorted(new))}")
 
     size = f"{options.batch_size} examples" if options.batch_size else f"up to {options.batch_tokens:,} tokens"
     if run.objective.takes == "prompts":
@@ -515,7 +579,7 @@ def try_longest_example(run: Run) -> None:
     del moments
 
 
-# The two ways in
+# The ways in
 
 
 @dataclass(frozen=True)
@@ -525,13 +589,13 @@ class Result:
     model: Decoder  # in evaluation mode; under torchrun, sharded
 
 
-def fit(customize: Callable[[Run], None] | None = None, **options: Any) -> Result:
+def fit(customize: Callable[[Run], None] | None = None, kind: type[Options] = Options, **options: Any) -> Result:
     """Train from Python, with the command line's options and aliases as keywords. `data` may be a list of rows.
 
     A mistake raises UserError. Running it again with the same `output_dir` resumes, or returns the finished run.
     """
     with ranks.together(), process.left_as_found(), hardware.settings_restored(), torch.enable_grad():
-        run = tune(command_line.options_from(options), customize)
+        run = tune(command_line.options_from(options, kind), customize)
         signals = max(ranks.gather(run.signals))  # it also waits until the first rank has written everything
         is_loaded = run.step or not run.record["finished"]
         model = run.model if is_loaded else extra("extras.finished_runs", "fit").exported_model(run)
@@ -552,6 +616,12 @@ def main(
     """Run a command line, by default this process's own, and return the exit status."""
     options = command_line.parse(sys.argv[1:] if arguments is None else arguments, kind=kind)
     return tune(options, customize).exit_status
+
+
+def launch(customize: Callable[[Run], None], kind: type[Options] = Options, about: str | None = None) -> NoReturn:
+    """Run a script's command line, alone or under torchrun, and exit. `about` opens its --help."""
+    command_line.start(about, "train", kind)
+    ranks.launch(partial(main, None, customize, kind))
 
 
 if __name__ == "__main__":

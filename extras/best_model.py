@@ -40,7 +40,7 @@ def check(run: Run) -> None:
         raise UserError(f"{flag} needs rows to evaluate on. Give --eval_data or --val_size.")
     if run.options.eval_strategy == "no":
         raise UserError(f"{flag} compares evaluations, so --eval_strategy must be steps or epoch.")
-    before_the_last = range(1, run.plan.steps)
+    before_the_last = range(run.plan.start + 1, run.plan.steps)
     if before_the_last and not any(evaluation_is_due(run, step) for step in before_the_last):
         log.warn("Only the last step will be evaluated, so there is none to compare it with. Lower --eval_steps.")
 

@@ -3,11 +3,12 @@
 import json
 import math
 import re
+from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from support import UserError, need, printable
+from support import UserError, need, printable, read_json
 
 if TYPE_CHECKING:  # report.py does not wait for torch
     from run import Run
@@ -38,6 +39,28 @@ _FEW_POINTS = 40  # a curve with fewer gets a dot on each, since a line alone wo
 
 
 def curves_of(folder: Path) -> dict[str, Curve]:
+    """A branch's curves begin with its parent's, up to the step that it branched from."""
+    own = _logged_in(folder)
+    parent = _record_in(folder).get("parent")
+    if not parent:
+        return own
+
+    home = Path(parent["checkpoint"]).parent
+    for place in (home, folder.resolve().parent / home.name):  # the two may have been moved together
+        if _record_in(place).get("id") == parent["id"] and (place / "metrics.jsonl").is_file():
+            for key, curve in curves_of(place).items():
+                own[key] = {step: curve[step] for step in curve if step <= parent["step"]} | own.get(key, {})
+            break
+    return own
+
+
+def _record_in(folder: Path) -> dict[str, Any]:
+    with suppress(UserError, OSError):
+        return read_json(folder / "run.json")
+    return {}
+
+
+def _logged_in(folder: Path) -> dict[str, Curve]:
     path = folder / "metrics.jsonl"
     if not path.is_file():
         raise UserError(f"{folder} has no metrics.jsonl. Name the --output_dir of a run.")

@@ -117,6 +117,9 @@ def check_repeat(run: Run) -> None:
             keys = [key for key in changed_inputs(table) if key in old[table] and key in new[table]]
             found |= {f"{key} changed": "--reward" for key in keys if not key.endswith(_OF_THE_ROWS)}
 
+    if old.get("parent", {}).get("changes") and not run.parent:
+        problem = f"The run in {options.config} is a branch, and this would start from the first step"
+        raise UserError(f"{problem}. To repeat it, add --resume_from_checkpoint {old['parent']['checkpoint']}")
     if found:
         advice = f"Restore that, or give {' and '.join(dict.fromkeys(found.values()))} to run on what is there now."
         raise UserError(f"This would not repeat the run in {options.config}: {'; '.join(found)}. {advice}")
@@ -129,5 +132,5 @@ def _shaping_the_data(run: Run) -> set[str]:
     names |= {"objective", "reward"}
     draws_rows = options.val_size or any(source.repeat % 1 for source in run.dataset.sources)
     if draws_rows:
-        names.add("seed")
+        names |= {"seed", "data_seed"}
     return names - {"cache_dir", "dataset_num_proc"}

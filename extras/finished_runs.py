@@ -65,8 +65,9 @@ def complete(run: Run, load_model: Callable[[Run], None]) -> None:
     if not run.resumed:
         log.say(f"The run in {run.folder} had finished, but no file has its weights exactly. It is trained again.")
         run.record["finished"] = False
-        run.resumed = checkpoint.newest_undamaged(run.folder)
-        run.checks.append(lambda run: ranks.on_first(lambda: _keep_all(run.folder, old)))
+        from_the_newest = replace(run.options, resume_from_checkpoint="")
+        _, run.resumed = checkpoint.find_resume_point(run.record, run.record, from_the_newest)
+        run.checks.append(lambda run: ranks.on_first(lambda: keep_all(run.folder, old)))
         return
 
     log.say(f"The run in {run.folder} has finished training. What it lacks is made from the weights in {run.resumed}.")
@@ -92,7 +93,8 @@ def complete(run: Run, load_model: Callable[[Run], None]) -> None:
     # The record goes on saying how the weights were trained.
     names = Options.listed_under("Precision and hardware")
     hardware = {name: value for name, value in old["options"].items() if name in names}
-    trained = {key: old[key] for key in ("ranks", "versions", "code", "exported", "progress") if key in old}
+    of_training = ("ranks", "versions", "code", "optimizer", "exported", "progress")
+    trained = {key: old[key] for key in of_training if key in old}
     run.record |= trained | {"options": run.record["options"] | hardware}
     ranks.on_first(lambda: output_folder.write_run(run.folder, run.record))
     log.say(f"The model is in {saving.model_folder(run.folder, run.options)}")
@@ -239,9 +241,12 @@ def _saved_weights(run: Run, old: Record) -> Path | None:
 def _undamaged_exports(run: Run, old: Record) -> Iterator[Path]:
     """Yield the run's adapters, or else its models. An earlier one of another type may lie in replaced/."""
     part = _ADAPTER if run.options.lora_rank else _MODEL
+    last_step = old["progress"].get("step")
     kept = ranks.on_first(lambda: sorted(run.folder.glob("replaced*/")))
     records = [old, *(manifest.read_record(home / "run.json") for home in kept)]
-    exports = [record.get("exported", {}) for record in records if record.get("id") == old["id"]]
+    of_this_run = [record for record in records if record.get("id") == old["id"]]
+    # A run that was extended has also left the exports of its earlier ends.
+    exports = [one.get("exported", {}) for one in of_this_run if one.get("progress", {}).get("step") == last_step]
     for home in [run.folder, *kept]:
         if any(_has_weights(home, part, exported) for exported in exports):
             yield home / part
@@ -307,7 +312,7 @@ def _keep_record(folder: Path, old: Record, logs: Sequence[str] = ()) -> None:
     _hand_over(folder, r"curves\.png")
 
 
-def _keep_all(folder: Path, old: Record) -> None:
+def keep_all(folder: Path, old: Record) -> None:
     """Keep the results that training again would replace, since it may not give the same. The first rank calls it."""
     _keep_record(folder, old, manifest.matching(folder, r"\w+\.jsonl"))
     _hand_over(folder, manifest.EXPORT)

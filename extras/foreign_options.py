@@ -9,6 +9,7 @@ Each is one of these. An option that would change the result is never idle.
 Only a name or a value that is not plaintune's own gets here, so a new option of ours needs no change in the table.
 """
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -183,6 +184,27 @@ def _streaming(on: bool, under: Settings) -> Meaning:
     return Meaning(note="Nothing is streamed here. The whole split is downloaded and prepared before the first step.")
 
 
+def _scheduler_kwargs(value: Any, under: Settings) -> Meaning:
+    """Read a config file's mapping, or a flag's JSON."""
+    text = json.dumps(value, default=str) if isinstance(value, dict) else " ".join(map(str, items_of(value)))
+    try:
+        given = {} if text.lower() in _UNSET else {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise UserError("""it takes a JSON object, such as '{"num_decay_steps": 100}'.""") from None
+
+    ours = {"num_decay_steps": "decay_steps", "min_lr_ratio": "min_lr_ratio"}
+    trainers_defaults = {"warmup_type": "linear", "decay_type": "cosine", "num_cycles": 0.5}
+    settings = {}
+    for key, item in given.items():
+        if key in ours:
+            settings[ours[key]] = convert(ours[key], float, item)
+        elif key not in trainers_defaults:
+            raise UserError(f"it can have num_decay_steps and min_lr_ratio here, and not {key}.")
+        elif item != trainers_defaults[key]:
+            raise UserError(f"its {key} can only be {trainers_defaults[key]} here; see learning_rate in train.py.")
+    return Meaning(settings)
+
+
 def _loss_type(name: str, under: Settings) -> Meaning:
     objectives = {"nll": "sft", "chunked_nll": "sft", "sigmoid": "dpo", "ipo": "ipo", "kto": "kto"}
     return Meaning({"objective": objectives[name]} if name in objectives else {"loss_type": name})
@@ -233,7 +255,6 @@ TABLE: dict[str, Rule] = {
     "train_sampling_strategy": Means(
         str, _one_of("shuffle", random=True, sequential=False), "sequential is --shuffle false"
     ),
-    "data_seed": Means(int, lambda seed, under: Meaning(), "it must equal --seed"),
     """overwrite_cache remove_unused_columns label_names length_column_name padding_free pad_to_multiple_of
     padding_value pad_to_sequence_len eval_packing eval_sample_packing dataset_prepared_path preprocessing_batch_size
     dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
@@ -255,12 +276,12 @@ TABLE: dict[str, Rule] = {
     "micro_batch_size": Renamed("per_device_train_batch_size"),
     "lr_scheduler": Renamed("lr_scheduler_type"),
     "optim optimizer": Refused(
-        "the optimizer is AdamW with fp32 state; build_optimizer in train.py is the place to change it",
+        "the optimizer is AdamW with fp32 state; examples/muon.py shows how to use another",
         unless="adamw_torch adamw_torch_fused adamw_apex_fused paged_adamw_32bit",
     ),
     "optim_args optim_target_modules": Refused("AdamW has --adam_beta1, --adam_beta2 and --adam_epsilon"),
-    "adafactor": Refused("the optimizer is AdamW; see build_optimizer in train.py", unless="false"),
-    "lr_scheduler_kwargs": Refused("--min_lr_ratio sets where the decay ends"),
+    "adafactor": Refused("the optimizer is AdamW; examples/muon.py shows how to use another", unless="false"),
+    "lr_scheduler_kwargs": Means(None, _scheduler_kwargs, "num_decay_steps is --decay_steps; min_lr_ratio is the same"),
     "average_tokens_across_devices": Refused("the loss is always a mean over the whole step", unless="true"),
     "label_smoothing_factor label_smoothing": Refused("labels are not smoothed; see losses.py", unless="0"),
     "neftune_noise_alpha": Refused("no noise is added to embeddings, though there is --dropout", unless="0"),
@@ -309,7 +330,7 @@ TABLE: dict[str, Rule] = {
     vllm_importance_sampling_clip_min vllm_importance_sampling_cap use_transformers_paged cache_implementation
     use_transformers_continuous_batching transformers_continuous_batching_config ds3_gather_for_generation
     """: Idle("other samplers"),
-    "reward_model_name_or_path": Refused("call the model in a function, and give --reward FILE.py:FUNCTION"),
+    "reward_model_name_or_path": Refused("give the model to --reward"),
     "num_iterations": Refused("each step samples its own replies, and updates once", unless="1"),
     "steps_per_generation generation_batch_size": Refused("each step samples its own replies; see --batch_size"),
     "min_p generation_kwargs vllm_structured_outputs_regex": Refused(
@@ -420,8 +441,6 @@ class Translator:
         mistake = self.reader.mistakes.append
         if self.command and self.command != {"ipo": "dpo"}.get(str(options.objective), options.objective):
             mistake(f"The command starts with {self.command}, but asks for {options.objective}. Leave out one.")
-        if "data_seed" in texts and texts["data_seed"] != str(options.seed):
-            mistake(f"--data_seed can only equal --seed here, which is {options.seed} and also orders the data.")
         if "assistant_only_loss" in turned_on and options.train_on_inputs:
             mistake("--assistant_only_loss trains only replies, and another option prompts too. Leave out one.")
         if "shuffle_dataset" in turned_on and not options.shuffle:

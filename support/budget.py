@@ -358,15 +358,13 @@ def check_disk(model: Any, options: Options, saves: int, export_bytes: int, carr
     folder = Path(options.output_dir)
     trained, frozen = sizes(model.parameters())
     one = _CHECKPOINTED * trained + (0 if options.lora_rank else carried_bytes)
-    if options.save_minutes and options.save_strategy != "no":  # a checkpoint that found no room would end the run
-        saves = max(saves, 1)
     kept = min(saves, options.save_total_limit or saves)
 
-    # One checkpoint more than the limit exists while the newest is written. It is gone before the export.
+    # One checkpoint more than the limit exists while the newest is written. The last is written after the export.
     extra = one if saves > kept else 0
     if options.merge or not options.lora_rank:
-        extra = max(extra, export_bytes * (trained + frozen) + carried_bytes)
-    needed = one * kept + extra
+        extra += export_bytes * (trained + frozen) + carried_bytes
+    needed = one * (kept + len(options.keep_checkpoints)) + extra
     if options.load_best_model_at_end:
         copies = 2 + kept  # the best, the next as it is written, and at worst each checkpoint's own
         needed += _FP32 * trained * copies

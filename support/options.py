@@ -25,6 +25,7 @@ from support.rows.messages import with_booleans
 NO_SPLIT = "none"  # as a --dataset_test_split
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
 
+LENGTH = ("max_steps", "num_train_epochs")
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 # The defaults that an objective changes.
@@ -263,7 +264,7 @@ class Options:
     lr_scheduler_type: str = recipe(
         "linear",
         "How the learning rate changes after the warm-up.",
-        choices="linear cosine constant constant_with_warmup",
+        choices="linear cosine constant constant_with_warmup warmup_stable_decay",
     )
     warmup_steps: float = recipe(
         0.0,
@@ -273,21 +274,25 @@ class Options:
     warmup_ratio: float = recipe(
         0.0, "Raise the learning rate from 0 over this fraction of the run.", high=1, replaces="warmup_steps"
     )
+    decay_steps: float = recipe(
+        0.2, "Under warmup_stable_decay, decay over this many last steps, or this fraction of the run if it is below 1."
+    )
     min_lr_ratio: float = recipe(0.0, "End the decay at this fraction of the peak learning rate.", high=1)
     weight_decay: float = recipe(0.0, "AdamW's weight decay, which is not applied to biases and norms.")
     max_grad_norm: float = recipe(1.0, "Clip the gradient to this norm. With 0 it is not clipped.")
     adam_beta1: float = recipe(0.9, "The decay rate of AdamW's average of the gradients.", high=0.999999)
     adam_beta2: float = recipe(0.999, "The decay rate of AdamW's average of the squared gradients.", high=0.999999)
     adam_epsilon: float = recipe(1e-8, "The small number that AdamW adds to its denominator.")
-    seed: int = recipe(
-        42, "The seed for the order of the data, the held-out split, new weights, dropout and sampling.", high=2**32 - 1
+    seed: int = recipe(42, "The seed for new weights, dropout and sampling.", high=2**32 - 1)
+    data_seed: int | None = recipe(
+        None, "The seed for the held-out split and the order of the rows. By default it is --seed.", high=2**32 - 1
     )
 
     # Rewards
     reward: tuple[str, ...] = free(
         (),
-        "How to score the model's replies: exact, contains, number, math, or FILE.py:FUNCTION. Any objective scores "
-        "replies to the held-out rows with it, and grpo trains on it.",
+        "How to score the model's replies: exact, contains, number, math, a reward model, or FILE.py:FUNCTION. Any "
+        "objective scores replies to the held-out rows with it, and grpo trains on it.",
         replaces="reward_weights",
         heading="Rewards",
     )
@@ -398,6 +403,9 @@ class Options:
         "the same result.",
     )
     share_prefixes: bool = free(True, "Compute a prefix that several sequences share only once.")
+    output_hidden_states: bool = free(
+        False, "Give a loss of your own every layer's state at every token, the end token included, as batch.states."
+    )
     attention: str = free(
         "auto",
         "The attention back end. With auto it is the first of the others that works on this machine.",
@@ -419,7 +427,9 @@ class Options:
         False, "Start afresh in --output_dir, and delete the earlier run once this one has a model.", tag="dangerous"
     )
     resume_from_checkpoint: str = free(
-        "", "The checkpoint folder to resume from. By default it is the newest whole one in --output_dir."
+        "",
+        "The checkpoint folder to go on from. In a new --output_dir it starts a branch, which may have another recipe "
+        "or other data. By default it is the newest whole one in --output_dir.",
     )
     allow_reward_change: bool = free(False, "Resume although a reward, or a column that it reads, has changed.")
     logging_strategy: str = free(
@@ -448,7 +458,8 @@ class Options:
     )
     save_strategy: str = free(
         "steps",
-        "Whether to save a checkpoint every --save_steps, after each epoch, or never.",
+        "Whether to save a checkpoint every --save_steps, after each epoch, or never. Unless it is never, the last "
+        "step is saved too, so that the run can be extended.",
         choices="steps epoch no",
     )
     save_steps: float = free(
@@ -462,6 +473,9 @@ class Options:
     )
     save_total_limit: int | None = free(
         None, "Keep this many checkpoints, or with 0 all. By default it is 2, or a resumed run's own.", tag="dangerous"
+    )
+    keep_checkpoints: tuple[str, ...] = free(
+        (), "Save a checkpoint after each of these steps, and never delete it. A resumed run keeps its own list too."
     )
     save_dtype: str = free(
         "auto",
@@ -570,6 +584,10 @@ class Options:
     def listed_under(cls, heading: str) -> set[str]:
         return {name for name, option in cls.table().items() if option.heading == heading}
 
+    @property
+    def seed_of_data(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
     def is_set(self, name: str) -> bool:
         """Return whether an option differs from its default."""
         return getattr(self, name) != getattr(type(self), name)
@@ -595,8 +613,13 @@ class Options:
             yield "--beta must be above 0, except under --objective grpo."
         if self.instruction_template and not self.response_template:
             yield "--instruction_template needs --response_template."
+        if self.decay_steps > 1 and self.decay_steps % 1:
+            yield f"--decay_steps takes a whole number of steps, or a fraction below 1, not {self.decay_steps:g}."
         if self.lora_rank and self.from_scratch:
             yield "LoRA adapts trained weights. Leave out --lora_rank or --from_scratch."
+        for text in self.keep_checkpoints:
+            if not re.fullmatch(r"[1-9][0-9]*", text):
+                yield f"--keep_checkpoints takes step numbers, such as 500 1000, not '{text}'."
         try:
             "a".encode(self.encoding)
         except LookupError:

@@ -47,7 +47,7 @@ def test_the_packer_loses_doubles_and_invents_no_target(lengths, size, apart):
     documents = np.split(np.arange(edges[-1]), edges[1:-1])
     blocks = [data.pack(documents.__getitem__, edges, i, size, apart) for i in range(-(-(edges[-1] - 1) // size))]
     assert bigrams(s.ids for block in blocks for s in block) == bigrams(documents if apart else [range(edges[-1])])
-    assert all(0 < sum(len(data.input_ids(sequence)) for sequence in block) <= size for block in blocks)
+    assert all(0 < sum(len(data.input_ids(sequence, Options())) for sequence in block) <= size for block in blocks)
 
 
 def test_gpt2_on_wikitext_rows(tmp_path):

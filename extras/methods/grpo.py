@@ -293,7 +293,7 @@ def _figures(
 
 def _starting_weights(run: Run) -> dict[str, Tensor]:
     """Read them from the starting model's files, so a resumed run has the same. They are sharded as usual."""
-    start = model_utils.StartingWeights(run.blueprint, run.options.seed)
+    start = model_utils.StartingWeights(run.blueprint, run.first_seed)
     kept = {}
     for name, parameter in run.model.named_parameters():
         if parameter.requires_grad:

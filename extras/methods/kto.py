@@ -140,6 +140,7 @@ def _score_mismatched(scores: Tensors, run: Run) -> None:
     for index, dataset in enumerate(datasets):
         count = run.plan.steps if dataset is run.dataset else 1
         scores.setdefault(f"{_STORED} {index}", torch.full((count,), torch.nan, dtype=torch.float64))
+    scores[f"{_STORED} 0"][: run.plan.start] = 0  # a branch does not take its parent's steps
 
     for index, dataset in enumerate(datasets):
         means = scores[f"{_STORED} {index}"]

@@ -40,7 +40,7 @@ def reference_pass(run: Run, add_more: Callable[[Tensors, Run], None] | None = N
     lacks_more = add_more and key_of_more not in scores
     if not scores or lacks_more or any(tensor.isnan().any() for tensor in scores.values()):
         if run.resumed:  # the scores were lost, and the model has moved on. So go back to the starting weights
-            model_utils.load(run.model, run.blueprint, run.options.seed)
+            model_utils.load(run.model, run.blueprint, run.first_seed)
         _fill_in(scores, run)
         if add_more:
             add_more(scores, run)
@@ -58,11 +58,7 @@ def reference_pass(run: Run, add_more: Callable[[Tensors, Run], None] | None = N
 
 
 def _fill_in(scores: Tensors, run: Run) -> None:
-    # A pair is scored in the micro-batch where training first meets it, so in eager mode the first loss is exactly
-    # ln 2. Later epochs only repeat the pairs.
-    plan = run.plan
-    count = min(plan.steps, plan.firsts[1]) if plan.steps else 0
-    passes = [(run.dataset, [plan.numbers(step) for step in range(count)])]
+    passes = [(run.dataset, _steps_to_score(run.plan, len(run.dataset)))]
     passes += [(dataset, dataset.groups()) for dataset in run.with_targets]
 
     if not scores:
@@ -84,6 +80,23 @@ def _fill_in(scores: Tensors, run: Run) -> None:
             scores["seconds"] += time.monotonic() - started
         if stopping.is_signalled(run):
             return
+
+
+def _steps_to_score(plan: data.Plan, count: int) -> list[np.ndarray]:
+    """Return the steps in which the plan first meets the examples that this run needs. A branch may need only some.
+
+    A pair is so scored in the micro-batch where it is first trained on, and in eager mode the first loss is ln 2.
+    """
+    is_wanted = np.zeros(count, bool)
+    for step in range(plan.start, plan.steps):
+        is_wanted[plan.numbers(step)] = True
+
+    steps = []
+    for numbers in map(plan.numbers, range(plan.firsts[0], plan.steps)):
+        if is_wanted[numbers].any():
+            steps.append(numbers)
+            is_wanted[numbers] = False
+    return steps
 
 
 def _score(run: Run, dataset: data.Dataset, steps: list[np.ndarray]) -> Tensor:
@@ -125,6 +138,8 @@ def _stem_for(run: Run, datasets: list[data.Dataset]) -> Path:
         run.record["model_config"],
         [dataset.fingerprint for dataset in datasets],
     ]
+    if options.seed_of_data != options.seed or run.parent:
+        about += [options.seed_of_data, run.parent.get("seal")]
     return run.folder / f"reference-{sha256(repr(about).encode()).hexdigest()[:16]}"
 
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from extras.methods import fingerprints, graders, math_process
 from extras.sampling.reasoning import Parts
-from support import Stop, UserError, first_line
+from support import Stop, UserError, extra, first_line
 from support.options import Options
 
 Metrics = dict[str, list[float]]  # what functions have given to `log_metric`
@@ -133,18 +133,29 @@ def load(options: Options) -> list[Reward]:
         if is_check and given == "math" and (problem := math_process.problem()):
             advice = "Install it: pip install math-verify. The extra plaintune[math] brings it too."
             raise UserError(f"--reward math needs math-verify, and {problem}. {advice}")
-        function = graders.CHECKS[given] if is_check else _function(given, modules)
-        name = given.rpartition(":")[2]
+        is_model = not (is_check or isinstance(given, Given)) and _names_a_model(given)
+        if is_model:
+            function = extra("extras.methods.reward_models", "A model as --reward").RewardModel(given, options)
+        else:
+            function = graders.CHECKS[given] if is_check else _function(given, modules)
+        name = Path(given).name if is_model else given.rpartition(":")[2]
         if name in [reward.name for reward in rewards]:
             name = f"{name}_{len(rewards) + 1}"
 
         known_by = {}
         if isinstance(given, Given):
             known_by = fingerprints.of_function(name, function)
+        elif is_model:
+            known_by = {f"the reward model {name}": function.frozen.fingerprint}
         elif not is_check:
             known_by = fingerprints.of_module(name, modules[given.rpartition(":")[0]])
         rewards.append(Reward(name, weight, function, is_check, isinstance(given, Given), known_by))
     return rewards
+
+
+def _names_a_model(given: str) -> bool:
+    is_on_the_hub = "/" in given and ":" not in given and not given.endswith(".py")
+    return is_on_the_hub or Path(given).expanduser().is_dir()
 
 
 def _weights(options: Options) -> list[float]:
@@ -160,7 +171,9 @@ def _function(given: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
         return given.function
     source, _, name = given.rpartition(":")
     if not source or not name.isidentifier():
-        raise UserError(f"--reward takes {', '.join(graders.CHECKS)} or FILE.py:FUNCTION, not '{given}'.")
+        raise UserError(
+            f"--reward takes {', '.join(graders.CHECKS)}, a reward model or FILE.py:FUNCTION, not '{given}'."
+        )
 
     if source not in modules:
         modules[source] = _module(source)

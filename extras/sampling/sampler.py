@@ -455,7 +455,7 @@ def replies_from(run: Run, requests: list[Request], options: Options, compile: b
         ranks.meet()
         sampling_copy.refresh(workspace.copy, run.model)
     else:
-        workspace.copy = sampling_copy.of(run.model, run.blueprint, run.options, run.device)
+        workspace.copy = sampling_copy.of(run.model, run.bare_model, run.options, run.device)
     model = workspace.copy or run.model
 
     # Blocks that were compiled for training would be compiled again. On a CPU, packing gains more than compiling.

@@ -4,6 +4,7 @@ A model in training would cast its fp32 weights anew for every token, and under 
 other. The copy is whole, and in the compute type.
 """
 
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch import nn
 
 import model_utils
 from extras.sampling import fast_steps
+from extras.weights.edited_layers import is_plain_matmul
 from model import Decoder, Linear, Table
 from support import budget, ranks
 from support.models import weights
-from support.models.model_files import Blueprint
 from support.options import Options
 
 
@@ -28,12 +29,12 @@ def bytes_of(model: Decoder, shards: int, device: torch.device) -> int:
     return budget.gathered_bytes(model.parameters(), model.dtype, shards) + is_copied_only_to_be_padded * head.nbytes
 
 
-def of(model: Decoder, blueprint: Blueprint, options: Options, device: torch.device) -> Decoder | None:
+def of(model: Decoder, bare: Decoder, options: Options, device: torch.device) -> Decoder | None:
     """Make a copy, if it takes under half of each rank's free memory. Every rank must call it."""
     if not all(ranks.gather(2 * bytes_of(model, options.shard_size or 1, device) < budget.free_bytes(device))):
         return None
 
-    copy = model_utils.build(blueprint, options, device).eval()
+    copy = deepcopy(bare).eval()
     for name, module in copy.named_modules():
         _take_values(module, model.get_submodule(name), model.dtype)
         _pack(module, copy, device)
@@ -67,7 +68,7 @@ def pack(model: Decoder, device: torch.device) -> None:
 
 
 def _pack(module: Any, model: Decoder, device: torch.device) -> None:
-    """A layer of any other class, or one with more tensors than we know of, keeps its own way to multiply."""
+    """A layer that does anything but a plain matmul keeps its own way to multiply."""
     kind: type = type(module)
     is_head = module is (model.head or model.embed)
     if is_head and device.type == "cuda":
@@ -76,16 +77,19 @@ def _pack(module: Any, model: Decoder, device: torch.device) -> None:
 
     if not fast_steps.can_pack(device, model.dtype):
         return
-    if kind is Table and is_head:
+    if kind is Table and is_head and is_plain_matmul(module.project, module.weight, module.bias):
         module.project = partial(fast_steps.PackedMatrix(module.weight).linear, bias=module.bias)
 
-    if kind not in (Linear, model_utils.LoraLinear):
+    if kind not in (Linear, model_utils.LoraLinear) or not module.weight.is_floating_point():
         return
-    if module.state_dict().keys() - {"weight", "bias", "lora_A", "lora_B"} or not module.weight.is_floating_point():
+    matrix = module.weight.T if module.transposed else module.weight
+    forward = module.forward if kind is Linear else partial(module.base_forward, module)
+    if not is_plain_matmul(forward, matrix, module.bias):
         return
-    packed = fast_steps.PackedMatrix(module.weight.T if module.transposed else module.weight)
+
+    multiply = partial(fast_steps.PackedMatrix(matrix).linear, bias=module.bias)
     del module.weight
     if kind is Linear:
-        module.forward = partial(packed.linear, bias=module.bias)
+        module.forward = multiply
     else:
-        module.add_base_product = lambda _, total, x: packed.add_product(total, x)
+        module.base_forward = lambda _, x: multiply(x)

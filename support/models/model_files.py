@@ -60,6 +60,8 @@ class Blueprint:
     makes_new_rows: bool = True  # false leaves an added token with the row that its slot had
     carried: Index = field(default_factory=dict)  # the tensors that are not the language model's, by their keys
     four_bit: Any = None  # how the blocks' frozen matrices are rounded to 4 bits, if they are
+    trained: list[str] = field(default_factory=list)  # the parameters that require a gradient once a script has run
+    given: Tensors = field(default_factory=dict)  # the first values of the tensors that it has added
 
     @property
     def carried_bytes(self) -> int:
@@ -236,7 +238,7 @@ def check_weights(blueprint: Blueprint, tensors: Tensors) -> None:
 
     unexpected = [stored[name].key for name in stored if name not in tensors]
     if unexpected:
-        advice = "Is its config the right one? If an edited model.py trained it, use that copy."
+        advice = "Is its config the right one? If a script or an edited model.py trained it, use that."
         if all(".lora_" in key for key in unexpected):
             advice = "No adapter goes there in plaintune. Merge this one with peft, and start from the merged model."
         raise UserError(f"The weights in {where} hold the unexpected {_some_of(unexpected)}. {advice}")

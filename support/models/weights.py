@@ -123,6 +123,11 @@ def fill(tensor: Tensor, read: Callable[[int, int], Tensor]) -> None:
         local.copy_(read(start, start + len(local)))
 
 
+def assign(tensor: Tensor, values: Tensor) -> None:
+    """Copy in this rank's part of `values`, which are whole."""
+    fill(tensor, lambda start, stop: torch.atleast_1d(values)[start:stop])
+
+
 def cut_along(shape: tuple[int, ...], shards: int) -> int:
     """Return the dimension to shard. It is the first, except that 8 stacked experts would lie on 8 of 64 ranks."""
     is_uneven_stack = len(shape) == 3 and shape[0] % shards != 0

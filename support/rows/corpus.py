@@ -335,7 +335,7 @@ def _hold_out(chosen: list[Source], options: Options) -> Selection:
 def _draw(source: Source, count: int, options: Options) -> np.ndarray:
     """Flag about `count` rows: those with the prompts of random rows, for as long as they fit in that count."""
     prompts = source.kept if options.allow_eval_overlap else _prompts(source)
-    generator = np.random.default_rng([options.seed, _SPLIT_STREAM])
+    generator = np.random.default_rng([options.seed_of_data, _SPLIT_STREAM])
     drawn = prompts[generator.choice(len(prompts), count, replace=False)]
     drawn = drawn[~_is_duplicate(drawn)]
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import zlib
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from hashlib import sha256
@@ -13,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from support import VERSION, UserError, extra, log, ranks, read_json, write_json
 from support.models import weights
 from support.models.weights import Tensors
 from support.options import Options
-from support.runs import manifest, output_folder
+from support.runs import manifest, optimizers, output_folder
 from support.runs.output_folder import FORMAT_VERSION, Record, Writer
 
 State = dict[str, Any]  # what a checkpoint's state.json holds
@@ -29,14 +27,11 @@ _LIBRARIES = ("torch", "tokenizers", "numpy", "safetensors")
 
 # Keys of config.json that may differ in the same model.
 _BOOKKEEPING = {"transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"}
-
-# These endings mark entries of the optimizer's state in its file: a Python number, and a plain tensor under FSDP.
-_NUMBER = ":number"
-_UNSHARDED = ":unsharded"
+OF_THE_MODEL = ("model_fingerprint", "weights_checksum", "model_config")  # keys of a record
 
 
-def save(folder: Path, state: State, optimizer_tensors: Tensors, write_model: Writer, limit: int | None) -> None:
-    """Write a checkpoint, and only then remove the oldest beyond `limit`; 0 keeps all. Every rank must call it."""
+def save(folder: Path, state: State, optimizer_tensors: Tensors, write_model: Writer, options: Options) -> None:
+    """Write a checkpoint, and only then remove the oldest beyond --save_total_limit. Every rank must call it."""
 
     def write(path: Path) -> list[str]:
         planned = write_model(path) or []
@@ -55,64 +50,20 @@ def save(folder: Path, state: State, optimizer_tensors: Tensors, write_model: Wr
 
     new = folder / f"checkpoint-{state['progress']['step']}"
     output_folder.write_together(folder, write, new.name)
-    if limit and ranks.rank() == 0:
-        kept = output_folder.checkpoints(folder)
-        up_to_new = kept[: kept.index(new) + 1]
-        for old in up_to_new[:-limit]:
+    if options.save_total_limit and ranks.rank() == 0:
+        found = output_folder.checkpoints(folder)
+        up_to_new = found[: found.index(new) + 1]
+        counted = [path for path in up_to_new if path.name.removeprefix("checkpoint-") not in options.keep_checkpoints]
+        for old in counted[: -options.save_total_limit]:
             manifest.discard(folder, old.name)
 
 
-def optimizer_tensors(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> Tensors:
-    """Return the optimizer's state under the names PARAMETER.KEY, so that any number of ranks can read it back."""
-    tensors = {}
-    for name, parameter in parameters.items():
-        for key, value in optimizer.state.get(parameter, {}).items():
-            if isinstance(value, int | float):
-                dtype = torch.float64 if isinstance(value, float) else None
-                tensors[f"{name}.{key}{_NUMBER}"] = torch.tensor(value, dtype=dtype)
-            elif not isinstance(value, Tensor):
-                raise UserError(f"Cannot save the optimizer's '{key}'. Its state may hold only tensors and numbers.")
-            elif value.ndim and _is_dtensor(parameter) and not _is_dtensor(value):
-                tensors[f"{name}.{key}{_UNSHARDED}"] = value
-            else:
-                tensors[f"{name}.{key}"] = value
-    return tensors
-
-
-def _is_dtensor(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # the class is slow to import
-
-
-def _optimizer_value(stored: weights.Stored, parameter: Any) -> Tensor | float:
-    """Read one entry of a parameter's state. A tensor is laid out as `parameter.new_empty(shape)` would be."""
-    if stored.key.endswith(_NUMBER):
-        return stored.read().item()
-    if stored.key.endswith(_UNSHARDED) or not stored.shape:
-        return stored.read().to(parameter.device, copy=True)
-    if stored.shape == parameter.shape:
-        value = torch.empty_like(parameter, dtype=stored.read(0, 0).dtype)
-        weights.fill(value, stored.read)
-        return value
-
-    value = stored.read().to(parameter.device, copy=True)
-    if _is_dtensor(parameter):
-        return type(parameter).from_local(value, parameter.device_mesh)  # every rank holds all of it
-    return value
-
-
 def restore(
-    path: Path, optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor], scaler: torch.amp.GradScaler
+    path: Path, optimizer: torch.optim.Optimizer, parameters: optimizers.Parameters, scaler: torch.amp.GradScaler
 ) -> log.Progress:
     """Give the optimizer and the scaler their state. The weights are loaded from `path` as from any other model."""
     state = read_json(path / "state.json")
-    has_state = any(name.startswith("optimizer") for name in state["files"])  # plain SGD has none
-    for stored in weights.index(path, "optimizer").values() if has_state else ():
-        name = stored.key
-        while name and name not in parameters:  # both the parameter's name and the key may contain dots
-            name = name.rpartition(".")[0]
-        key = stored.key.removeprefix(f"{name}.").removesuffix(_NUMBER).removesuffix(_UNSHARDED)
-        optimizer.state[parameters[name]][key] = _optimizer_value(stored, parameters[name])
-
+    optimizers.restore(optimizer, parameters, path, state)
     if state["scaler"]:
         scaler.load_state_dict(state["scaler"])
     return log.Progress(**state["progress"])
@@ -121,13 +72,18 @@ def restore(
 # Whether it is damaged. Every rank must call these, since they share the reading.
 
 
-def find_damage(path: Path) -> str:
-    """Return what is wrong with a checkpoint, or "" if nothing is."""
+def read_state(path: Path) -> State:
+    """Return a checkpoint's state.json. It is empty if that is missing or altered."""
     state = manifest.read_record(path / "state.json")
     if state.get("seal") != _seal(state):
-        return "state.json is missing or altered"
+        return {}
     output_folder.require_known_format(state, path)
-    return _altered_file(path, starts=("",))
+    return state
+
+
+def find_damage(path: Path) -> str:
+    """Return what is wrong with a checkpoint, or "" if nothing is."""
+    return _altered_file(path, starts=("",)) if read_state(path) else "state.json is missing or altered"
 
 
 def require_undamaged(folder: Path) -> None:
@@ -196,13 +152,19 @@ def differing_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return sorted(key for key in {*old, *new} if old.get(key) != new.get(key))
 
 
+def stored_options(record: Record, kind: type[Options] = Options) -> dict[str, Any]:
+    """An option that is newer than the run counts as having had its default."""
+    return _as_read_back(asdict(kind())) | record["options"]
+
+
 def differences(old: Record, new: Record, options: Options) -> list[str]:
     """Name each difference that would make two runs learn something else."""
-    # An option that is newer than the old run counts as having had its default.
-    was = _as_read_back(asdict(type(options)())) | old["options"]
+    was = stored_options(old, type(options))
     now = new["options"]
     if was["warmup_steps"]:  # then the ratio had no effect
         was["warmup_ratio"] = now["warmup_ratio"]
+    if options.seed_of_data == (was["seed"] if was["data_seed"] is None else was["data_seed"]):
+        was["data_seed"] = now["data_seed"]  # to give the default is no change
     changed = sorted(name for name in now if was[name] != now[name])
 
     fixed = options.tagged("recipe") | options.tagged("")
@@ -211,13 +173,13 @@ def differences(old: Record, new: Record, options: Options) -> list[str]:
         found += extra("extras.earlier_runs", "Resuming").steering_differences(old | {"options": was}, new, options)
 
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        shaping = options.listed_under("Model") | options.listed_under("Data") | {"seed"}
+        shaping = options.listed_under("Model") | options.listed_under("Data") | {"seed", "data_seed"}
         shaping -= {"cache_dir", "dataset_num_proc", "max_eval_samples"}
         causes = [f"--{name} changed" for name in changed if name in shaping]
         found.append(f"the training data's tokens differ ({', '.join(causes) or 'its files changed'})")
         if old["format_version"] < 3 and new["held_out_fingerprints"] and not options.allow_eval_overlap:
             found.append("its version also trained on held-out prompts, which now takes --allow_eval_overlap")
-    if old["finished"] or not options.allow_reward_change:
+    if old["finished"] or not (options.allow_reward_change and options.reward):
         way_on = " (--allow_reward_change resumes)" if options.reward and not old["finished"] else ""
         inputs: dict[str, str] = new["training_inputs"]
         found += [f"{name} changed{way_on}" for name in differing_keys(old.get("training_inputs", inputs), inputs)]
@@ -232,17 +194,18 @@ def differences(old: Record, new: Record, options: Options) -> list[str]:
 def require_same(old: Record, new: Record, options: Options, where: Path) -> None:
     if found := differences(old, new, options):
         advice = "Restore that, choose another --output_dir, or add --overwrite_output_dir to start again."
-        raise UserError(f"{where} holds another run: {'; '.join(found)}. {advice}")
+        branching = "With --resume_from_checkpoint, a new --output_dir branches from one of its checkpoints."
+        raise UserError(f"{where} holds another run: {'; '.join(found)}. {advice} {branching}")
 
 
 # Where to resume
 
 
-def find_resume_point(record: Record, options: Options) -> tuple[Record, Path | None]:
-    """Return the run's record, with the id and the state that the folder has for it, and where to resume from."""
+def find_resume_point(record: Record, earlier: Record, options: Options) -> tuple[Record, Path | None]:
+    """Return the run's record, with the id and the state of the folder's `earlier` one, and where to resume from."""
     folder = Path(options.output_dir)
     named = options.resume_from_checkpoint
-    earlier = output_folder.earlier_run(options)
+    parent = record.get("parent", {})
     if earlier:
         require_same(earlier, record, options, folder)
         record = record | {"id": earlier["id"], "finished": earlier["finished"]}
@@ -260,8 +223,8 @@ def find_resume_point(record: Record, options: Options) -> tuple[Record, Path | 
     path = None
     if earlier and named in ("", earlier["options"]["resume_from_checkpoint"]):
         path = newest_undamaged(folder)
-    if named and not path:
-        path = Path(named)
+    if not path and (named or parent):
+        path = Path(named or parent["checkpoint"])
         fault = find_damage(path) if (path / "state.json").exists() else "it has no state.json"
         if fault:
             advice = "Name a whole checkpoint-N folder. A model or an adapter starts a new run, as --model."
@@ -270,7 +233,8 @@ def find_resume_point(record: Record, options: Options) -> tuple[Record, Path | 
         return record, None
 
     state = read_json(path / "state.json")
-    require_same(state["run"], record, options, path)
+    if state["run"]["id"] != record["id"] and state["seal"] != parent.get("seal"):  # those two have been compared
+        require_same(state["run"], record, options, path)
     _note_changed_code(state["run"], record, path)
 
     # If later checkpoints stayed, a rerun would take one of them, and skip lines of metrics.jsonl.

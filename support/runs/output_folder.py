@@ -48,9 +48,13 @@ def claim(options: Options) -> Iterator[Options]:
         factors = [getattr(options, name) for name in PER_DEVICE]
         if any(factors) and factors == [before.get(name) for name in PER_DEVICE]:
             options = replace(options, batch_size=options.batch_size or before["batch_size"])
-        if options.save_total_limit is None:  # to leave it out of a resume must not delete what the run has kept
-            options = replace(options, save_total_limit=before.get("save_total_limit", 2))
-        yield options
+
+        # To leave these out of a resume must not delete what the run has kept.
+        own = earlier_run(options).get("options", {})
+        if options.save_total_limit is None:
+            options = replace(options, save_total_limit=own.get("save_total_limit", 2))
+        kept = {*own.get("keep_checkpoints", ()), *options.keep_checkpoints}
+        yield replace(options, keep_checkpoints=tuple(sorted(kept, key=int)))
 
 
 def _default_folder() -> str:

@@ -233,9 +233,9 @@ def _write_adapter(folder: Path, blueprint: Blueprint, tensors: Tensors, options
             kept[PEFT_PREFIX + peft_name(config, name)] = tensor
         elif source and source.path.stem == "adapter_model":
             kept[source.key] = tensor  # a resized embedding, which peft keeps in the adapter
-        elif name == "head.bias" and "head" in blueprint.rows:
-            # peft trains only the weight's rows, and would make up a bias of its own for a new token.
-            kept[f"{PEFT_PREFIX}{peft_name(config, module)}.token_adapter.base_layer.bias"] = tensor
+        elif name in blueprint.trained or (name == "head.bias" and "head" in blueprint.rows):
+            # With token rows, peft trains only the weight's, and would make up a bias of its own for a new token.
+            kept[_key_in_peft(blueprint, name)] = tensor
 
     # peft would go on using the base model's head, so the adapter holds a trained, tied table under both names.
     saved = list(blueprint.unfrozen)
@@ -252,11 +252,21 @@ def _write_adapter(folder: Path, blueprint: Blueprint, tensors: Tensors, options
     return files
 
 
+def _key_in_peft(blueprint: Blueprint, name: str) -> str:
+    """Return the key of one of the base model's tensors. peft wraps the modules that it adapts."""
+    module, _, leaf = name.rpartition(".")
+    if module in blueprint.rows:
+        return f"{PEFT_PREFIX}{peft_name(blueprint.config, module)}.token_adapter.base_layer.{leaf}"
+    if module in blueprint.adapted and not is_stack(module):
+        return f"{PEFT_PREFIX}{peft_name(blueprint.config, module)}.base_layer.{leaf}"
+    return PEFT_PREFIX + peft_name(blueprint.config, name)
+
+
 def _adapter_config(blueprint: Blueprint, options: Options, saved: list[str]) -> dict[str, Any]:
     config = blueprint.config
     settings: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if "score.weight" in blueprint.trained else "CAUSAL_LM",
         "base_model_name_or_path": blueprint.origin.name,
         "revision": blueprint.origin.revision or None,
         "r": options.lora_rank,
