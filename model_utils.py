@@ -7,6 +7,7 @@ each rank its own slices. So no rank ever holds the whole model.
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -171,6 +172,15 @@ def adopt_changes(model: Decoder, blueprint: Blueprint) -> Blueprint:
             parameter.data = parameter.data.float()  # it may have been frozen until now
             trained.append(name)
     return replace(blueprint, trained=trained, given=given)
+
+
+def twin(module: Any) -> Any:
+    """Copy the modules, with a script's changes and hooks, and share all else. Sharding one leaves the other alone."""
+    other = copy(module)
+    vars(other).update({name: copy(value) for name, value in vars(module).items() if isinstance(value, dict)})
+    for name, child in module.named_children():
+        setattr(other, name, twin(child))
+    return other
 
 
 # Sharding

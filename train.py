@@ -374,7 +374,7 @@ def find_start(run: Run) -> None:
 
 def load_model(run: Run) -> None:
     fit_hardware(run)
-    run.bare_model = deepcopy(run.model)
+    run.bare_model = model_utils.twin(run.model)
     model_utils.distribute(run.model, run.options, run.device, run.keeps_gathered)
     model_utils.load(run.model, run.blueprint, run.first_seed, run.resumed)
     if run.device.type == "cuda" and run.plan.steps:

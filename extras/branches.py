@@ -133,7 +133,7 @@ def compare_with_parent(run: Run) -> None:
     if state.get("seal") != run.parent["seal"]:  # it is gone, so the branch has to go on from its own checkpoints
         return
     old = state["run"] | {"finished": True}  # then no flag excuses a change
-    run.before_training.insert(0, partial(_take_over_progress, old))
+    run.before_training.insert(0, partial(_take_over_progress, old, _evaluates_alike(old, run)))
     if "changes" in run.parent:
         return
 
@@ -185,7 +185,17 @@ def _require_unseen_held_out_rows(run: Run, old: Record) -> None:
             raise UserError(f"{problem}. {advice}. Keep its split, give --eval_data, or add --allow_eval_overlap.")
 
 
-def _take_over_progress(old: Record, run: Run) -> None:
+def _evaluates_alike(old: Record, run: Run) -> bool:
+    """Say whether the parent's best evaluation can be compared with the branch's."""
+    was = checkpoint.stored_options(old)
+    now = run.record["options"]
+    names = run.options.listed_under("The best model") | run.options.listed_under("Rewards") | {"objective", "beta"}
+    has_same_options = all(was[name] == now[name] for name in names - {"early_stopping_patience"})
+    inputs = ("held_out_fingerprints", "evaluation_inputs", "training_inputs")  # a script's loss is among the last
+    return has_same_options and all(old.get(key, run.record[key]) == run.record[key] for key in inputs)
+
+
+def _take_over_progress(old: Record, evaluates_alike: bool, run: Run) -> None:
     """Drop those of the parent's figures that cannot be compared with the branch's."""
     progress = run.progress
     if run.step != run.plan.start:
@@ -195,12 +205,9 @@ def _take_over_progress(old: Record, run: Run) -> None:
         progress.unlogged = {}
         progress.missed = {}
 
-    judged_by = run.options.listed_under("The best model") | run.options.listed_under("Rewards") | {"objective", "beta"}
-    is_comparable = all(was[name] == run.record["options"][name] for name in judged_by - {"early_stopping_patience"})
-    for key in ("held_out_fingerprints", "evaluation_inputs"):
-        is_comparable &= old.get(key, run.record[key]) == run.record[key]
-    if not is_comparable:
+    if not evaluates_alike:
         for name in _OF_THE_BEST:
             setattr(progress, name, getattr(log.Progress, name))
-    if progress.since_best >= run.options.early_stopping_patience > 0:  # the parent stopped here
+    has_stopped = progress.since_best >= was["early_stopping_patience"] > 0
+    if has_stopped and run.parent["changes"]:  # the changes get their chance
         progress.since_best = 0

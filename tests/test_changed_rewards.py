@@ -1,6 +1,7 @@
 """A GRPO run resumes only on the rewards and the rows that it began with, and stops if a reward gives no scores."""
 
 import os
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -26,7 +27,13 @@ def train(tmp_path, llama):
 
 @pytest.fixture
 def resume(tmp_path, train):
-    return partial(train, resume_from_checkpoint=tmp_path / "out" / "checkpoint-1", output_dir=tmp_path / "resumed")
+    """Go on in a folder that has only the first checkpoint, as after a stop."""
+
+    def resume(output_dir=tmp_path / "resumed", **options):
+        shutil.copytree(tmp_path / "out" / "checkpoint-1", output_dir / "checkpoint-1", dirs_exist_ok=True)
+        return train(output_dir=output_dir, **options)
+
+    return resume
 
 
 def modulo(completion_ids, level, divisor=7, url=""):

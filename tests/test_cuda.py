@@ -418,10 +418,10 @@ def test_replayed_steps_give_the_replies_of_a_cpu(tmp_path, compile):
 
 
 def held_by_a_dropped_copy(folder):
-    model, blueprint, options = tiny.loaded(folder, "cuda", lora_rank=2)
+    model, _, options = tiny.loaded(folder, "cuda", lora_rank=2)
     gc.disable()
     before = torch.cuda.memory_allocated()
-    copy = sampling_copy.of(model, blueprint, options, CUDA)
+    copy = sampling_copy.of(model, model, options, CUDA)
     held = torch.cuda.memory_allocated() - before
     del copy
     return held, torch.cuda.memory_allocated() - before

@@ -168,7 +168,7 @@ def test_the_layout_and_a_resume_change_nothing(tmp_path, train, more, ranks):
     resume = {"resume_from_checkpoint": tmp_path / "one" / "checkpoint-1"}
     train(output_dir=tmp_path / "resumed", **resume)
     torch.testing.assert_close(weights_in(tmp_path / "resumed"), weights_in(tmp_path / "one"), atol=0, rtol=0)
-    refused = train(output_dir=tmp_path / "other", temperature=0.5, reward=f"{FUNCTIONS}:by_ids", status=2, **resume)
+    refused = train(output_dir=tmp_path / "resumed", temperature=0.5, reward=f"{FUNCTIONS}:by_ids", status=2, **resume)
     assert "--temperature was 1.0" in refused.output and "--reward was" in refused.output
 
 

@@ -11,7 +11,7 @@ import torch
 
 import tiny
 from product import call, copied
-from tiny import logged, weights_in
+from tiny import logged, reply_log_prob, reply_logits, weights_in
 
 HACKING = tiny.ROOT / "docs" / "hacking.md"
 
@@ -31,19 +31,6 @@ def edited(tmp_path, heading):
         assert path.read_text().count(old) == 1, hunk
         path.write_text(path.read_text().replace(old, "".join(line[1:] for line in lines if line[0] != "-")))
     return train
-
-
-def reply_logits(folder, row):
-    from transformers import AutoTokenizer
-
-    tok = AutoTokenizer.from_pretrained(folder)
-    ids, start = torch.tensor([*tok.encode(row["prompt"] + row["completion"]), tiny.EOS]), len(row["prompt"])
-    return tiny.oracle(folder)(ids[None]).logits[0, start - 1 : -1].detach(), ids[start:]
-
-
-def reply_log_prob(folder, row):
-    logits, ids = reply_logits(folder, row)
-    return -torch.nn.functional.cross_entropy(logits, ids, reduction="sum").item()
 
 
 @pytest.mark.slow
@@ -130,34 +117,6 @@ def test_a_row_of_importance_three_counts_as_three_copies(tmp_path, llama):
     patched(tmp_path, "weighted_loss")(data=weighted, output_dir=tmp_path / "weighted", **recipe)
     tiny.train(data=tiny.write_rows(tmp_path / "copies.jsonl", [a, a, a, b]), output_dir=tmp_path / "copies", **recipe)
     assert logged(tmp_path / "weighted") == pytest.approx(logged(tmp_path / "copies"), abs=1e-5)
-
-
-def test_distillation_lowers_the_divergence_on_the_students_own_replies(tmp_path, llama):
-    from transformers import AutoTokenizer
-
-    teacher, prompt = tiny.make_model(tmp_path / "teacher", "gpt2"), "What is red?"
-    recipe = {"data": tiny.write_rows(tmp_path / "row.jsonl", [{"prompt": prompt}]), "max_steps": 12, "lr": 3e-3}
-    recipe |= {"objective": "distil", "temperature": 0, "num_generations": 1, "max_completion_length": 8}
-    patched(tmp_path, "distillation")(model=llama, teacher=teacher, output_dir=tmp_path / "out", ranks=2, **recipe)
-
-    ids = torch.tensor([AutoTokenizer.from_pretrained(llama).encode(prompt)])
-    ids = tiny.oracle(llama).generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8)
-    logits = (tiny.oracle(folder)(ids).logits[0, len(prompt) - 1 : -1] for folder in (llama, teacher))
-    student, wanted = (one.log_softmax(1) for one in logits)
-    divergence = torch.nn.functional.kl_div(wanted, student, reduction="batchmean", log_target=True)
-    first, *_, last = logged(tmp_path / "out")
-    assert first == pytest.approx(divergence.item(), rel=1e-5) and last < 0.8 * first
-
-
-def test_lion_steps_by_signs_and_resumes(tmp_path, llama, rows):
-    train = partial(
-        patched(tmp_path, "lion_optimizer"), model=llama, data=rows, max_steps=3, learning_rate=1e-3, ranks=2
-    )
-    train(output_dir=tmp_path / "whole", save_steps=1, save_total_limit=0)
-    train(output_dir=tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-1")
-    first, second = (weights_in(tmp_path / "whole" / f"checkpoint-{step}")["model.norm.weight"] for step in (1, 2))
-    torch.testing.assert_close((second - first).abs(), torch.full((32,), 1e-3 * 2 / 3), atol=1e-6, rtol=0)
-    torch.testing.assert_close(weights_in(tmp_path / "resumed"), weights_in(tmp_path / "whole"), atol=0, rtol=0)
 
 
 def test_a_new_row_shape(tmp_path, llama):

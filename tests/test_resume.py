@@ -378,7 +378,7 @@ def test_a_newer_format_is_refused(stopped, base):
 def test_a_finished_run_is_left_alone(tmp_path, base, unbroken):
     before = contents(folder := shutil.copytree(unbroken / "full", tmp_path / "out"))
     assert "has finished already" in train(**base, output_dir=folder).output and contents(folder) == before
-    assert "--num_train_epochs was 3.0 and is now 4.0" in refusal(base | {"num_train_epochs": 4}, folder)
+    assert "--num_train_epochs was 3.0 and is now 2.0" in refusal(base | {"num_train_epochs": 2}, folder)
     assert "would overwrite" in refusal(base | {"model": folder, "overwrite_output_dir": True}, folder)
     data = shutil.copy(base["data"], folder / "samples.jsonl")
     assert "would overwrite" in refusal(base | {"data": data, "overwrite_output_dir": True}, folder)
@@ -470,7 +470,7 @@ def test_going_back_to_a_named_checkpoint(tmp_path, base, unbroken):
     in_turn([(options | {"output_dir": folder}, 5)])
     assert "Cannot resume from absent" in refusal(options | {"resume_from_checkpoint": "absent"}, folder)
     options |= {"resume_from_checkpoint": folder / "checkpoint-2"}
-    assert "--seed was 42" in refusal(options | {"seed": 7}, tmp_path / "new")
+    assert "--seed was 42" in refusal(options | {"seed": 7}, folder)
     output = in_turn([(options | {"output_dir": folder}, stop) for stop in (3, None)]).output
     assert "checkpoint-2, after step 2" in output and "checkpoint-3, after step 3" in output
     assert names(folder, "undone-*") == ["undone-checkpoint-4", "undone-checkpoint-5"]
@@ -514,7 +514,7 @@ def an_hour_passes_in_step_3():
 def test_save_minutes_by_the_clock_of_any_rank(tmp_path, base):
     options = base | {"save_steps": 100, "save_minutes": 59}
     train(**options, output_dir=tmp_path, ranks=2, before=an_hour_passes_in_step_3)
-    assert names(tmp_path, "checkpoint-*") == ["checkpoint-3"]
+    assert names(tmp_path, "checkpoint-*") == ["checkpoint-3", "checkpoint-6"]
 
 
 def test_a_rank_that_dies_ends_the_others(stopped, base):

@@ -226,7 +226,7 @@ def test_a_file_may_import_its_neighbour(tmp_path, score):
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"reward": "exakt"}, "takes exact, contains, number, math or FILE.py:FUNCTION"),
+        ({"reward": "exakt"}, "takes exact, contains, number, math, a reward model or FILE.py:FUNCTION"),
         ({"reward": "absent.py:f"}, "no Python file absent.py"),
         ({"reward": f"{FUNCTIONS}:absent"}, "It defines: by_ids, uneven"),
         ({"reward": "no_such_module:f"}, "ModuleNotFoundError"),

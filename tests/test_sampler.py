@@ -97,7 +97,7 @@ def test_the_host_looks_only_now_and_then(llama):
 def test_a_decoding_step_is_one_graph_for_all_shapes(tmp_path, monkeypatch, capsys, case):
     """A wait for the host would break the graph."""
     tiny.make_model(tmp_path, CASES[case][0], **CASES[case][1])
-    _, blueprint, options = trained = tiny.loaded(tmp_path, lora_rank=2)
+    *_, options = trained = tiny.loaded(tmp_path, lora_rank=2)
     graphs, shapes = [], set()
 
     def back_end(graph, inputs):
@@ -116,7 +116,7 @@ def test_a_decoding_step_is_one_graph_for_all_shapes(tmp_path, monkeypatch, caps
     monkeypatch.setattr(sampler, "_compiled_decode", lambda: counted)
     rule = RANDOM._replace(top_p=0.9, repetition_penalty=1.2)
     for seed in range(2):  # as in training, each round has a new copy and new slots
-        model, requests = sampling_copy.of(trained[0], blueprint, options, CPU), some_requests(7 + seed, seed=seed)
+        model, requests = sampling_copy.of(trained[0], trained[0], options, CPU), some_requests(7 + seed, seed=seed)
         got = replies(model, requests, rule, compile=True, pace=Pace(16 + 16 * seed, 4, 16, True))
         assert [reply.ids for reply in got] == [reply.ids for reply in replies(model, requests, rule)]
     assert len(graphs) == 1 and "cannot be compiled" not in capsys.readouterr().err
@@ -137,12 +137,12 @@ def test_the_compilers_own_kernels_give_the_same_replies(llama, capsys):
 @pytest.mark.parametrize("case", ["llama", "gpt2", "gptj"])
 def test_the_copy_has_the_models_logits(tmp_path, case, more, precision):
     tiny.make_model(tmp_path, CASES[case][0], **CASES[case][1])
-    model, blueprint, options = tiny.loaded(tmp_path, precision=precision, **more)
+    model, _, options = tiny.loaded(tmp_path, precision=precision, **more)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    copy = sampling_copy.of(model, blueprint, options, CPU)
+    copy = sampling_copy.of(model, model, options, CPU)
     with torch.no_grad(), hardware.autocast(model.dtype, CPU):
         [got], [wanted] = (tiny.logits_of(one, [list(range(40))]) for one in (copy, model))
     assert (got - wanted).float().norm() / wanted.float().norm() < {"fp32": 1e-5, "bf16": 0.02}[precision]

@@ -51,6 +51,7 @@ def test_each_seam_is_called_in_its_turn(usual):
         *[(name, 2, False) for name in ("evaluate", "evaluated", "between")],
         ("checkpoint", 3, False),
         ("between", 3, False),
+        ("checkpoint", 4, True),
         *[(name, 4, True) for name in ("evaluate", "evaluated", "between")],
         ("after", 4, True),
     ]

@@ -152,6 +152,19 @@ def oracle(folder, **settings):
     return model
 
 
+def reply_logits(folder, row):
+    from transformers import AutoTokenizer
+
+    tok = AutoTokenizer.from_pretrained(folder)
+    ids, start = torch.tensor([*tok.encode(row["prompt"] + row["completion"]), EOS]), len(row["prompt"])
+    return oracle(folder)(ids[None]).logits[0, start - 1 : -1].detach(), ids[start:]
+
+
+def reply_log_prob(folder, row):
+    logits, ids = reply_logits(folder, row)
+    return -torch.nn.functional.cross_entropy(logits, ids, reduction="sum").item()
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -4,7 +4,6 @@ A model in training would cast its fp32 weights anew for every token, and under 
 other. The copy is whole, and in the compute type.
 """
 
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -34,7 +33,7 @@ def of(model: Decoder, bare: Decoder, options: Options, device: torch.device) ->
     if not all(ranks.gather(2 * bytes_of(model, options.shard_size or 1, device) < budget.free_bytes(device))):
         return None
 
-    copy = deepcopy(bare).eval()
+    copy = model_utils.twin(bare).eval()
     for name, module in copy.named_modules():
         _take_values(module, model.get_submodule(name), model.dtype)
         _pack(module, copy, device)

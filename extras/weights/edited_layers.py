@@ -30,14 +30,15 @@ def is_plain_matmul(forward: Callable[[Tensor], Tensor], matrix: Tensor, bias: T
     """Say whether `forward(x)` is `F.linear(x, matrix, bias)`. It is given no rows, so the test costs nothing."""
     x = matrix.new_empty(0, matrix.shape[1])
     try:
-        with _Recorder() as recorder, torch.no_grad():
+        with _Recorder() as recorder:
             forward(x)
     except Exception:  # then it has looked at the rows
         return False
 
     match recorder.calls:
         case [(F.linear, given, weight, their_bias)]:
-            return given is x and weight.is_set_to(matrix) and (their_bias is None) == (bias is None)
+            has_bias = their_bias is bias or (bias is not None and their_bias is not None and bias.equal(their_bias))
+            return given is x and weight.is_set_to(matrix) and has_bias
     return False
 
 

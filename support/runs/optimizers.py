@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from support import UserError, log
+from support import UserError, extra, log
 from support.models import weights
 from support.models.weights import Tensors
 
@@ -45,6 +45,11 @@ def as_one(made: Optimizer | list[Optimizer], parameters: Parameters) -> Optimiz
     if not set(given) <= set(parameters.values()):
         advice = "Make it an attribute of run.model in `customize`, and use only the parameters that you are given."
         raise UserError(f"The optimizer has a tensor that the model does not train, so it would not be saved. {advice}")
+
+    for part in _parts(optimizer):
+        name = type(part).__name__
+        if name in ("Adafactor", "Rprop") and torch.distributed.is_initialized():
+            extra("extras.whole_steps", f"{name} under torchrun").step_on_whole_tensors(part)
     return optimizer
 
 

@@ -241,6 +241,7 @@ def _write_adapter(folder: Path, blueprint: Blueprint, tensors: Tensors, options
     saved = list(blueprint.unfrozen)
     if config.tied and "embed" in saved:
         saved.append("head")
+    if config.tied and ("embed" in saved or "embed.weight" in blueprint.trained):
         kept[PEFT_PREFIX + peft_name(config, "head.weight")] = tensors["embed.weight"].clone()
 
     files = weights.write(folder, "adapter_model", kept, torch.float32)

@@ -1,0 +1,339 @@
+"""An ordinary change by a script, or to model.py, works or fails loudly."""
+
+import json
+import shutil
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import losses
+import model
+import tiny
+import train
+from resuming import assert_same_run, run_each
+from support import UserError
+from tiny import logged, weights_in
+
+
+@pytest.fixture
+def usual(tmp_path, llama, rows):
+    options = {"model": llama, "data": rows, "output_dir": tmp_path / "out", "device": "cpu", "precision": "fp32"}
+    return options | {"max_steps": 4, "batch_size": 3, "lr": 1e-2, "logging_steps": 1, "save_steps": 2}
+
+
+def resumed(customize, options):
+    """Run the second half again, in a folder that has only the first checkpoint."""
+    folder = options["output_dir"].with_name("resumed")
+    shutil.copytree(options["output_dir"] / "checkpoint-2", folder / "checkpoint-2")
+    return train.fit(customize, **options | {"output_dir": folder}).folder
+
+
+def assert_same_weights(folder, wanted):
+    torch.testing.assert_close(weights_in(folder), weights_in(wanted), atol=0, rtol=0)
+
+
+# What is trained is saved
+
+UNFROZEN = ["norm.weight", "blocks.0.attn_norm.weight", "blocks.1.q.weight", "embed.weight"]
+
+
+def unfreeze(run):
+    for name in UNFROZEN:
+        run.model.get_parameter(name).requires_grad_()
+
+
+@pytest.mark.parametrize("more", [{}, {"precision": "bf16"}, {"add_special_tokens": "stone"}], ids=str)
+def test_base_weights_that_are_unfrozen_beside_lora_are_saved(tmp_path, usual, llama, more):
+    from peft import PeftModel
+
+    options = usual | {"lora_rank": 2} | more
+    result = train.fit(unfreeze, **options)
+    assert {result.model.get_parameter(name).dtype for name in UNFROZEN} == {torch.float32}
+    assert_same_weights(resumed(unfreeze, options), result.folder)
+    with pytest.raises(UserError, match="the set of trained parameters changed"):
+        train.fit(**options)
+
+    tiny.run("export", model=result.folder / "adapter", output_dir=tmp_path / "merged")
+    assert_same_weights(tmp_path / "merged", result.folder)
+    assert not weights_in(result.folder)["model.norm.weight"].equal(weights_in(llama)["model.norm.weight"])
+
+    ids = torch.arange(20)[None]
+    base = tiny.oracle(llama)
+    base.resize_token_embeddings(result.model.config.vocab)
+    adapted = PeftModel.from_pretrained(base, result.folder / "adapter")
+    torch.testing.assert_close(adapted(ids).logits, tiny.oracle(result.folder)(ids).logits, atol=1e-4, rtol=0)
+
+
+def add_a_probe(run):
+    run.model.probe = nn.Linear(32, 3)
+    run.model.probe.bias.data.fill_(2)
+
+    def loss(batch, totals, options, head, hidden):
+        squares = run.model.probe(hidden).square().sum(1)
+        plain = losses.objective(batch, totals, options, head, hidden)["loss"]
+        return {"loss": plain + (squares * batch.weights).sum() / totals.weight}
+
+    run.loss = loss
+
+
+def test_a_scripts_new_module_starts_as_it_was_made_on_any_ranks(tmp_path, usual):
+    train.fit(add_a_probe, **usual | {"max_steps": 1, "lr": 0, "output_dir": tmp_path / "start"})
+    start = weights_in(tmp_path / "start")
+    assert start["probe.bias"].tolist() == [2, 2, 2] and start["probe.weight"].std() > 0.05
+
+    options = usual | {"lora_rank": 2, "adam_epsilon": 1e-4}
+    train.fit(add_a_probe, **options)
+    tiny.train(**options | {"output_dir": tmp_path / "three"}, ranks=3, before=partial(customized, add_a_probe))
+    assert_same_run(tmp_path / "three", tmp_path / "out", atol=1e-5)
+    assert_same_weights(resumed(add_a_probe, options), tmp_path / "out")
+
+
+def customized(change, commands=None):
+    tiny.CUSTOMIZERS.append(change)
+    if commands:
+        run_each(commands)
+
+
+def test_noise_in_a_loss_is_the_same_after_a_resume(usual):
+    def add_noise(run):
+        run.loss = lambda *given: losses.objective(*given[:-1], given[-1] + torch.randn_like(given[-1]))
+
+    whole = train.fit(add_noise, **usual).folder
+    assert_same_weights(resumed(add_noise, usual), whole)
+
+
+def unfreeze_later(run):
+    run.between_steps.append(lambda run: run.model.norm.requires_grad_(run.step > 0))
+
+
+def write_too_early(run):
+    nn.init.zeros_(run.model.norm.weight)
+
+
+def add_without_values(run):
+    run.model.probe = nn.Linear(2, 2, device="meta")
+
+
+def optimize(make):
+    return lambda run: setattr(run, "make_optimizer", lambda parameters, options: make(list(parameters.values())))
+
+
+class Wrapper(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.others = [torch.optim.AdamW(parameters[:1])]
+
+
+class Forgetful(torch.optim.SGD):
+    def step(self):
+        self.momenta = {"all": torch.zeros(3)}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (unfreeze_later, "norm.weight requires a gradient, but no optimizer has it"),
+        (write_too_early, "norm.weight was written to in `customize`"),
+        (add_without_values, "probe.weight is not in the model's files, and was made without values"),
+        (optimize(lambda given: torch.optim.SGD(given[1:])), "lora_A requires a gradient, but no optimizer has it"),
+        (optimize(lambda given: torch.optim.SGD([*given, nn.Parameter(torch.ones(1))])), "would not be saved"),
+        (optimize(lambda given: [torch.optim.SGD(given), torch.optim.SGD(given[:1])]), "in two optimizers"),
+        (optimize(Wrapper), "Cannot save the optimizer's 'others'.*as a list"),
+        (optimize(Forgetful), "Cannot save the optimizer's 'momenta'"),
+        (lambda run: setattr(run, "loss", lambda batch, *_: batch.states), "needs the option --output_hidden_states"),
+    ],
+)
+def test_a_change_that_cannot_work_stops_the_run_in_its_first_steps(usual, change, message):
+    with pytest.raises(UserError, match=message):
+        train.fit(change, **usual, lora_rank=2)
+    assert not list(usual["output_dir"].glob("**/*.safetensors"))
+
+
+def test_a_parameter_that_the_loss_does_not_use_is_named(usual, capsys):
+    train.fit(lambda run: setattr(run.model, "probe", nn.Linear(2, 2)), **usual)
+    assert "The loss does not depend on probe.weight" in capsys.readouterr().err
+
+
+# Any optimizer
+
+
+class Counting(torch.optim.Optimizer):
+    """It keeps numbers in an attribute and in its groups, as published optimizers do."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr, "scale": 1.0})
+        self.count = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.count += 1
+        for group in self.param_groups:
+            group["scale"] *= 1.1
+            for parameter in group["params"]:
+                parameter -= group["lr"] * group["scale"] / self.count * parameter.grad
+
+
+def two_optimizers(parameters, lr):
+    matrices = [one for one in parameters if one.ndim == 2]
+    others = [one for one in parameters if one.ndim != 2]
+    return [torch.optim.Adafactor(matrices, lr), torch.optim.Adagrad(others, lr / 2, eps=1e-4)]
+
+
+NAMES = "Adadelta Adafactor Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop"
+MAKERS = {name: getattr(torch.optim, name) for name in NAMES.split()}
+MAKERS |= {"SGD": partial(torch.optim.SGD, momentum=0.9), "counting": Counting, "two": two_optimizers}
+MAKERS["Muon"] = lambda given, lr: [
+    torch.optim.Muon([one for one in given if one.ndim == 2], lr),
+    torch.optim.AdamW([one for one in given if one.ndim != 2], lr),
+]
+
+
+def use_optimizer(name, run):
+    run.make_optimizer = lambda parameters, options: MAKERS[name](list(parameters.values()), lr=options.learning_rate)
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_any_optimizer_resumes_exactly(usual, name):
+    whole = train.fit(partial(use_optimizer, name), **usual).folder
+    assert_same_weights(resumed(partial(use_optimizer, name), usual), whole)
+
+
+@pytest.mark.parametrize(
+    "name", ["two", *(pytest.param(name, marks=pytest.mark.slow) for name in ("counting", "Rprop"))]
+)
+def test_state_of_any_shape_resumes_on_other_ranks(tmp_path, usual, name):
+    whole = train.fit(partial(use_optimizer, name), **usual | {"output_dir": tmp_path / "whole"}).folder
+    for ranks, stop in [(2, 1), (3, 2), (0, 3), (2, None)]:
+        tiny.train(ranks=ranks, before=partial(customized, partial(use_optimizer, name), [(usual, stop)]))
+    assert_same_run(tmp_path / "out", whole, atol=1e-5)
+
+
+def test_a_branch_refuses_the_state_of_another_optimizer(tmp_path, usual):
+    train.fit(**usual)
+    branch = usual | {"resume_from_checkpoint": tmp_path / "out" / "checkpoint-2", "output_dir": tmp_path / "branch"}
+    with pytest.raises(UserError, match="has the state of AdamW, not of Adafactor and Adagrad"):
+        train.fit(partial(use_optimizer, "two"), **branch)
+
+
+def test_in_fp16_two_optimizers_skip_a_step_together(usual, llama):
+    def overflow_in_one(run):
+        use_optimizer("two", run)
+        run.before_training.append(lambda run: run.model.norm.weight.register_hook(lambda grad: grad * torch.inf))
+
+    result = train.fit(overflow_in_one, **usual | {"precision": "fp16", "max_steps": 1})
+    assert logged(result.folder, "skipped_steps") == [1]
+    assert_same_weights(result.folder, llama)
+
+
+# Hidden states
+
+
+def whole_states(llama, text):
+    from transformers import AutoTokenizer
+
+    ids = torch.tensor([[*AutoTokenizer.from_pretrained(llama).encode(text), tiny.EOS]])
+    return tiny.oracle(llama)(ids, output_hidden_states=True).hidden_states
+
+
+def test_a_hook_sees_every_token_of_every_sequence_in_the_last_block(usual, llama):
+    rows = tiny.make_rows(3)[1:]  # they share their start
+    seen = []
+    train.fit(
+        lambda run: run.model.norm.register_forward_hook(lambda module, given, output: seen.append(output.detach())),
+        **usual | {"data": rows, "max_steps": 1},
+    )
+    wanted = [whole_states(llama, row["prompt"] + row["completion"])[-1][0] for row in rows]
+    assert any(torch.allclose(seen[0], torch.cat(order), atol=1e-4) for order in (wanted, wanted[::-1]))
+
+
+def test_the_last_state_of_each_reply_is_that_of_its_end_token(usual, llama):
+    [pair] = tiny.make_rows(2, pairs=True)[1:]
+    seen = []
+
+    def watch(run):
+        def loss(batch, *more):
+            seen.append((batch.states[1][batch.states.ends].detach(), len(batch.tokens), len(batch.states.places)))
+            return losses.objective(batch, *more)
+
+        run.options = replace(run.options, output_hidden_states=True)
+        run.loss = loss
+
+    train.fit(watch, **usual | {"data": [pair], "max_steps": 1})
+    [(last, computed, given)] = seen
+    wanted = [whole_states(llama, pair["prompt"] + pair[key])[1][0, -1] for key in ("chosen", "rejected")]
+    torch.testing.assert_close(last[0], torch.stack(wanted), atol=1e-4, rtol=0)
+    assert given - computed > len(pair["prompt"]), "the prompt is still computed once"
+
+
+def test_feeding_the_last_token_changes_no_loss_and_stays_within_the_positions(tmp_path, usual):
+    gpt2 = tiny.make_model(tmp_path / "gpt2", "gpt2", max_position_embeddings=16)
+    options = usual | {"model": gpt2, "data": [{"text": " ".join(tiny.WORDS)}], "adam_epsilon": 1e-4}
+    train.fit(**options)
+    train.fit(**options | {"output_dir": tmp_path / "all"}, output_hidden_states=True)
+    assert logged(tmp_path / "all") == pytest.approx(logged(tmp_path / "out"), abs=1e-5)
+
+
+# One place where a linear layer is computed
+
+
+def halved_output(self, x, forward=model.Linear.forward):
+    return forward(self, x) / 2
+
+
+def halved_weight(self, x):
+    return torch.nn.functional.linear(x, self.weight / 2, self.bias)
+
+
+@pytest.mark.parametrize("edit", [halved_output, halved_weight, "a hook"])
+@pytest.mark.parametrize("more", [{}, {"lora_rank": 2}, {"lora_rank": 2, "load_in_4bit": True}], ids=str)
+def test_an_edited_linear_layer_is_trained_and_sampled(tmp_path, usual, llama, monkeypatch, edit, more):
+    """The reference is the plain code, on a model whose matrices are halved. That is exact in 4 bits too."""
+    halved = tiny.oracle(llama)
+    for name, parameter in halved.named_parameters():
+        if name.endswith("proj.weight"):
+            parameter.data /= 2
+    halved.save_pretrained(shutil.copytree(llama, tmp_path / "halved"))
+    options = usual | more | {"max_steps": 1, "lr": 0, "prompt": "red green", "prompt_tokens": 20}
+
+    def outcome(customize=None, **changes):
+        folder = train.fit(customize, **options | changes).folder
+        return logged(folder), [json.dumps(line) for line in tiny.read_lines(folder / "samples.jsonl")]
+
+    def add_hooks(run):
+        for module in run.model.modules():
+            if isinstance(module, model.Linear):
+                module.register_forward_hook(lambda module, given, output: output / 2)
+
+    loss, samples = outcome(model=tmp_path / "halved", output_dir=tmp_path / "reference")
+    assert outcome(output_dir=tmp_path / "unedited")[1] != samples
+    if callable(edit):
+        monkeypatch.setattr(model.Linear, "forward", edit)
+    assert outcome(None if callable(edit) else add_hooks) == (pytest.approx(loss, abs=1e-5), samples)
+
+
+@pytest.mark.parametrize(("family", "precision"), [("gptj", "fp32"), ("gpt2", "bf16")])
+def test_only_layers_that_are_plain_matmuls_get_faster_ones(tmp_path, monkeypatch, family, precision):
+    from extras.sampling import fast_steps, sampling_copy
+    from extras.weights.edited_layers import is_linear_edited
+
+    tiny.make_model(tmp_path, family)
+    monkeypatch.setattr(fast_steps, "can_pack", lambda *_: True)
+    monkeypatch.setattr(fast_steps.PackedMatrix, "__init__", lambda *_: None)  # not every CPU can pack bf16
+
+    def packed():
+        adapted = {"gptj": "fc_in", "gpt2": "c_fc"}[family]
+        decoder = tiny.loaded(tmp_path, lora_rank=2, target_modules=adapted, precision=precision)[0]
+        sampling_copy.pack(decoder, torch.device("cpu"))
+        block = decoder.blocks[0]
+        are_packed = [not hasattr(layer, "weight") for layer in (block.up, block.down)]
+        return [*are_packed, "project" in vars(decoder.head or decoder.embed), not is_linear_edited()]
+
+    assert packed() == 4 * [True]
+    monkeypatch.setattr(
+        model.Linear, "forward", lambda self, x: torch.nn.functional.linear(x.clamp(max=9), self.weight)
+    )
+    monkeypatch.setattr(model.Table, "project", lambda self, hidden, weight=None: hidden @ self.weight.T * 2)
+    assert packed() == 4 * [False]
