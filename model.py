@@ -37,6 +37,8 @@ def _matrix(shape: tuple[int, int], device: str | None) -> nn.Parameter:
 
 
 class Linear(nn.Module):
+    is_plain = False  # model_utils.py sets it where `forward` is only a matmul, and so may be replaced by a faster one
+
     def __init__(
         self,
         inputs: int,

@@ -23,6 +23,7 @@ from model import Decoder, Linear, Table
 from support import UserError, budget, extra, hardware, hub, ranks
 from support.models import model_files, tensor_names, weights
 from support.models.model_files import Blueprint
+from support.models.plain_matmul import is_plain_matmul
 from support.options import Options
 from support.rows.tokenizer import Tokenizer
 
@@ -42,7 +43,8 @@ class LoraLinear(Linear):
     def __init__(self, base: Linear, rank: int, scale: float, dropout: float) -> None:
         super().__init__(base.inputs, base.outputs, transposed=base.transposed, device="meta")
         _take_over(self, base)
-        self.base_forward = type(base).forward
+        self.base_kind = type(base)
+        self.add_base_product = getattr(type(base), "add_product", _add_product)  # a layer in 4 bits has its own
         self.lora_scale = scale
         self.lora_dropout = nn.Dropout(dropout)
         self.lora_A = nn.Parameter(torch.empty(rank, base.inputs))
@@ -50,9 +52,16 @@ class LoraLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         narrow = F.linear(self.lora_dropout(x), self.lora_A) * self.lora_scale
-        update = F.linear(narrow, self.lora_B)
         # The large matmul comes last, so that `recomputed` never repeats it.
-        return update.add_(self.base_forward(self, x))
+        if self.is_plain:
+            return self.add_base_product(self, F.linear(narrow, self.lora_B, self.bias), x)
+        return F.linear(narrow, self.lora_B) + self.base_kind.forward(self, x)
+
+
+def _add_product(layer: Linear, total: Tensor, x: Tensor) -> Tensor:
+    """Add inside the matmul, which rounds only once. Added to a rounded bf16 output, a small update would vanish."""
+    weight = layer.weight if layer.transposed else layer.weight.T
+    return total.addmm_(x.to(total.dtype), weight.to(total.dtype))
 
 
 class TokenRows(Table):
@@ -109,7 +118,16 @@ def assemble(blueprint: Blueprint, options: Options, device: torch.device) -> De
         if options.lora_rank:
             _add_lora(model, blueprint, options, device)
     _cast(model)
+    _mark_plain_layers(model)
     return model
+
+
+def _mark_plain_layers(model: Decoder) -> None:
+    for layer in model.modules():
+        if isinstance(layer, Linear):
+            kind: Any = getattr(layer, "base_kind", type(layer))
+            forward = Linear.forward if hasattr(kind, "add_product") else kind.forward
+            layer.is_plain = is_plain_matmul(partial(forward, layer), layer)
 
 
 def check_files(model: Decoder, blueprint: Blueprint) -> None:
@@ -165,6 +183,7 @@ def adopt_changes(model: Decoder, blueprint: Blueprint) -> Blueprint:
     tensors = dict([*model.named_parameters(), *model.named_buffers()])
     given = {name: tensor.detach().cpu() for name, tensor in tensors.items() if not tensor.is_meta}
     model.to("meta")
+    _mark_plain_layers(model)
 
     trained = []
     for name, parameter in model.named_parameters():

@@ -98,7 +98,7 @@ def ours(job: Job) -> Job:
 
     train_step = train.train_step
     train.train_step = timed  # type: ignore[assignment]
-    own = {"output_dir": f"{job['folder']}/out", "logging_steps": 1, "merge": False}
+    own = {"output_dir": f"{job['folder']}/out", "logging_steps": 1, "merge": False, "save_strategy": "no"}
     with ranks.together():
         train.main(flags(job["options"] | job.get("changes", {}) | own), customize)
         timed_flops = sum(ranks.gather(sum(flops[job["warm"] :])))

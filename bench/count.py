@@ -121,6 +121,7 @@ def per_weight() -> float:
     """One of an 8B model's largest matrices, with nested scales."""
     with torch.device("cuda"):
         layer = four_bit.FourBitLinear(Linear(4096, 14336, device="meta"), 64, is_nested=True)
+        layer.is_plain = True
         x = torch.empty(1, layer.inputs, dtype=torch.bfloat16)
     for _ in range(2):
         with counting() as counts:

@@ -287,7 +287,7 @@ def halved_weight(self, x):
     return torch.nn.functional.linear(x, self.weight / 2, self.bias)
 
 
-@pytest.mark.parametrize("edit", [halved_output, halved_weight, "a hook"])
+@pytest.mark.parametrize("edit", ["in the file", "by a script", "a hook"])
 @pytest.mark.parametrize("more", [{}, {"lora_rank": 2}, {"lora_rank": 2, "load_in_4bit": True}], ids=str)
 def test_an_edited_linear_layer_is_trained_and_sampled(tmp_path, usual, llama, monkeypatch, edit, more):
     """The reference is the plain code, on a model whose matrices are halved. That is exact in 4 bits too."""
@@ -309,15 +309,29 @@ def test_an_edited_linear_layer_is_trained_and_sampled(tmp_path, usual, llama, m
 
     loss, samples = outcome(model=tmp_path / "halved", output_dir=tmp_path / "reference")
     assert outcome(output_dir=tmp_path / "unedited")[1] != samples
-    if callable(edit):
-        monkeypatch.setattr(model.Linear, "forward", edit)
-    assert outcome(None if callable(edit) else add_hooks) == (pytest.approx(loss, abs=1e-5), samples)
+    changes = {"in the file": None, "a hook": add_hooks}
+    changes["by a script"] = lambda run: monkeypatch.setattr(model.Linear, "forward", halved_output)
+    if edit == "in the file":
+        monkeypatch.setattr(model.Linear, "forward", halved_weight)
+    assert outcome(changes[edit]) == (pytest.approx(loss, abs=1e-5), samples)
+
+
+def test_in_bf16_loras_update_is_added_before_the_output_is_rounded(llama):
+    layer = tiny.loaded(llama, lora_rank=2, precision="bf16")[0].blocks[0].q
+    x = torch.randn(500, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with torch.no_grad():
+        layer.lora_B.fill_(1e-4)
+        update = 2 * x.float() @ layer.lora_A.T @ layer.lora_B.T
+        wanted = (x.float() @ layer.weight.float().T + update).bfloat16()
+        with torch.autocast("cpu", torch.bfloat16):
+            got = layer(x)
+            rounded_twice = torch.nn.functional.linear(x, layer.weight) + update.bfloat16()
+    assert (got != wanted).sum() < (rounded_twice != wanted).sum() / 10
 
 
 @pytest.mark.parametrize(("family", "precision"), [("gptj", "fp32"), ("gpt2", "bf16")])
 def test_only_layers_that_are_plain_matmuls_get_faster_ones(tmp_path, monkeypatch, family, precision):
     from extras.sampling import fast_steps, sampling_copy
-    from extras.weights.edited_layers import is_linear_edited
 
     tiny.make_model(tmp_path, family)
     monkeypatch.setattr(fast_steps, "can_pack", lambda *_: True)
@@ -329,7 +343,7 @@ def test_only_layers_that_are_plain_matmuls_get_faster_ones(tmp_path, monkeypatc
         sampling_copy.pack(decoder, torch.device("cpu"))
         block = decoder.blocks[0]
         are_packed = [not hasattr(layer, "weight") for layer in (block.up, block.down)]
-        return [*are_packed, "project" in vars(decoder.head or decoder.embed), not is_linear_edited()]
+        return [*are_packed, "project" in vars(decoder.head or decoder.embed), block.up.is_plain]
 
     assert packed() == 4 * [True]
     monkeypatch.setattr(

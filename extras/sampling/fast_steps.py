@@ -60,6 +60,9 @@ class PackedMatrix:
             bias = bias.to(x.dtype)
         return torch.ops.mkldnn._linear_pointwise(x, self.tiles, bias, "none", [], "")
 
+    def add_product(self, total: Tensor, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.binary(x, total, self.tiles, None, "add")
+
 
 @cache
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
@@ -67,6 +70,7 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     ones = torch.ones(16, 16, dtype=dtype)
     try:
-        return bool((PackedMatrix(ones).linear(ones, ones[0]) == 16 + 1).all())
+        packed = PackedMatrix(ones)
+        return bool((packed.add_product(packed.linear(ones, ones[0]), ones) == 16 + 1 + 16).all())
     except (AttributeError, RuntimeError, TypeError):
         return False

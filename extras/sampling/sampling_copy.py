@@ -12,10 +12,10 @@ from torch import nn
 
 import model_utils
 from extras.sampling import fast_steps
-from extras.weights.edited_layers import is_plain_matmul
 from model import Decoder, Linear, Table
 from support import budget, ranks
 from support.models import weights
+from support.models.plain_matmul import is_plain_matmul
 from support.options import Options
 
 
@@ -76,19 +76,16 @@ def _pack(module: Any, model: Decoder, device: torch.device) -> None:
 
     if not fast_steps.can_pack(device, model.dtype):
         return
-    if kind is Table and is_head and is_plain_matmul(module.project, module.weight, module.bias):
+    if kind is Table and is_head and is_plain_matmul(module.project, module):
         module.project = partial(fast_steps.PackedMatrix(module.weight).linear, bias=module.bias)
 
-    if kind not in (Linear, model_utils.LoraLinear) or not module.weight.is_floating_point():
+    if kind not in (Linear, model_utils.LoraLinear) or "forward" in vars(module):
         return
-    matrix = module.weight.T if module.transposed else module.weight
-    forward = module.forward if kind is Linear else partial(module.base_forward, module)
-    if not is_plain_matmul(forward, matrix, module.bias):
+    if not module.is_plain or not module.weight.is_floating_point():
         return
-
-    multiply = partial(fast_steps.PackedMatrix(matrix).linear, bias=module.bias)
+    packed = fast_steps.PackedMatrix(module.weight.T if module.transposed else module.weight)
     del module.weight
     if kind is Linear:
-        module.forward = multiply
+        module.forward = partial(packed.linear, bias=module.bias)
     else:
-        module.base_forward = lambda _, x: multiply(x)
+        module.add_base_product = lambda _, total, x: packed.add_product(total, x)

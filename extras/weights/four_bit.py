@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import model_utils
-from extras.weights import edited_layers
 from extras.weights.bnb_files import GROUP, METHOD, Packed, Scheme, StoredPacked, scheme_in
 from model import Decoder, Linear, recomputed
 from support import UserError, hardware, hub, log, process, read_json, write_json
@@ -206,31 +206,31 @@ def _blocks(packed: Packed, dtype: torch.dtype) -> Tensor:
     return blocks
 
 
-class _Linear(torch.autograd.Function):
-    """x W^T + bias. Left to itself, autograd would keep the unpacked W of every layer for the backward pass."""
+class _AddProduct(torch.autograd.Function):
+    """total += x W^T. Left to itself, autograd would keep the unpacked W of every layer for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, packed: Packed, shape: tuple[int, int]) -> Tensor:
+    def forward(ctx: Any, total: Tensor, x: Tensor, packed: Packed, shape: tuple[int, int]) -> Tensor:
         # With save_for_backward, `recomputed` would have to run this matmul again only to get them back.
         ctx.packed = packed
         ctx.shape = shape
-        return F.linear(x, unpack(packed, shape, x.dtype), bias)
+        ctx.mark_dirty(total)
+        return total.addmm_(x.to(total.dtype), unpack(packed, shape, total.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         [gradient] = gradients
         for_x = None
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[1]:
             for_x = gradient @ unpack(ctx.packed, ctx.shape, gradient.dtype)
-        for_bias = gradient.sum(0) if ctx.needs_input_grad[1] else None
-        return for_x, for_bias, None, None
+        return gradient, for_x, None, None
 
 
 # The layer
 
 
 class FourBitLinear(Linear):
-    """A frozen layer. LoRA takes over its tensors and its `forward`, so it has no other state."""
+    """A frozen layer. LoRA takes over its tensors and its methods, so it has no other state."""
 
     def __init__(self, base: Linear, block: int, is_nested: bool) -> None:
         super().__init__(base.inputs, base.outputs, transposed=base.transposed, device="meta")
@@ -248,27 +248,28 @@ class FourBitLinear(Linear):
             self.register_buffer(name, buffer, persistent=False)  # they come of the base model, and are never saved
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.is_plain:
+            return recomputed(partial(_forward_unpacked, self), x)
+        total = x.new_zeros(len(x), self.outputs)
+        return self.add_product(total if self.bias is None else total.add_(self.bias), x)
+
+    def add_product(self, total: Tensor, x: Tensor) -> Tensor:
         packed = _packed_in(self, self.weight)
         shape = (self.outputs, self.inputs)
         if not torch.compiler.is_compiling():
-            return _Linear.apply(x, self.bias, packed, shape)
+            return _AddProduct.apply(total, x, packed, shape)
 
         # The compiler would notice that both passes unpack the same matrix, and keep it. This forbids that.
         matrix = recomputed(lambda: unpack(packed, shape, x.dtype))
-        return F.linear(x, matrix, self.bias)
+        return torch.addmm(total, x, matrix.T)
 
 
-class EditedFourBitLinear(FourBitLinear):
-    """It runs an edited `Linear.forward` on the unpacked matrix, which is slower."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        def on_unpacked(x: Tensor) -> Tensor:
-            matrix = unpack(_packed_in(self, self.weight), (self.outputs, self.inputs), x.dtype)
-            plain: Any = copy(self)
-            plain._parameters = self._parameters | {"weight": matrix.T if self.transposed else matrix}
-            return Linear.forward(plain, x)
-
-        return recomputed(on_unpacked, x)
+def _forward_unpacked(layer: Linear, x: Tensor) -> Tensor:
+    """Run an edited `Linear.forward`, on a copy of the layer whose weight is the unpacked matrix."""
+    matrix = unpack(_packed_in(layer, layer.weight), (layer.outputs, layer.inputs), x.dtype)
+    plain: Any = copy(layer)
+    plain._parameters = layer._parameters | {"weight": matrix.T if layer.transposed else matrix}
+    return Linear.forward(plain, x)
 
 
 def _packed_in(layer: Linear, codes: Tensor) -> Packed:
@@ -293,7 +294,6 @@ def convert(model: Decoder, blueprint: Blueprint, options: Options) -> None:
         raise UserError(f"Weights in 4 bits cannot be trained, since a step would round back. {advice}.")
     _refuse_experts(blueprint.config)
     files_are_packed = any(isinstance(stored, StoredPacked) for stored in blueprint.stored.values())
-    kind = EditedFourBitLinear if edited_layers.is_linear_edited() else FourBitLinear
 
     for name, layer in list(model.blocks.named_modules(prefix="blocks")):
         if type(layer) is not Linear:
@@ -305,9 +305,9 @@ def convert(model: Decoder, blueprint: Blueprint, options: Options) -> None:
         # Whoever made a 4-bit checkpoint chose which matrices to spare.
         stored = blueprint.stored.get(f"{name}.weight")
         if isinstance(stored, StoredPacked):
-            model.set_submodule(name, kind(layer, stored.block, stored.mean_scale is not None))
+            model.set_submodule(name, FourBitLinear(layer, stored.block, stored.mean_scale is not None))
         elif not files_are_packed:
-            model.set_submodule(name, kind(layer, _BLOCK, blueprint.four_bit.is_nested))
+            model.set_submodule(name, FourBitLinear(layer, _BLOCK, blueprint.four_bit.is_nested))
 
 
 def load(model: Decoder, blueprint: Blueprint) -> set[str]:
