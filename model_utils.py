@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -105,7 +104,7 @@ def _take_over(wrapper: nn.Module, base: nn.Module) -> None:
 
 def build(blueprint: Blueprint, options: Options, device: torch.device) -> Decoder:
     model = assemble(blueprint, options, device)
-    check_files(model, blueprint)
+    inspect(model, blueprint)
     return model
 
 
@@ -118,19 +117,17 @@ def assemble(blueprint: Blueprint, options: Options, device: torch.device) -> De
         if options.lora_rank:
             _add_lora(model, blueprint, options, device)
     _cast(model)
-    _mark_plain_layers(model)
     return model
 
 
-def _mark_plain_layers(model: Decoder) -> None:
+def inspect(model: Decoder, blueprint: Blueprint) -> None:
+    """Once nothing more will change the model, find its unedited linear layers, and check it against its files."""
     for layer in model.modules():
         if isinstance(layer, Linear):
             kind: Any = getattr(layer, "base_kind", type(layer))
             forward = Linear.forward if hasattr(kind, "add_product") else kind.forward
             layer.is_plain = is_plain_matmul(partial(forward, layer), layer)
 
-
-def check_files(model: Decoder, blueprint: Blueprint) -> None:
     tensors = model.state_dict()
     if blueprint.four_bit:  # the files have the plain shapes, however a layer holds its weight
         with no_init():
@@ -162,35 +159,6 @@ def _cast(model: Decoder) -> None:
             is_saved = parameter.requires_grad or name == "head.bias"  # an adapter with new tokens holds that too
             dtype = torch.float32 if is_saved else model.dtype
             parameter.data = parameter.data.to(dtype)
-
-
-# A script's changes
-
-
-@contextmanager
-def refusing_writes(model: Decoder) -> Iterator[None]:
-    """A write to a tensor that has no memory does nothing, and torch does not say so."""
-    before = {name: (parameter, parameter._version) for name, parameter in model.named_parameters()}
-    yield
-    for name, (parameter, version) in before.items():
-        if parameter._version != version:
-            advice = "Change it in a function of run.before_training, where run.step is 0."
-            raise UserError(f"{name} was written to in `customize`, where it has no values yet. {advice}")
-
-
-def adopt_changes(model: Decoder, blueprint: Blueprint) -> Blueprint:
-    """Note what is trained now, and the values of any new tensors, which `distribute` would throw away."""
-    tensors = dict([*model.named_parameters(), *model.named_buffers()])
-    given = {name: tensor.detach().cpu() for name, tensor in tensors.items() if not tensor.is_meta}
-    model.to("meta")
-    _mark_plain_layers(model)
-
-    trained = []
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()  # it may have been frozen until now
-            trained.append(name)
-    return replace(blueprint, trained=trained, given=given)
 
 
 def twin(module: Any) -> Any:
@@ -329,7 +297,7 @@ def load_frozen(
     model = assemble(blueprint, plain, device)
     for name, module in (modules or {}).items():
         model.set_submodule(name, module)
-    check_files(model, blueprint)
+    inspect(model, blueprint)
     model.requires_grad_(False)
     _cast(model)
     model.to_empty(device=device)

@@ -58,7 +58,7 @@ def held_out_loss(run: "Run") -> Metrics:
     return combine_sources(run, [mean_figures(run, dataset, dataset.all_totals) for dataset in run.with_targets])
 
 
-@dataclass
+@dataclass(slots=True)  # so that to set a misspelt seam is an error
 class Run:
     options: Options  # with those that follow from the device, the data and the model filled in
     device: torch.device

@@ -288,7 +288,7 @@ def evaluate_if_due(run: Run) -> None:
     read_results(run)
     figures: log.Metrics = {}
     for evaluate in run.evaluators:
-        figures |= evaluate(run)
+        figures |= {name: float(value) for name, value in evaluate(run).items()}
     run.log.write(run.step, figures)
     for react in run.after_evaluation:
         react(run, figures)
@@ -322,8 +322,10 @@ def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Ru
         run.origin = hub.locate(run.options, weights=not options.from_scratch, commits=run.origin.commits)
         build_model(run)
         if customize:
-            apply_script(run, customize)
-        model_utils.check_files(run.model, run.blueprint)
+            from support import scripts
+
+            scripts.apply(customize, run)
+        model_utils.inspect(run.model, run.blueprint)
 
         find_start(run)
         if run.record["finished"]:
@@ -334,27 +336,6 @@ def tune(options: Options, customize: Callable[[Run], None] | None = None) -> Ru
             for follow_up in run.after_training:
                 follow_up(run)
     return run
-
-
-def apply_script(run: Run, customize: Callable[[Run], None]) -> None:
-    """Let a script change the run, and carry its changes into the weights, the batches and what a resume compares."""
-    usual_loss = run.loss
-    usual_trained = list(trained_parameters(run.model))
-    with model_utils.refusing_writes(run.model), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(run.first_seed)  # a new module starts the same on every rank
-        customize(run)
-    run.blueprint = model_utils.adopt_changes(run.model, run.blueprint)
-
-    # A hook expects to see every token of every sequence.
-    if any(module._forward_hooks or module._forward_pre_hooks for module in run.model.modules()):
-        run.options = replace(run.options, output_hidden_states=True, share_prefixes=False)
-
-    if run.loss is not usual_loss:
-        run.training_inputs["the script's loss"] = "its own"
-    if run.make_optimizer is not build_optimizer:
-        run.training_inputs["the script's optimizer"] = "its own"
-    if run.blueprint.trained != usual_trained:
-        run.training_inputs["the set of trained parameters"] = str(crc32(repr(run.blueprint.trained).encode()))
 
 
 def find_start(run: Run) -> None:
@@ -597,8 +578,9 @@ def fit(customize: Callable[[Run], None] | None = None, kind: type[Options] = Op
     with ranks.together(), process.left_as_found(), hardware.settings_restored(), torch.enable_grad():
         run = tune(command_line.options_from(options, kind), customize)
         signals = max(ranks.gather(run.signals))  # it also waits until the first rank has written everything
-        is_loaded = run.step or not run.record["finished"]
-        model = run.model if is_loaded else extra("extras.finished_runs", "fit").exported_model(run)
+        model = run.model
+        if run.record["finished"] and not run.step:  # it had finished already, so nothing was loaded
+            model = extra("extras.finished_runs", "fit").exported_model(run, load_model)
         result = Result(run.folder, log.read_metrics(run.folder), model.eval())
         del run  # its data's mapped files close as this block ends
 

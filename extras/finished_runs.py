@@ -85,7 +85,7 @@ def complete(run: Run, load_model: Callable[[Run], None]) -> None:
         if evaluates:
             figures: log.Metrics = {}
             for evaluate in run.evaluators:
-                figures |= evaluate(run)
+                figures |= {name: float(value) for name, value in evaluate(run).items()}
             run.log.write(run.step, figures)
         if samples:
             samples.write_if_due(run)
@@ -100,7 +100,12 @@ def complete(run: Run, load_model: Callable[[Run], None]) -> None:
     log.say(f"The model is in {saving.model_folder(run.folder, run.options)}")
 
 
-def exported_model(run: Run) -> Decoder:
+def exported_model(run: Run, load_model: Callable[[Run], None]) -> Decoder:
+    if run.blueprint.given:  # only the script's own model has a place for the tensors that it added
+        run.resumed = run.folder / (_ADAPTER if run.options.lora_rank else _MODEL)
+        run.options = replace(run.options, compile=False, save_strategy="no")
+        load_model(run)
+        return run.model
     plain = Options(model=str(saving.model_folder(run.folder, run.options)))
     origin = hub.locate(plain, weights=True)
     tok = tokenizer.load(origin.tokenizer, origin.config, plain)
@@ -254,6 +259,8 @@ def _undamaged_exports(run: Run, old: Record) -> Iterator[Path]:
 
 def _undamaged_saves(run: Run, progress: log.Line) -> Iterator[Path]:
     """Yield the checkpoints, and the copies of the best weights, that hold what was exported."""
+    if progress.get("own", {}).get("changed_for_the_export"):  # by a script
+        return
     best_step = progress.get("best_step") if run.options.load_best_model_at_end else None
     places = []
     for path in reversed(output_folder.checkpoints(run.folder)):

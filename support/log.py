@@ -40,6 +40,7 @@ class Progress:
     judged_step: int = -1  # a resumed run may repeat that evaluation, which must not count twice
     missed: dict[str, int] = field(default_factory=dict)  # of the steps since the last line, those without a figure
     silent_rewards: list[str] = field(default_factory=list)  # under GRPO: those that have scored no reply yet
+    own: dict[str, Any] = field(default_factory=dict)  # whatever a script keeps, as JSON
 
     def add(self, sums: Metrics, examples: int, tokens: int, seconds: float, elapsed: float) -> None:
         """Count one step. It took `seconds`, and the whole run so far has taken `elapsed`."""

@@ -15,6 +15,7 @@ import tiny
 import train
 from resuming import assert_same_run, run_each
 from support import UserError
+from support.models import weights
 from tiny import logged, weights_in
 
 
@@ -89,6 +90,7 @@ def test_a_scripts_new_module_starts_as_it_was_made_on_any_ranks(tmp_path, usual
     tiny.train(**options | {"output_dir": tmp_path / "three"}, ranks=3, before=partial(customized, add_a_probe))
     assert_same_run(tmp_path / "three", tmp_path / "out", atol=1e-5)
     assert_same_weights(resumed(add_a_probe, options), tmp_path / "out")
+    assert train.fit(add_a_probe, **options).model.probe.weight.equal(weights_in(tmp_path / "out")["probe.weight"])
 
 
 def customized(change, commands=None):
@@ -107,6 +109,26 @@ def test_noise_in_a_loss_is_the_same_after_a_resume(usual):
 
 def unfreeze_later(run):
     run.between_steps.append(lambda run: run.model.norm.requires_grad_(run.step > 0))
+
+
+def tie(run):
+    run.model.blocks[1].mlp_norm.weight = run.model.norm.weight
+
+
+def hook_later(run):
+    run.before_training.append(lambda run: run.model.norm.register_forward_hook(lambda *_: None))
+
+
+def write_to_data(run):
+    run.model.norm.weight.data[0] = 1
+
+
+def mask_a_gradient(run):
+    run.model.blocks[0].q.lora_B.register_hook(lambda gradient: gradient * 0)
+
+
+def halve_the_norm(run):
+    weights.assign(run.model.norm.weight, weights.whole(run.model.norm.weight) / 2)
 
 
 def write_too_early(run):
@@ -136,6 +158,13 @@ class Forgetful(torch.optim.SGD):
     ("change", "message"),
     [
         (unfreeze_later, "norm.weight requires a gradient, but no optimizer has it"),
+        (tie, "norm.weight is a parameter that the model has under another name too"),
+        (hook_later, "Add it in `customize`"),
+        (write_to_data, "norm.weight was written to in `customize`"),
+        (mask_a_gradient, "A hook on the gradient of blocks.0.q.lora_B would be lost"),
+        (lambda run: run.before_training.append(halve_the_norm), "changed norm.weight, which is frozen under LoRA"),
+        (lambda run: run.between_steps.append(halve_the_norm), "changed norm.weight, which is frozen under LoRA"),
+        (lambda run: setattr(run, "loss", lambda *given: given[-1].sum()), "A loss returns a dict of tensors"),
         (write_too_early, "norm.weight was written to in `customize`"),
         (add_without_values, "probe.weight is not in the model's files, and was made without values"),
         (optimize(lambda given: torch.optim.SGD(given[1:])), "lora_A requires a gradient, but no optimizer has it"),
@@ -155,6 +184,82 @@ def test_a_change_that_cannot_work_stops_the_run_in_its_first_steps(usual, chang
 def test_a_parameter_that_the_loss_does_not_use_is_named(usual, capsys):
     train.fit(lambda run: setattr(run.model, "probe", nn.Linear(2, 2)), **usual)
     assert "The loss does not depend on probe.weight" in capsys.readouterr().err
+
+
+def test_a_mean_and_a_parameter_outside_the_model_are_named(usual, capsys):
+    probe = nn.Linear(32, 5, bias=False)
+    train.fit(lambda run: setattr(run, "loss", lambda *given: {"loss": probe(given[-1]).mean()}), **usual)
+    warnings = capsys.readouterr().err
+    assert warnings.count("does not read `totals`") == warnings.count("shape (5, 32) that is not a part") == 1
+    train.fit(add_a_probe, **usual, overwrite_output_dir=True)
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_misspelt_seam_is_an_error(usual):
+    with pytest.raises(AttributeError, match="loss_fn"):
+        train.fit(lambda run: setattr(run, "loss_fn", None), **usual)
+
+
+def edit_then_freeze(run):
+    def start(run):
+        if run.step == 0:
+            halve_the_norm(run)
+            run.model.norm.requires_grad_(False)
+
+    def count(run):
+        run.progress.own["calls"] = run.progress.own.get("calls", 0) + 1
+        if run.step == 1:
+            run.model.blocks[0].requires_grad_(False)
+
+    run.model.norm.requires_grad_()
+    run.before_training.append(start)
+    run.between_steps.append(count)
+    run.evaluators.append(lambda run: {"eval_calls": torch.tensor(run.progress.own.get("calls", 0))})
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_edited_weights_frozen_ones_and_a_scripts_own_state_survive_a_resume(tmp_path, usual, llama, ranks):
+    options = usual | {"lora_rank": 2, "val_size": 2}
+    commands = [(options, 2), (options, None), (options | {"output_dir": tmp_path / "whole"}, None)]
+    tiny.train(ranks=ranks, before=partial(customized, edit_then_freeze, commands))
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
+    assert logged(tmp_path / "out", "eval_calls") == [0, 1, 2, 3, 4]
+    saved = weights_in(tmp_path / "out" / "adapter")["base_model.model.model.norm.weight"]
+    assert saved.equal(weights_in(llama)["model.norm.weight"] / 2)
+
+
+def test_a_resume_that_would_set_the_weights_again_is_refused(usual):
+    def customize(run):
+        run.before_training.append(halve_the_norm)
+
+    train.fit(customize, **usual)
+    with pytest.raises(UserError, match="changed norm.weight as the run resumed"):
+        resumed(customize, usual)
+
+
+def test_weights_that_a_script_changes_at_the_end_are_exported_and_never_taken_from_a_checkpoint(usual):
+    def customize(run):
+        run.between_steps.append(lambda run: run.is_over and halve_the_norm(run))
+
+    folder = train.fit(customize, **usual).folder
+    wanted = weights_in(folder / "checkpoint-4")["model.norm.weight"] / 2
+    assert weights_in(folder)["model.norm.weight"].equal(wanted)
+    (folder / "model.safetensors").unlink()
+    assert weights_in(train.fit(customize, **usual).folder)["model.norm.weight"].equal(wanted)
+
+
+def count_targets(run):
+    def loss(batch, *more):
+        run.model.seen += len(batch.targets)
+        return losses.objective(batch, *more)
+
+    run.model.register_buffer("seen", torch.zeros(1))
+    run.loss = loss
+
+
+def test_a_buffer_that_differs_between_ranks_is_refused(usual):
+    output = tiny.train(**usual, ranks=2, before=partial(customized, count_targets), status=2).output
+    assert "The ranks' copies of seen differ" in output
 
 
 # Any optimizer
