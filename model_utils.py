@@ -22,7 +22,6 @@ from model import Decoder, Linear, Table
 from support import UserError, budget, extra, hardware, hub, ranks
 from support.models import model_files, tensor_names, weights
 from support.models.model_files import Blueprint
-from support.models.plain_matmul import is_plain_matmul
 from support.options import Options
 from support.rows.tokenizer import Tokenizer
 
@@ -55,6 +54,20 @@ class LoraLinear(Linear):
         if self.is_plain:
             return self.add_base_product(self, F.linear(narrow, self.lora_B, self.bias), x)
         return F.linear(narrow, self.lora_B) + self.base_kind.forward(self, x)
+
+
+def _plain_forward(self: Linear, x: Tensor) -> Tensor:
+    """What faster matmuls stand for. They are used only while `Linear.forward` has this very code."""
+    weight = self.weight.T if self.transposed else self.weight
+    return F.linear(x, weight, self.bias)
+
+
+def has_same_code(function: Any, original: Any) -> bool:
+    def code_of(function: Any) -> tuple[Any, ...]:
+        code = function.__code__
+        return code.co_code, code.co_names, code.co_consts[1:]  # the first constant is the docstring
+
+    return hasattr(function, "__code__") and code_of(function) == code_of(original)
 
 
 def _add_product(layer: Linear, total: Tensor, x: Tensor) -> Tensor:
@@ -126,7 +139,7 @@ def inspect(model: Decoder, blueprint: Blueprint) -> None:
         if isinstance(layer, Linear):
             kind: Any = getattr(layer, "base_kind", type(layer))
             forward = Linear.forward if hasattr(kind, "add_product") else kind.forward
-            layer.is_plain = is_plain_matmul(partial(forward, layer), layer)
+            layer.is_plain = has_same_code(forward, _plain_forward)
 
     tensors = model.state_dict()
     if blueprint.four_bit:  # the files have the plain shapes, however a layer holds its weight

@@ -60,7 +60,7 @@ def train(run: Run) -> None:
     run.record["optimizer"] = optimizers.summary(optimizer)
     scaler = GradScaler(run.device.type, enabled=run.options.precision == "fp16")
     if run.resumed:
-        run.progress = checkpoint.restore(run.resumed, optimizer, parameters, scaler)
+        run.progress = checkpoint.restore(run.resumed, optimizer, dict(run.model.named_parameters()), scaler)
         log.say(f"Resuming from {run.resumed}, after step {run.step}")
 
     with log.Log(run.folder, run.step, run.plan.steps) as run.log:
@@ -540,6 +540,9 @@ def _describe(run: Run) -> None:
         size = f"{options.batch_size} prompts with {options.num_generations} replies each"
     rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
     log.say(f"Recipe: {options.objective}, {size} a step, {rate}")
+    rates = (learning_rate(step, run.plan.steps, options, peak=1) for step in range(run.plan.steps))
+    if options.lr_scheduler_type == "warmup_stable_decay" and max(rates, default=1) < 1:
+        log.warn("The warm-up and --decay_steps are longer than the run, so the learning rate never reaches its peak.")
     kernels = f"{options.attention} attention, compiled" if options.compile else f"{options.attention} attention"
     log.say(f"Hardware: {ranks.size()} x {options.device}, {options.precision}, {kernels}")
 

@@ -51,12 +51,10 @@ def bradley_terry(
 
 def customize(run: Run) -> None:
     reward_models.export_as_classifier(run)
-    train.build_model(run)  # again, since the vocabulary may have grown by a pad token
+    train.build_model(run)  # again, now with no language-model head, and perhaps with a new pad token
 
     # As a part of the model, the new head is sharded, trained, saved and exported.
     run.model.score = nn.Linear(run.model.config.width, 1, bias=False)
-    if run.model.head:  # the language model's own head plays no part
-        run.model.head.requires_grad_(False)
 
     run.options = replace(run.options, output_hidden_states=True)
     run.loss = partial(bradley_terry, run.model.score)

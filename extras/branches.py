@@ -14,12 +14,15 @@ from typing import Any
 import numpy as np
 
 import data
+from extras import branch_overlap
 from run import Run
 from support import UserError, log, read_json
+from support.command_line import hide_urls
 from support.options import Options
 from support.rows.tokenizer import CHATML
 from support.runs import checkpoint, output_folder
 from support.runs.output_folder import Record
+from support.scripts import TRAINED_PARAMETERS
 
 # One run's share of a plan: its first `step`, the step that it stopped before as `max_steps`, and these options.
 Stretch = dict[str, Any]
@@ -36,6 +39,8 @@ def begin(run: Run) -> None:
     state = checkpoint.read_state(named) if run.options.resume_from_checkpoint else {}
     if "parent" in own:
         run.parent = _same_parent(own, named, state, run.folder)
+        if named.resolve() == Path(run.parent["checkpoint"]):  # to name it again is not to go back to it
+            run.options = replace(run.options, resume_from_checkpoint="")
     elif state and not own:
         run.parent = _new_parent(named, state, run.dataset)
     else:
@@ -79,6 +84,7 @@ def _new_parent(path: Path, state: checkpoint.State, dataset: data.Dataset) -> R
         "step": step,
         "first_seed": grandparent.get("first_seed", options["seed"]),
         "on_this_data": stretches,
+        "trained_on": branch_overlap.trained_on(old | {"options": hide_urls(old["options"])}),
         "token_rows": sorted(set().union(*rows.values())) if isinstance(rows, dict) else rows,
         "has_chatml": str(template).endswith(CHATML),
     }
@@ -138,7 +144,7 @@ def compare_with_parent(run: Run) -> None:
         return
 
     _require_same_model(run, old, path)
-    _require_unseen_held_out_rows(run, old)
+    branch_overlap.require_unseen(run)
     changes = checkpoint.differences(old, run.record, run.options)
     step = run.plan.start
     if run.plan.steps < step or (run.plan.steps == step and changes):
@@ -161,28 +167,21 @@ def _require_same_model(run: Run, old: Record, path: Path) -> None:
     on_its_model["options"] = run.record["options"] | {name: old["options"][name] for name in names & {*old["options"]}}
     found = checkpoint.differences(on_its_model, run.record, run.options)
 
+    instead = "start a new run, with the checkpoint as --model"
+
+    # Chats may need their template's markers, where the parent's data did not.
     new_rows = {token for ids in run.blueprint.rows.values() for token in ids} - {*run.parent["token_rows"]}
-    if new_rows and not found:
-        found.append(f"its adapter has no rows for {run.tok.decode(sorted(new_rows))}, which this data needs")
+    new_rows.update(range(old.get("vocab_size", run.blueprint.config.vocab), run.blueprint.config.vocab))
+    if new_rows and on_its_model["options"] == run.record["options"]:
+        tokens = run.tok.decode(sorted(new_rows))
+        raise UserError(f"This run trains new rows for {tokens}, and {path} has no place for them. So {instead}.")
     if found:
         advice = f"Give the --model and the LoRA options of the first run, as --config {path / 'state.json'} does"
-        instead = "Or start a new run, with the checkpoint as --model."
-        raise UserError(f"A branch has its parent's model, but {'; '.join(found)}. {advice}. {instead}")
+        raise UserError(f"A branch has its parent's model, but {'; '.join(found)}. {advice}. Or {instead}.")
 
-
-def _require_unseen_held_out_rows(run: Run, old: Record) -> None:
-    """Another split of the parent's files would hold out rows that it has trained on."""
-    if not run.options.val_size or run.parent["on_this_data"] or run.options.allow_eval_overlap:
-        return
-    was = checkpoint.stored_options(old)
-    seed = was["seed"] if was["data_seed"] is None else was["data_seed"]
-    for dataset in run.held_out:
-        name = dataset.sources[0].name
-        is_known = name in was["data"] or run.record["data_files"][name] in old.get("data_files", {}).values()
-        if is_known and dataset.fingerprint not in old.get("held_out_fingerprints", []):
-            problem = f"--val_size holds out other rows of {name} than the parent did, so some may have been trained on"
-            advice = f"The parent had --val_size {was['val_size']:g} --data_seed {seed}"
-            raise UserError(f"{problem}. {advice}. Keep its split, give --eval_data, or add --allow_eval_overlap.")
+    trained = old.get("training_inputs", {}).get(TRAINED_PARAMETERS)
+    if trained and trained != run.training_inputs.get(TRAINED_PARAMETERS):
+        raise UserError(f"A script chose which parameters {path} trained. A branch must train the same; or {instead}.")
 
 
 def _evaluates_alike(old: Record, run: Run) -> bool:

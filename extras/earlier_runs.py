@@ -112,10 +112,14 @@ def check_repeat(run: Run) -> None:
             of_the_model.append("model_fingerprint")
         on_the_old_model = new | {key: old[key] for key in of_the_model if key in old}
         found |= dict.fromkeys(checkpoint.differences(on_the_old_model, new, options), "--model")
-    if not options.allow_reward_change and "reward" not in named:
-        for table in ("training_inputs", "evaluation_inputs"):
-            keys = [key for key in changed_inputs(table) if key in old[table] and key in new[table]]
-            found |= {f"{key} changed": "--reward" for key in keys if not key.endswith(_OF_THE_ROWS)}
+    for table in ("training_inputs", "evaluation_inputs"):
+        for key in changed_inputs(table):
+            if key not in old[table] or key not in new[table] or key.endswith(_OF_THE_ROWS):
+                continue
+            if "the reward" in key and not options.allow_reward_change and "reward" not in named:
+                found[f"{key} changed"] = "--reward"
+            elif "the reward" not in key and named <= Options.table().keys():  # it is a script's, such as a teacher
+                found[f"{key} changed"] = "the script's option for it"
 
     if old.get("parent", {}).get("changes") and not run.parent:
         problem = f"The run in {options.config} is a branch, and this would start from the first step"

@@ -1,4 +1,7 @@
-"""Extend a run in its own folder, so that it ends as if it had been that long from the start."""
+"""Extend a run in its own folder, so that it ends as if it had been that long from the start.
+
+An unfinished run may be shortened in the same way, down to the steps that it has taken.
+"""
 
 import json
 import shlex
@@ -8,7 +11,6 @@ from copy import copy
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import data
 from extras import finished_runs
@@ -32,21 +34,26 @@ def extend(run: Run, earlier: Record, schedule: Schedule) -> Record:
     old_options = replace(run.options, **{name: earlier["options"][name] for name in LENGTH})
     old_plan = copy(run.plan)
     old_plan.steps = earlier.get("steps") or data.Plan(run.dataset, old_options).steps
-    if run.plan.steps <= old_plan.steps:
-        return longer if run.plan.steps == old_plan.steps else earlier
+    if run.plan.steps == old_plan.steps:
+        return longer
 
     saved = {_step_of(path): path for path in output_folder.checkpoints(run.folder)}
     last_saved = max(saved, default=run.plan.start)
     taken = earlier.get("progress", {}).get("step", old_plan.steps) if earlier["finished"] else last_saved
+    if run.plan.steps < max(taken, 1):
+        return earlier
     for step in range(run.plan.start, taken):
         if problem := _difference_in(step, run, old_plan, schedule):
             _refuse(run, earlier, problem, _to_branch_from(saved, step, run.options))
 
-    log.say(f"Extending the run in {run.folder} from {old_plan.steps:,} steps to {run.plan.steps:,}.")
-    if last_saved < taken:
-        log.say(f"No checkpoint has its last step, so the steps from {last_saved + 1:,} to {taken:,} are taken again.")
-    if earlier["finished"] or output_folder.models_in(run.folder):
-        run.checks.append(lambda run: ranks.on_first(lambda: finished_runs.keep_all(run.folder, earlier)))
+    def begin(run: Run) -> None:
+        log.say(f"The run in {run.folder} had {old_plan.steps:,} steps, and now has {run.plan.steps:,}.")
+        if last_saved < taken:
+            log.say(f"Its last step has no checkpoint, so the steps from {last_saved + 1} to {taken} are taken again.")
+        if earlier["finished"] or output_folder.models_in(run.folder):
+            ranks.on_first(lambda: finished_runs.keep_all(run.folder, earlier))
+
+    run.checks.append(begin)
     run.before_training.insert(0, lambda run: ranks.on_first(lambda: _drop_closing_line(run)))
     return longer | {"finished": False}
 
@@ -105,9 +112,11 @@ def _command(run: Run, earlier: Record, parent: Path) -> str:
     was = checkpoint.stored_options(earlier, type(run.options))
     left_out = {"config", "output_dir", "resume_from_checkpoint", *PER_DEVICE}
     for name, value in run.record["options"].items():
-        is_worked_out = value in (None, "auto", "", []) and (name != "shard_size" or earlier["ranks"] == ranks.size())
-        if value != was[name] and name not in left_out and not is_worked_out:
-            words += [f"--{name}", *map(_as_typed, items_of(value))]
+        is_given = value not in (None, "auto", "", [])
+        if is_given and value != was[name] and name not in left_out:
+            words += [f"--{name}", *map(str, items_of(value))]
+    if earlier["ranks"] != ranks.size() and not run.options.shard_size:  # the stored one may not divide these ranks
+        words += ["--shard_size", "auto"]
 
     stem = f"{run.folder.resolve()}-{run.plan.steps}"
     folders = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
@@ -115,7 +124,3 @@ def _command(run: Run, earlier: Record, parent: Path) -> str:
     words += ["--resume_from_checkpoint", str(parent), "--output_dir", folder]
     launcher = f"torchrun --nproc_per_node {ranks.per_node()}" if ranks.size() > 1 else "python"
     return f"{launcher} {shlex.join(words)}"
-
-
-def _as_typed(value: Any) -> str:
-    return "auto" if value is None else str(value)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from support import UserError, extra, has_extra
 
+TRAINED_PARAMETERS = "the set of trained parameters"  # its name among the training inputs
 _SEE_THE_WEIGHTS = ("checks", "before_training", "evaluators", "after_evaluation", "between_steps")  # of the seams
 
 
@@ -53,7 +54,7 @@ def apply(customize: Callable[[Any], None], run: Any) -> None:
     if run.make_optimizer is not usual_optimizer:
         run.training_inputs["the script's optimizer"] = "its own"
     if run.blueprint.trained != usual_trained:
-        run.training_inputs["the set of trained parameters"] = str(crc32(repr(run.blueprint.trained).encode()))
+        run.training_inputs[TRAINED_PARAMETERS] = str(crc32(repr(run.blueprint.trained).encode()))
 
     if has_extra("extras.script_watch"):
         watch = extra("extras.script_watch", "A script")

@@ -170,6 +170,8 @@ def test_another_vocabulary_and_a_resume_with_another_teacher_are_refused(tmp_pa
     other = recipe | {"teacher": llama, "allow_reward_change": True}
     assert "the teacher changed" in example("distill", **other, status=2)
     moved = shutil.copytree(teacher, tmp_path / "moved")
+    onto_the_teacher = recipe | {"teacher": moved, "output_dir": moved, "overwrite_output_dir": True}
+    assert "would overwrite" in example("distill", **onto_the_teacher, status=2)
     assert "after step 1" in example("distill", **recipe | {"teacher": moved})
 
 
@@ -217,14 +219,12 @@ def test_transformers_gives_the_reward_models_scores(tmp_path, family, is_chat, 
 
 
 def test_peft_loads_a_reward_models_adapter(tmp_path, pairs):
-    from peft import PeftModel
-    from transformers import AutoModelForSequenceClassification
+    from peft import AutoPeftModelForSequenceClassification as Auto
 
-    base, out = tmp_path / "base", tmp_path / "out"
-    tiny.train(model=tiny.make_model(tmp_path / "model"), data=pairs, add_special_tokens="<spare>", output_dir=base)
+    base, out = tiny.make_model(tmp_path / "base"), tmp_path / "out"  # it is untied, and gets a pad token
     example("reward_model", model=base, data=pairs, lora_rank=2, max_steps=3, lr=1e-2, output_dir=out)
-    classifier = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1, pad_token_id=tiny.VOCAB)
-    adapted = PeftModel.from_pretrained(classifier, out / "adapter")
+    adapted = Auto.from_pretrained(out / "adapter", num_labels=1)
+    adapted.config.pad_token_id = tiny.VOCAB
     texts = ["red?", "blue?"], [" yes", " no, never"]
     torch.testing.assert_close(their_scores(out, *texts, adapted), their_scores(out, *texts))
 
@@ -252,6 +252,7 @@ def test_grpo_learns_from_a_reward_model(tmp_path, llama, is_chat):
 
     refused = tiny.train(**recipe | {"reward": llama, "output_dir": tmp_path / "other"}, status=2)
     assert "is not a reward model" in refused.output
+    assert "would overwrite" in tiny.train(**recipe | {"output_dir": judge}, overwrite_output_dir=True, status=2).output
 
 
 # A loss on hidden states
@@ -277,3 +278,11 @@ def test_the_hidden_loss_is_of_transformers_states_at_every_token(tmp_path, llam
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
     for name, wanted in {"hidden_loss": hidden_loss, "loss": loss, "grad_norm": norm}.items():
         assert logged(tmp_path / "out", name) == pytest.approx([wanted.item()], rel=1e-4)
+
+
+def test_under_grpo_the_hidden_loss_covers_replies_that_have_no_advantage(tmp_path, llama):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "red?", "answer": "never said"}])
+    recipe = {"objective": "grpo", "reward": "exact", "max_completion_length": 3, "hidden_layer": 2}
+    example("hidden_loss", model=llama, data=data, **recipe, output_dir=tmp_path / "out")
+    assert logged(tmp_path / "out", "frac_reward_zero_std") == [1]
+    assert 0.5 < logged(tmp_path / "out", "hidden_loss")[0] < 2, "normalised states have a mean square near 1"

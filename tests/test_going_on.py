@@ -1,6 +1,7 @@
 """Extending a run and branching from one, against unbroken runs; the schedule and the seed that go with them."""
 
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -21,6 +22,7 @@ from support.options import Options
 from tiny import logged, weights_in
 
 WSD = "warmup_stable_decay"
+CHATS = [{"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}]
 
 
 @pytest.fixture
@@ -248,9 +250,8 @@ def test_a_branch_keeps_the_first_runs_reference_model(fit, llama):
 
 
 def test_a_branch_keeps_the_tokens_that_its_parent_has_learned(fit):
-    chats = [{"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}]
     plain = {"val_size": None, "eval_steps": None, "lora_rank": 2, "warmup_steps": None}
-    fit("chat", data=chats, max_steps=2, **plain)
+    fit("chat", data=CHATS, max_steps=2, **plain)
     fit("text", resume_from_checkpoint="chat/checkpoint-2", max_steps=3, **plain | {"learning_rate": 0})
     assert_same_weights("text/adapter", "chat/adapter")
     assert Path("text/chat_template.jinja").read_text() == Path("chat/chat_template.jinja").read_text()
@@ -265,8 +266,8 @@ def test_what_a_branch_cannot_be(fit, tmp_path):
         ({"add_tokens": "<x>"}, "--add_tokens was"),
         ({"max_steps": 3}, "is after step 4, and this branch would end after step 3"),
         ({"max_steps": 4, "learning_rate": 1}, "would end after step 4"),
-        ({"seed": 1}, "holds out other rows.*--val_size 2 --data_seed 42"),
-        ({"val_size": 5}, "holds out other rows"),
+        ({"seed": 1}, "rows have a held-out prompt.*--val_size 2 --data_seed 42"),
+        ({"data": CHATS, "val_size": None, "eval_steps": None}, r"trains new rows for <\|im_start"),
     ]:
         with pytest.raises(UserError, match=message):
             branch(**change)
@@ -275,6 +276,41 @@ def test_what_a_branch_cannot_be(fit, tmp_path):
     branch(seed=1, data_seed=42)
     with pytest.raises(UserError, match="holds a branch from .*checkpoint-4"):
         branch(seed=1, data_seed=42, resume_from_checkpoint="parent/checkpoint-2")
+
+
+def test_a_branch_is_never_evaluated_on_what_an_ancestor_trained_on(fit, rows):
+    first, second = tiny.read_lines(rows), tiny.make_rows(8, seed=3)
+    mine = tiny.write_rows(Path("mine.jsonl"), first)
+    fit("a", data=mine, max_steps=2)
+    fit("same split", data=mine, resume_from_checkpoint="a/checkpoint-2", max_steps=3, train_on_inputs=True)
+    fit("b", data=second, resume_from_checkpoint="a/checkpoint-2", max_steps=3)
+
+    branch = partial(fit, "c", resume_from_checkpoint="b/checkpoint-3", max_steps=4)
+    grown = first + tiny.make_rows(20, seed=4)[14:]
+    for leaking in ({"data": grown, "val_size": 8}, {"data": second, "val_size": None, "eval_data": first[:5]}):
+        with pytest.raises(UserError, match=r"trained on mine.jsonl, where \d rows have a held-out prompt"):
+            branch(**leaking)
+    tiny.write_rows(mine, grown)
+    with pytest.raises(UserError, match="mine.jsonl, which has changed since"):
+        branch(data=mine)
+    branch(data=mine, allow_eval_overlap=True)
+
+
+def test_to_name_the_parent_again_never_takes_a_branch_back(tmp_path, recipe):
+    parent, branch = tmp_path / "parent", recipe | {"max_steps": 7, "output_dir": tmp_path / "branch"}
+    named = branch | {"resume_from_checkpoint": parent / "checkpoint-2"}
+    commands = [(recipe | {"max_steps": 2, "output_dir": parent}, None), (named, 3), (branch, 4), (named, 5)]
+    output = in_turn(commands).output
+    shutil.rmtree(parent)
+    output += in_turn([(named, None)]).output
+    assert re.findall(r"Resuming from .* after step (\d)", output) == ["2", "3", "4", "5"]
+
+
+def test_an_unfinished_extension_can_be_shortened_again(tmp_path, recipe):
+    out, whole = (recipe | {"output_dir": tmp_path / name} for name in ("out", "whole"))
+    lengths = [(2, None), (400, 4), (6, None)]
+    in_turn([(out | {"max_steps": steps}, stop) for steps, stop in lengths] + [(whole | {"max_steps": 6}, None)])
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
 
 
 def test_a_branch_that_has_lost_its_checkpoints_goes_back_to_its_parents(fit):

@@ -323,6 +323,18 @@ def test_a_branch_refuses_the_state_of_another_optimizer(tmp_path, usual):
         train.fit(partial(use_optimizer, "two"), **branch)
 
 
+def test_a_branch_may_freeze_more_but_not_drop_what_a_script_unfroze(tmp_path, usual):
+    branch = usual | {"resume_from_checkpoint": tmp_path / "out" / "checkpoint-2", "output_dir": tmp_path / "branch"}
+    train.fit(**usual)
+    train.fit(lambda run: run.model.norm.requires_grad_(False), **branch)
+    before, after = (weights_in(folder) for folder in (branch["resume_from_checkpoint"], branch["output_dir"]))
+    assert [name for name in before if before[name].equal(after[name])] == ["model.norm.weight"]
+
+    train.fit(unfreeze, **usual, lora_rank=2, overwrite_output_dir=True)
+    with pytest.raises(UserError, match="A script chose which parameters"):
+        train.fit(**branch, lora_rank=2, overwrite_output_dir=True)
+
+
 def test_in_fp16_two_optimizers_skip_a_step_together(usual, llama):
     def overflow_in_one(run):
         use_optimizer("two", run)
@@ -419,6 +431,19 @@ def test_an_edited_linear_layer_is_trained_and_sampled(tmp_path, usual, llama, m
     if edit == "in the file":
         monkeypatch.setattr(model.Linear, "forward", halved_weight)
     assert outcome(changes[edit]) == (pytest.approx(loss, abs=1e-5), samples)
+
+
+def test_an_edit_that_is_switched_on_later_holds_under_lora(tmp_path, usual, monkeypatch):
+    plain = logged(train.fit(**usual | {"output_dir": tmp_path / "plain"}, lora_rank=2).folder)
+    is_on = []
+
+    def forward(self, x):
+        return torch.nn.functional.linear(x, self.weight / 2 if any(is_on) else self.weight, self.bias)
+
+    monkeypatch.setattr(model.Linear, "forward", forward)
+    train.fit(lambda run: run.between_steps.append(lambda run: is_on.append(run.step > 0)), **usual, lora_rank=2)
+    first, second, *_ = logged(tmp_path / "out")
+    assert first == pytest.approx(plain[0]) and abs(second - plain[1]) > 0.01
 
 
 def test_in_bf16_loras_update_is_added_before_the_output_is_rounded(llama):

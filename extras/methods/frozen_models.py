@@ -20,12 +20,10 @@ from support.rows import tokenizer
 class FrozenModel:
     """It is made in two steps, so that it can be checked before its weights are loaded. Every rank must take both."""
 
-    def __init__(self, name: str, needs_head: bool = True) -> None:
+    def __init__(self, name: str) -> None:
         """`name` is a folder, an adapter or a hub id."""
         options = Options(model=name, max_steps=0)
         self.origin = hub.locate(options, weights=True)
-        if not needs_head:  # then its files may lack one
-            self.origin.config["tie_word_embeddings"] = True
         self.tok = tokenizer.load(self.origin.tokenizer, self.origin.config, options)
 
         options = hub.options_for(options, self.origin)

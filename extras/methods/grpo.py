@@ -186,8 +186,9 @@ def _counts(answer: Answer, options: Options) -> bool:
 
 
 def _is_trained(run: Run, answer: Answer, advantage: float) -> bool:
-    """Without a KL term, a reply with no advantage has no gradient. So it is left out, but not from the totals."""
-    has_gradient = advantage != 0 or run.options.beta > 0 or not run.objective.needs_reward
+    """With no other term, a reply with no advantage has no gradient. So it is left out, but not from the totals."""
+    has_other_terms = run.options.beta > 0 or not run.objective.needs_reward or run.loss is not losses.objective
+    has_gradient = advantage != 0 or has_other_terms
     return has_gradient and _counts(answer, run.options)
 
 

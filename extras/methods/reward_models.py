@@ -27,7 +27,7 @@ _TOKENS_AT_ONCE = 4096
 def export_as_classifier(run: Run) -> None:
     """Change the config and the tokenizer, so that transformers reads the token that training reads: the end token.
 
-    That may add a token, so build the model again afterwards.
+    That drops the head, and may add a token. So build the model again afterwards.
     """
     tok = run.tok
     ends = model_files.stop_ids(run.origin, tok)
@@ -43,8 +43,8 @@ def export_as_classifier(run: Run) -> None:
         tok.template = _without_ending(tok.template, after_the_end)
 
     config = run.origin.config
-    names = config.get("architectures") or []
-    config["architectures"] = [re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", name) for name in names]
+    family = re.sub("For[A-Z].*|LMHeadModel", "", (config.get("architectures") or [""])[0])
+    config["architectures"] = [f"{family}ForSequenceClassification"]
     config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "pad_token_id": tok.pad_id}
 
 
@@ -59,7 +59,7 @@ class RewardModel:
     """A reward function that scores each prompt and its reply with a model."""
 
     def __init__(self, name: str, options: Options) -> None:
-        self.frozen = FrozenModel(name, needs_head=False)
+        self.frozen = FrozenModel(name)
         if "score.weight" not in self.frozen.tensor_names:
             advice = "examples/reward_model.py trains one."
             raise UserError(f"--reward {name} is not a reward model, since it has no score.weight. {advice}")

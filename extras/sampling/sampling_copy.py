@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 import model_utils
 from extras.sampling import fast_steps
 from model import Decoder, Linear, Table
 from support import budget, ranks
 from support.models import weights
-from support.models.plain_matmul import is_plain_matmul
 from support.options import Options
 
 
@@ -66,6 +66,14 @@ def pack(model: Decoder, device: torch.device) -> None:
         _pack(module, model, device)
 
 
+def _plain_project(self: Table, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
+    """A packed head stands for this, so it is used only while `Table.project` has this very code."""
+    if weight is None:
+        weight = self.weight if self.padded is None else self.padded
+    bias = None if self.bias is None else F.pad(self.bias, (0, len(weight) - len(self.bias)))
+    return F.linear(hidden, weight, bias)
+
+
 def _pack(module: Any, model: Decoder, device: torch.device) -> None:
     """A layer that does anything but a plain matmul keeps its own way to multiply."""
     kind: type = type(module)
@@ -76,7 +84,7 @@ def _pack(module: Any, model: Decoder, device: torch.device) -> None:
 
     if not fast_steps.can_pack(device, model.dtype):
         return
-    if kind is Table and is_head and is_plain_matmul(module.project, module):
+    if kind is Table and is_head and model_utils.has_same_code(module.project, _plain_project):
         module.project = partial(fast_steps.PackedMatrix(module.weight).linear, bias=module.bias)
 
     if kind not in (Linear, model_utils.LoraLinear) or "forward" in vars(module):

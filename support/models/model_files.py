@@ -113,6 +113,12 @@ def make_blueprint(
     if carried and trains:
         carried = families.wrappers().in_memory(carried)
 
+    # A reward model has no use for a head, and its files may lack one.
+    if any(name.endswith("ForSequenceClassification") for name in origin.config.get("architectures") or []):
+        config = replace(config, tied=True)
+        if "embed.weight" in stored:
+            stored = {name: stored[name] for name in stored if not name.startswith("head.")}
+
     # The files of a tied model may hold its one table under either name.
     either = stored.get("embed.weight") or stored.get("head.weight")
     if config.tied and either:

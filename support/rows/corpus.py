@@ -238,7 +238,7 @@ def _keep_apart(training: list[Source], evaluation: list[Source], options: Optio
     # Held-out blocks are parts of documents, so they cannot be compared by an example's hash.
     comparable = [source for source in evaluation if source.blocks == ALL_BLOCKS]
     if comparable:
-        overlap = np.concatenate([_overlaps(source, comparable, options) for source in training])
+        overlap = np.concatenate([overlaps(source, comparable, options) for source in training])
         remove = options.dedup or not options.allow_eval_overlap
         if remove:
             _require_rest(len(overlap) - overlap.sum(), len(overlap), options)
@@ -259,7 +259,7 @@ def _prompts(source: Source) -> np.ndarray:
     return source.column("hash" if has_one_prompt else "prompt")
 
 
-def _overlaps(source: Source, held_out: list[Source], options: Options) -> np.ndarray:
+def overlaps(source: Source, held_out: list[Source], options: Options) -> np.ndarray:
     """Flag each row that has a held-out row's prompt. In a chat, one of the two may be that of an earlier turn."""
     rows = np.concatenate([one.column("hash") for one in held_out])
     if options.allow_eval_overlap:

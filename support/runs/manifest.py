@@ -146,7 +146,8 @@ def set_aside(folder: Path, *names: str) -> None:
     home = free_folder(folder, "replaced", found)
     for name in found:
         os.renames(folder / name, home / name)
-        print(printable(f"note: {folder / name} was in the way. It is now {home / name}."), file=sys.stderr)
+    if found:
+        print(printable(f"note: what was in the way is now in {home}: {', '.join(found)}"), file=sys.stderr)
 
 
 def free_folder(folder: Path, stem: str, names: list[str]) -> Path:

@@ -149,10 +149,11 @@ def restore(optimizer: Optimizer, parameters: Parameters, path: Path, state: dic
         while name and name not in parameters:  # both the parameter's name and the key may contain dots
             name = name.rpartition(".")[0]
         if not name:
-            problem = f"{path} has optimizer state ({stored.key}) for a parameter that this run does not train"
+            problem = f"{path} has optimizer state ({stored.key}) for a parameter that this model lacks"
             raise UserError(f"{problem}. Use the script and the code that saved it.")
         key = stored.key.removeprefix(f"{name}.").removesuffix(_NUMBER).removesuffix(_UNSHARDED)
-        optimizer.state[parameters[name]][key] = _value(stored, parameters[name])
+        if parameters[name].requires_grad:  # a branch may have frozen it
+            optimizer.state[parameters[name]][key] = _value(stored, parameters[name])
 
 
 def _restore_numbers(optimizer: Optimizer, as_built: Summary, as_saved: Summary, path: Path) -> None:

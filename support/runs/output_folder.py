@@ -83,9 +83,11 @@ def _check(folder: Path, options: Options) -> None:
 
 def inputs_of(options: Options) -> list[str]:
     """Return all that a run reads, and that may be a path. A folder or a glob of data comes with the files in it."""
-    adapter_config = read_json(Path(options.model, "adapter_config.json").expanduser())
-    base_model = adapter_config.get("base_model_name_or_path")
-    names = [options.model, base_model, options.tokenizer, options.chat_template, options.config]
+    of_a_script = [getattr(options, name) for name in options.table().keys() - Options.table().keys()]
+    models = [options.model, *options.reward, *(value for value in of_a_script if isinstance(value, str))]
+    names = [*models, options.tokenizer, options.chat_template, options.config]
+    for folder in filter(os.path.isdir, map(os.path.expanduser, models)):
+        names.append(read_json(Path(folder, "adapter_config.json")).get("base_model_name_or_path", ""))
 
     given = [sources.split_repeat(source).name for source in options.data + options.eval_data + options.dataset_name]
     for source in filter(None, [*given, options.prompt_file]):
