@@ -134,6 +134,7 @@ def _plan(run: Run) -> data.Plan:
 
 def compare_with_parent(run: Run) -> None:
     """Refuse what the parent's weights do not allow, and record the other changes. It comes after `run.record`."""
+    run.checks.append(branch_overlap.require_unseen)
     path = Path(run.parent["checkpoint"])
     state = checkpoint.read_state(path)
     if state.get("seal") != run.parent["seal"]:  # it is gone, so the branch has to go on from its own checkpoints
@@ -144,7 +145,6 @@ def compare_with_parent(run: Run) -> None:
         return
 
     _require_same_model(run, old, path)
-    branch_overlap.require_unseen(run)
     changes = checkpoint.differences(old, run.record, run.options)
     step = run.plan.start
     if run.plan.steps < step or (run.plan.steps == step and changes):

@@ -74,6 +74,7 @@ def complete(run: Run, load_model: Callable[[Run], None]) -> None:
     run.options = replace(run.options, compile=bool(run.options.compile), save_strategy="no")
     load_model(run)
     run.progress.step = old["progress"].get("step", run.plan.steps)
+    run.progress.own = old["progress"].get("own", {})
     run.ends_early = run.step < run.plan.steps
     ranks.on_first(lambda: _keep_record(run.folder, old))
 

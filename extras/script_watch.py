@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from zlib import crc32
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,6 @@ from support.batch import Batch, Totals
 from support.models.tensor_names import is_added
 
 Checksums = dict[str, int]  # of this rank's share of each tensor
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 # The weights
@@ -44,6 +43,11 @@ class WeightWatch:
             raise UserError(f"{problem}. before_training is called at each start, so check that run.step is 0.")
         self.require_saved(run)
 
+        frozen = sorted(set(run.progress.own.get("frozen", [])).intersection(_frozen_now(run)))
+        if frozen and run.step == run.plan.start:
+            problem = f"The parent's script had frozen {len(frozen)} parameters, such as {frozen[0]}, and they stay so"
+            log.warn(f"{problem}. To train them in this branch, set their requires_grad in before_training.")
+
     def require_saved(self, run: Run) -> None:
         for name in _changed(run, self.loaded) if run.options.lora_rank else []:
             if name not in run.blueprint.trained and not is_added(run.blueprint.config, name):
@@ -53,8 +57,7 @@ class WeightWatch:
 
     def check_checkpoint(self, run: Run, folder: Any) -> None:
         self.require_saved(run)
-        parameters = dict(run.model.named_parameters())
-        run.progress.own["frozen"] = [name for name in run.blueprint.trained if not parameters[name].requires_grad]
+        run.progress.own["frozen"] = _frozen_now(run)
 
     def note_exported(self, run: Run) -> None:
         if run.is_over:
@@ -68,6 +71,11 @@ class WeightWatch:
             run.progress.own["changed_for_the_export"] = True  # so no checkpoint can stand in for it
 
 
+def _frozen_now(run: Run) -> list[str]:
+    parameters = dict(run.model.named_parameters())
+    return [name for name in run.blueprint.trained if not parameters[name].requires_grad]
+
+
 def _freeze_again(run: Run) -> None:
     for name in run.progress.own.get("frozen", []):
         run.model.get_parameter(name).requires_grad_(False)
@@ -77,8 +85,7 @@ def _checksums(tensors: Iterator[tuple[str, Any]]) -> Checksums:
     found = {}
     for name, tensor in tensors:
         local = tensor.detach().to_local() if hasattr(tensor, "device_mesh") else tensor.detach()
-        bits = _INTEGERS[local.itemsize]
-        found[name] = int(local.view(bits).sum(dtype=bits))
+        found[name] = crc32(local.cpu().flatten().view(torch.uint8).numpy())
     return found
 
 

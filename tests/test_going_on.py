@@ -291,9 +291,33 @@ def test_a_branch_is_never_evaluated_on_what_an_ancestor_trained_on(fit, rows):
         with pytest.raises(UserError, match=r"trained on mine.jsonl, where \d rows have a held-out prompt"):
             branch(**leaking)
     tiny.write_rows(mine, grown)
-    with pytest.raises(UserError, match="mine.jsonl, which has changed since"):
+    with pytest.raises(UserError, match="mine.jsonl is not as an earlier run of this branch read it"):
         branch(data=mine)
     branch(data=mine, allow_eval_overlap=True)
+
+
+def test_held_out_rows_are_checked_from_another_folder_and_at_a_later_start(fit, rows, monkeypatch):
+    mine = tiny.write_rows(Path("mine.jsonl"), tiny.read_lines(rows))
+    fit("a", data=mine, max_steps=2)
+    on_other_data = partial(fit, "b", data=tiny.make_rows(8, seed=3), resume_from_checkpoint="a/checkpoint-2")
+    on_other_data(val_size=None, eval_steps=None, max_steps=3)
+    with pytest.raises(UserError, match="12 rows have a held-out prompt"):
+        on_other_data(val_size=None, eval_data=mine, max_steps=4)
+
+    monkeypatch.chdir("b")
+    with pytest.raises(UserError, match="rows have a held-out prompt"):
+        fit("../c", data="../mine.jsonl", resume_from_checkpoint="../a/checkpoint-2", max_steps=3, seed=1)
+
+
+def test_a_branch_may_hold_out_fewer_of_a_texts_last_blocks_but_not_more(fit):
+    Path("book.txt").write_text(" ".join(map(str, range(200))))
+    on_text = partial(fit, data="book.txt", max_seq_length=16)
+    on_text("a", val_size=4, max_steps=2)
+    branch = partial(on_text, resume_from_checkpoint="a/checkpoint-2", max_steps=3)
+    assert logged(branch("fewer", val_size=2), "eval_loss")
+    for more in ({"val_size": 5}, {"val_size": 4, "max_seq_length": 32}):
+        with pytest.raises(UserError, match="have a held-out prompt"):
+            branch("more", **more)
 
 
 def test_to_name_the_parent_again_never_takes_a_branch_back(tmp_path, recipe):

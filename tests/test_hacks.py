@@ -131,6 +131,16 @@ def halve_the_norm(run):
     weights.assign(run.model.norm.weight, weights.whole(run.model.norm.weight) / 2)
 
 
+def change_a_matrix(change, run):
+    """A sum of the values' bits shows neither a power of two nor another order."""
+
+    def start(run):
+        weight = run.model.blocks[0].q.weight
+        weights.assign(weight, change(weights.whole(weight)))
+
+    run.before_training.append(start)
+
+
 def write_too_early(run):
     nn.init.zeros_(run.model.norm.weight)
 
@@ -164,6 +174,8 @@ class Forgetful(torch.optim.SGD):
         (mask_a_gradient, "A hook on the gradient of blocks.0.q.lora_B would be lost"),
         (lambda run: run.before_training.append(halve_the_norm), "changed norm.weight, which is frozen under LoRA"),
         (lambda run: run.between_steps.append(halve_the_norm), "changed norm.weight, which is frozen under LoRA"),
+        (partial(change_a_matrix, lambda weight: weight / 2), "changed blocks.0.q.weight"),
+        (partial(change_a_matrix, lambda weight: weight.flip(0)), "changed blocks.0.q.weight"),
         (lambda run: setattr(run, "loss", lambda *given: given[-1].sum()), "A loss returns a dict of tensors"),
         (write_too_early, "norm.weight was written to in `customize`"),
         (add_without_values, "probe.weight is not in the model's files, and was made without values"),
@@ -226,6 +238,18 @@ def test_edited_weights_frozen_ones_and_a_scripts_own_state_survive_a_resume(tmp
     assert logged(tmp_path / "out", "eval_calls") == [0, 1, 2, 3, 4]
     saved = weights_in(tmp_path / "out" / "adapter")["base_model.model.model.norm.weight"]
     assert saved.equal(weights_in(llama)["model.norm.weight"] / 2)
+
+
+def test_a_scripts_state_reaches_a_later_evaluation_and_a_branch_names_what_stays_frozen(tmp_path, usual, capsys):
+    folder = train.fit(edit_then_freeze, **usual).folder
+    train.fit(edit_then_freeze, **usual, eval_data=[{"text": "some other words"}])
+    assert logged(folder, "eval_calls") == [5]
+    assert "had frozen" not in capsys.readouterr().err
+
+    branch = {"output_dir": tmp_path / "branch", "resume_from_checkpoint": folder / "checkpoint-2"}
+    train.fit(edit_then_freeze, **usual | branch)
+    assert "had frozen 10 parameters, such as blocks.0." in capsys.readouterr().err
+    assert_same_weights(tmp_path / "branch", folder)
 
 
 def test_a_resume_that_would_set_the_weights_again_is_refused(usual):

@@ -197,6 +197,7 @@ def test_a_resume_under_changed_code_names_the_file(tmp_path, stopped, base):
     in_the_copy, copy = copied(tmp_path), tmp_path / "copy"
     with (copy / "losses.py").open("a") as file:
         file.write("# an edit\n")
+    (copy / "unrelated.py").touch()
     (copy / ".#train.py").symlink_to("an editor's lock")
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for command in ("init", "add .", "commit -m all", "rev-parse HEAD"):

@@ -258,6 +258,10 @@ def _note_changed_code(old: Record, new: Record, path: Path) -> None:
     """A change is allowed, since it may be the fix that the run was stopped for."""
     if "code" not in old:
         log.say(f"The code has changed since {path} was saved, by an earlier version of plaintune.")
-    elif changed := differing_keys(old["code"]["files"], new["code"]["files"]):
+        return
+    was, now = old["code"]["files"], new["code"]["files"]
+    if changed := [
+        name for name in now if was.get(name, now[name]) != now[name]
+    ]:  # a new script beside it is no change
         names = ", ".join(changed[:5]) + (" and more" if len(changed) > 5 else "")
         log.warn(f"The code has changed since {path} was saved ({names}). The run goes on with the new code.")
