@@ -28,7 +28,7 @@ import torch
 import masks
 from losses import OBJECTIVES
 from support import UserError, extra, hub, log, ranks
-from support.batch import FILLER, Batch, Example, States, Totals
+from support.batch import FILLER, Batch, Example, Totals
 from support.options import Options
 from support.rows import corpus, data_report, tokenizer
 from support.rows.cache import all_targets
@@ -434,6 +434,11 @@ def collate(examples: list[Example], options: Options, pad_id: int, device: torc
     has_reference = len(references) == len(examples)
     advantages = [example.advantages for example in examples if example.advantages is not None]
     has_advantages = len(advantages) == len(examples)
+    layout_of_states = None
+    if options.output_hidden_states:
+        from support import states
+
+        layout_of_states = states.lay_out(forest.paths, examples, to_device)
     return Batch(
         tokens=to_device(forest.tokens),
         position=to_device(forest.position),
@@ -450,25 +455,7 @@ def collate(examples: list[Example], options: Options, pad_id: int, device: torc
         example_of=to_device(example_of),
         sequence_of=to_device(sequence_of),
         advantages=to_device(np.concatenate(advantages)[sequence_of]) if has_advantages else None,
-        layout_of_states=_layout_of_states(forest, examples, device) if options.output_hidden_states else None,
-    )
-
-
-def _layout_of_states(forest: masks.Forest, examples: list[Example], device: torch.device) -> States:
-    lengths = [len(path) for path in forest.paths]
-    is_real = [example.number != FILLER.number for example in examples for _ in example.sequences]
-    sequence_of = np.repeat(np.arange(len(lengths)), lengths)
-
-    last_tokens = iter(np.cumsum(lengths) - 1)
-    ends = []
-    for example in examples:
-        by_side = {sequence.side: next(last_tokens) for sequence in example.sequences}  # a later sequence wins
-        ends.append([by_side[min(by_side)], by_side[max(by_side)]])
-    return States(
-        places=masks.to_device(np.concatenate(forest.paths), device),
-        sequence_of=masks.to_device(sequence_of, device),
-        real=masks.to_device(np.repeat(is_real, lengths), device),
-        ends=masks.to_device(np.array(ends), device),
+        layout_of_states=layout_of_states,
     )
 
 

@@ -153,6 +153,14 @@ class Run:
         read = partial(read, batch, *more)
         return self.model(batch.tokens, batch.position, batch.predictors, batch.attend, read, keep_state)
 
+    def evaluate(self) -> Metrics:
+        """Call every evaluator, and log their figures as one line."""
+        figures: Metrics = {}
+        for evaluator in self.evaluators:
+            figures |= {name: float(value) for name, value in evaluator(self).items()}
+        self.log.write(self.step, figures)
+        return figures
+
     def save_model(self, folder: Path) -> list[str]:
         return saving.save(self.model, self.blueprint, self.options, folder)
 

@@ -286,10 +286,7 @@ def evaluate_if_due(run: Run) -> None:
         return
 
     read_results(run)
-    figures: log.Metrics = {}
-    for evaluate in run.evaluators:
-        figures |= {name: float(value) for name, value in evaluate(run).items()}
-    run.log.write(run.step, figures)
+    figures = run.evaluate()
     for react in run.after_evaluation:
         react(run, figures)
 

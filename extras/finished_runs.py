@@ -84,10 +84,7 @@ def complete(run: Run, load_model: Callable[[Run], None]) -> None:
         if stale:
             _export(run, stale, old)
         if evaluates:
-            figures: log.Metrics = {}
-            for evaluate in run.evaluators:
-                figures |= {name: float(value) for name, value in evaluate(run).items()}
-            run.log.write(run.step, figures)
+            run.evaluate()
         if samples:
             samples.write_if_due(run)
 

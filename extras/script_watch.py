@@ -41,7 +41,7 @@ class WeightWatch:
         if changed and run.step > run.plan.start:
             problem = f"The script changed {changed[0]} as the run resumed, which would undo its training"
             raise UserError(f"{problem}. before_training is called at each start, so check that run.step is 0.")
-        self.require_saved(run)
+        _require_saved(run, changed)
 
         frozen = sorted(set(run.progress.own.get("frozen", [])).intersection(_frozen_now(run)))
         if frozen and run.step == run.plan.start:
@@ -49,11 +49,8 @@ class WeightWatch:
             log.warn(f"{problem}. To train them in this branch, set their requires_grad in before_training.")
 
     def require_saved(self, run: Run) -> None:
-        for name in _changed(run, self.loaded) if run.options.lora_rank else []:
-            if name not in run.blueprint.trained and not is_added(run.blueprint.config, name):
-                problem = f"The script changed {name}, which is frozen under LoRA, so the adapter would lack that"
-                advice = "Set its requires_grad in `customize`, and it is saved. You may freeze it in before_training."
-                raise UserError(f"{problem}. {advice}")
+        if run.options.lora_rank:  # or else every tensor is saved, and the checksums can be spared
+            _require_saved(run, _changed(run, self.loaded))
 
     def check_checkpoint(self, run: Run, folder: Any) -> None:
         self.require_saved(run)
@@ -69,6 +66,14 @@ class WeightWatch:
             self.require_saved(run)
             run.export()
             run.progress.own["changed_for_the_export"] = True  # so no checkpoint can stand in for it
+
+
+def _require_saved(run: Run, changed: list[str]) -> None:
+    for name in changed if run.options.lora_rank else []:
+        if name not in run.blueprint.trained and not is_added(run.blueprint.config, name):
+            problem = f"The script changed {name}, which is frozen under LoRA, so the adapter would lack that"
+            advice = "Set its requires_grad in `customize`, and it is saved. You may freeze it in before_training."
+            raise UserError(f"{problem}. {advice}")
 
 
 def _frozen_now(run: Run) -> list[str]:

@@ -42,21 +42,6 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class States:
-    """The hidden states of a micro-batch's sequences, end to end. They have A tokens in all, and no pads."""
-
-    places: Tensor  # (A,) where each token is in the row. A shared prefix is there once, and here for each sequence
-    sequence_of: Tensor  # (A,) each token's sequence
-    real: Tensor  # (A,) false for a filler's tokens
-    ends: Tensor  # (E, 2) the last token of each pair's two replies. Any other example has its own last, twice
-    layers: list[Tensor] = field(default_factory=list)  # each is (T, D)
-
-    def __getitem__(self, layer: int) -> Tensor:
-        """Return (A, D). As in transformers, 0 is the embedding, 1 the first block's output, and -1 is normalised."""
-        return self.layers[layer].index_select(0, self.places)
-
-
-@dataclass(frozen=True)
 class Batch:
     """One micro-batch: a flat row of T tokens, and a list of N targets from E examples."""
 
@@ -76,10 +61,10 @@ class Batch:
     sequence_of: Tensor | None = None  # (N,) and its sequence
     advantages: Tensor | None = None  # (N,) that of each target's sequence, where the model has sampled them
     target_reference: Tensor | None = None  # (N,) the starting policy's log-probability, for GRPO's KL term
-    layout_of_states: States | None = None  # `Run.forward` gives the loss a copy that has the layers
+    layout_of_states: Any = None  # a `states.States`. `Run.forward` gives the loss a copy that has the layers
 
     @property
-    def states(self) -> States:
+    def states(self) -> Any:
         if self.layout_of_states is None:
             raise UserError("The loss reads batch.states, which needs the option --output_hidden_states.")
         return self.layout_of_states
