@@ -14,7 +14,7 @@ import hashlib
 import heapq
 import math
 import sys
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -215,6 +215,7 @@ class Plan:
         self.tokens = dataset.tokens
         self.options = options
         self.pool = _one_epoch(dataset, options.seed_of_data)
+        self.updates = 1 if dataset.has_replies else options.num_iterations  # on the same examples
 
         # Two epochs are cached, since reading ahead may be in the next one.
         self.order = lru_cache(maxsize=2)(self.shuffled)
@@ -248,6 +249,9 @@ class Plan:
     def cut_epoch(self, epoch: int, seen: int = 0) -> range | list[int]:
         """Return where in the epoch's order its steps start and end, after its first `seen` examples."""
         size = self.options.batch_size
+        if size and self.updates > 1:  # a step that ends where it starts takes the examples of the step before
+            stops = np.arange(seen + size, len(self.pool) + size, size).clip(max=len(self.pool))
+            return [seen, *stops.repeat(self.updates).tolist()]
         if size:
             return range(seen, len(self.pool) + size, size)
 
@@ -262,9 +266,9 @@ class Plan:
     def numbers(self, step: int) -> np.ndarray:
         """Return the numbers of the examples in this step, which counts from 0."""
         epoch = bisect_right(self.firsts, step) - 1
-        nth = step - self.firsts[epoch]
-        start, stop = self.cuts(epoch)[nth : nth + 2]
-        return self.order(epoch)[start:stop]
+        cuts = self.cuts(epoch)
+        stop = cuts[step - self.firsts[epoch] + 1]
+        return self.order(epoch)[cuts[bisect_left(cuts, stop) - 1] : stop]
 
     def epoch(self, step: int) -> float:
         """Return how many epochs `step` finished steps come to."""

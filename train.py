@@ -416,15 +416,15 @@ def add_extras(run: Run) -> None:
         run.before_training.append(extra("extras.methods.reference", objective).reference_pass)
 
     reward_figures = []
-    if run.objective.takes == "prompts" or options.reward:
+    if run.objective.takes == "prompts" or options.reward or options.has_episodes:
         scorer = extra("extras.methods.scoring", "--reward" if options.reward else objective).Scorer(run)
-        if options.reward:
+        if scorer.names:
             run.evaluators.append(scorer.held_out_rewards)
             reward_figures = scorer.figure_names(run)
         if run.objective.takes == "prompts":
-            grpo = extra("extras.methods.grpo", objective)
-            grpo.check(run)
-            run.steps = partial(grpo.steps, scorer)
+            rollouts = extra("extras.methods.grpo", objective).Rollouts(run, scorer)
+            run.steps = rollouts.steps
+            run.in_checkpoints.append(rollouts.add_to_checkpoint)
 
     if options.prompt or options.prompt_file:
         run.between_steps.append(extra("extras.sampling.samples", "Sampling from prompts").Samples(run).write_if_due)

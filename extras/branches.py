@@ -26,7 +26,7 @@ from support.scripts import TRAINED_PARAMETERS
 
 # One run's share of a plan: its first `step`, the step that it stopped before as `max_steps`, and these options.
 Stretch = dict[str, Any]
-_OF_A_PLAN = ("batch_size", "batch_tokens", "shuffle", "seed", "data_seed")
+_OF_A_PLAN = ("batch_size", "batch_tokens", "shuffle", "seed", "data_seed", "num_iterations")
 
 _OF_THE_WEIGHTS = {"from_scratch", "add_special_tokens", "add_tokens", "reuse_reserved_tokens"}
 _OF_THE_BEST = ("start_score", "best_score", "best_step", "since_best", "judged_step")  # in `Progress`
@@ -110,7 +110,8 @@ class ContinuedPlan(data.Plan):
             return self.before.cuts(epoch)
         if epoch > self.joint:
             return super().cut_epoch(epoch)
-        *past, stop = self.before.cuts(epoch)[: self.taken + 1]
+        cuts = self.before.cuts(epoch)
+        *past, stop = cuts[: bisect_right(cuts, cuts[self.taken])]  # a rollout in hand gets all its updates
         return [*past, *super().cut_epoch(epoch, min(stop, len(self.pool)))]
 
 

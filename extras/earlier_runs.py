@@ -13,6 +13,13 @@ from support.runs.output_folder import Record
 SAMPLING_RULE = ("temperature", "top_k", "top_p", "repetition_penalty")
 _NAME_THE_DATA = {"data", "dataset_name"}
 _OF_THE_ROWS = " rows"  # it ends the name of each input that the data gives a reward
+_NAME_THE_CODE = {  # by the words in an input's name
+    "the reward": "reward",
+    "the episode ": "episode",
+    "the tool ": "tools",
+    "the environment ": "environment_factory",
+    "the chat template": "chat_template",
+}
 _NAME_THE_MODEL = {"model", "revision", "from_scratch"}
 
 
@@ -61,7 +68,7 @@ def steering_differences(old: Record, new: Record, options: Options) -> list[str
         found.append("the evaluation data differs, so its scores cannot be compared with the best so far")
     if compares_evaluations and (old["finished"] or not options.allow_reward_change):
         inputs: dict[str, str] = new["evaluation_inputs"]
-        way_on = " (--allow_reward_change resumes)" if options.reward and not old["finished"] else ""
+        way_on = " (--allow_reward_change resumes)" if not old["finished"] else ""
         for name in checkpoint.differing_keys(old.get("evaluation_inputs", inputs), inputs):
             found.append(f"{name} changed, and evaluations pick the export{way_on}")
     return found
@@ -116,9 +123,10 @@ def check_repeat(run: Run) -> None:
         for key in changed_inputs(table):
             if key not in old[table] or key not in new[table] or key.endswith(_OF_THE_ROWS):
                 continue
-            if "the reward" in key and not options.allow_reward_change and "reward" not in named:
-                found[f"{key} changed"] = "--reward"
-            elif "the reward" not in key and named <= Options.table().keys():  # it is a script's, such as a teacher
+            option = next((name for title, name in _NAME_THE_CODE.items() if title in key), "")
+            if option and not options.allow_reward_change and option not in named:
+                found[f"{key} changed"] = f"--{option}"
+            elif not option and named <= Options.table().keys():  # it is a script's, such as a teacher
                 found[f"{key} changed"] = "the script's option for it"
 
     if old.get("parent", {}).get("changes") and not run.parent:
@@ -133,7 +141,7 @@ def _shaping_the_data(run: Run) -> set[str]:
     """Return the options that may change the tokens which the same files give."""
     options = run.options
     names = options.listed_under("Model") | options.listed_under("Data") | options.tagged("encoding")
-    names |= {"objective", "reward"}
+    names |= {"objective", "reward", "episode", "environment_factory"}
     draws_rows = options.val_size or any(source.repeat % 1 for source in run.dataset.sources)
     if draws_rows:
         names |= {"seed", "data_seed"}

@@ -190,7 +190,7 @@ def _needs_evaluating(run: Run, old: Record) -> bool:
         not any(name.startswith("eval_") for line in lines for name in line)
         or old.get("held_out_fingerprints") != new["held_out_fingerprints"]
         or not new["evaluation_inputs"].items() <= old.get("evaluation_inputs", new["evaluation_inputs"]).items()
-        or (bool(run.options.reward) and _changed_under("Rewards", run, old))
+        or (bool(run.options.reward or new["on_policy"]) and _changed_under("Rewards", run, old))
         or (bool(run.options.num_generations_eval) and _has_changed(SAMPLING_RULE, run, old))
     )
 

@@ -317,13 +317,12 @@ TABLE: dict[str, Rule] = {
     "ref_model ref_model_name_or_path": Refused("the reference is always the model that the run started from"),
     """f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps sapo_temperature_neg
     sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg entropy_coef_min entropy_coef_max
-    entropy_coef_delta entropy_target max_tool_calling_iterations""": Idle("settings of something that is refused"),
+    entropy_coef_delta entropy_target""": Idle("settings of something that is refused"),
     # GRPO
     "reward_funcs": Means(
         _WORDS, _reward_funcs, "--reward, with --objective grpo; accuracy_reward is math, and a.b is a.py:b"
     ),
     "scale_rewards": Means(str, _scale_rewards, "true is group, and false is none"),
-    "epsilon epsilon_high": Idle("clipping, which one update for each rollout never meets"),
     """use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host vllm_server_port
     vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size
     vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_importance_sampling_clip_max
@@ -331,12 +330,13 @@ TABLE: dict[str, Rule] = {
     use_transformers_continuous_batching transformers_continuous_batching_config ds3_gather_for_generation
     """: Idle("other samplers"),
     "reward_model_name_or_path": Refused("give the model to --reward"),
-    "num_iterations": Refused("each step samples its own replies, and updates once", unless="1"),
-    "steps_per_generation generation_batch_size": Refused("each step samples its own replies; see --batch_size"),
+    "steps_per_generation generation_batch_size": Refused(
+        "a rollout is one step's; see --batch_size and --num_iterations"
+    ),
     "min_p generation_kwargs vllm_structured_outputs_regex": Refused(
         "sampling has --temperature, --top_k, --top_p and --repetition_penalty", unless="0"
     ),
-    "delta off_policy_mask_threshold": Refused("every reply is from the current policy, so leave it out"),
+    "delta off_policy_mask_threshold": Refused("only --epsilon and --epsilon_high bound the ratio, so leave it out"),
     "importance_sampling_level": Refused("ratios are taken for each token, so leave it out", unless="token"),
     "multi_objective_aggregation": Refused("rewards are summed by --reward_weights", unless="sum_then_normalize"),
     "top_entropy_quantile": Refused("every token of a reply is trained; see losses.py", unless="1"),

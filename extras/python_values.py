@@ -1,4 +1,4 @@
-"""What `fit` takes and a command line cannot: lists of rows as data, and functions as rewards."""
+"""What `fit` takes and a command line cannot: lists of rows as data, and functions as rewards, episodes and tools."""
 
 import hashlib
 import json
@@ -13,13 +13,15 @@ from support.command_line import Settings, items_of, resolve, spellings
 from support.options import Options, cache_folder
 from support.rows.cache import lock_in, short_hash
 
+_TAKE_FUNCTIONS = ("reward", "reward_funcs", "episode", "tools", "environment_factory")
+
 
 def options_from(keywords: Settings, kind: type[Options]) -> Options:
     """Read the options with a placeholder for each list of rows and each function, and then put those in."""
     known = spellings(kind)
     given = {}
     rows = {}
-    rewards: list[Any] = []
+    functions: dict[str, list[Any]] = {}  # and the names among them
     for spelling, value in keywords.items():
         name = known[spelling].name if spelling in known else spelling
         if name in ("data", "eval_data") and isinstance(value, Iterable) and not isinstance(value, str):
@@ -27,17 +29,19 @@ def options_from(keywords: Settings, kind: type[Options]) -> Options:
             if not all(isinstance(item, str | os.PathLike) for item in value):
                 rows[name] = value
                 value = "rows"
-        if name in ("reward", "reward_funcs"):
-            rewards = items_of(value)
-            value = ["function" if callable(reward) else reward for reward in rewards]
+        if name in _TAKE_FUNCTIONS and any(map(callable, items_of(value))):
+            functions[name.removesuffix("_funcs")] = items_of(value)
+            value = ["function" if callable(item) else item for item in items_of(value)]
         if items_of(value):  # an empty list is an option that is not given
             given[spelling] = value
 
     options = resolve(given, kind=kind)
     changes: Settings = {name: (_write_rows(rows[name], name, options),) for name in rows}
-    if any(map(callable, rewards)):
-        named = extra("extras.methods.rewards", "A reward").Given
-        changes["reward"] = tuple(named(one) if callable(one) else read for one, read in zip(rewards, options.reward))
+    for name, items in functions.items():
+        named = extra("extras.methods.user_code", f"A function as {name}").Given
+        read = getattr(options, name)
+        whole = tuple(named(item) if callable(item) else text for item, text in zip(items, items_of(read)))
+        changes[name] = whole if isinstance(read, tuple) else whole[0]
     return replace(options, **changes)
 
 

@@ -113,8 +113,9 @@ class Chunks(NamedTuple):
     parents: Tensor  # (N,) where P stands for none, and so for a state of zeros
     depths: list[Depth]  # but for the first
     places: Tensor  # (T,) where each token of the row is among the chunks' N * C
-    last_chunks: Tensor  # of each sequence
-    last_tokens: Tensor  # (sequences, lead) where they are in the row
+    first_chunks: Tensor  # of each sequence
+    last_chunks: Tensor
+    last_tokens: Tensor  # (sequences, lead) where they are among their last chunk's `tokens`
 
 
 class _Chunk(NamedTuple):
@@ -163,14 +164,16 @@ def cut_into_chunks(forest: masks.Forest, lead: int, device: torch.device, every
     tokens = np.stack([chunk.tokens for chunk in chunks])
     places = np.zeros(nothing + 1, np.int64)
     places[tokens[:, lead:].ravel()] = np.arange(len(tokens) * size)
+    first_chunks = np.array([number_of[path[:size][-1]] for path in paths])
     last_chunks = np.array([number_of[path[-1]] for path in paths])
-    last_tokens = np.stack([whole[len(path) :][:lead] for whole, path in zip(padded, paths)])
+    last_tokens = np.stack([(len(path) - 1) % size + 1 + np.arange(lead) for path in paths])
     return Chunks(
         tokens=to_device(tokens),
         passing=len(passing),
         parents=to_device(parents),
         depths=depths,
         places=to_device(places[:nothing]),
+        first_chunks=to_device(first_chunks),
         last_chunks=to_device(last_chunks),
         last_tokens=to_device(last_tokens),
     )
@@ -232,16 +235,22 @@ def _faded(log_decay: Tensor) -> Tensor:
     return log_decay.clamp(_FORGOTTEN, 0).exp()
 
 
-def last_states(prepared: Prepared, chunks: Chunks) -> Tensor:
+def last_states(prepared: Prepared, chunks: Chunks, earlier: Tensor | None = None) -> Tensor:
     """Return the last state of each chunk that passes one on, and then one of zeros: (P + 1, K, G, S, V) in fp32.
 
-    A chunk's last state is linear in its first: it is `carry @ first + fresh`.
+    A chunk's last state is linear in its first: it is `carry @ first + fresh`. In the sampler each sequence goes on
+    from an `earlier` state, and not from zeros.
     """
     own = Prepared._make(part[: chunks.passing] for part in prepared)
     from_values = own.to_state.mT @ own.to_writes  # (P, K, G, S, C)
     fresh = from_values @ own.values
     identity = torch.eye(own.keys.shape[-1], device=fresh.device)
     carry = torch.addcmul(-from_values @ own.keys, own.fading, identity)
+    if earlier is not None:
+        fresh = fresh.float()
+        of_firsts = fresh[chunks.first_chunks]
+        _add_product(of_firsts, carry[chunks.first_chunks], earlier)
+        fresh[chunks.first_chunks] = of_firsts
     return _Scan.apply(carry, fresh, chunks)
 
 
@@ -367,17 +376,25 @@ class DeltaNet(Block):
     def _whole_sequences(
         self, chunks: Chunks, kept: list[Tensor], qkv: Tensor, log_decay: Tensor, strength: Tensor
     ) -> Tensor:
-        """Return (T, K * G, V). In the sampler, `kept` is given what each sequence's next token will need."""
-        own_tokens = chunks.tokens[:, self.delta.taps - 1 :]
+        """Return (T, K * G, V). In the sampler, each sequence goes on from what is `kept` of it, and updates that."""
+        lead = self.delta.taps - 1
+        own_tokens = chunks.tokens[:, lead:]
         windows = _gathered(qkv, chunks.tokens)
-        prepared = self.prepare(windows, _gathered(log_decay, own_tokens), _gathered(strength, own_tokens))
-        states = last_states(prepared, chunks)
-        mixed = outputs(prepared, states.to(qkv.dtype).index_select(0, chunks.parents))
-
+        state = None
         if kept:
-            last_inputs, state = kept
-            last_inputs.copy_(_gathered(qkv, chunks.last_tokens))
-            state.copy_(states[chunks.last_chunks].flatten(1, 2))
+            last_inputs = kept[0]
+            state = kept[1].unflatten(1, (self.delta.key_heads, -1))
+            windows[chunks.first_chunks, :lead] = last_inputs.to(qkv.dtype)
+
+        prepared = self.prepare(windows, _gathered(log_decay, own_tokens), _gathered(strength, own_tokens))
+        states = last_states(prepared, chunks, state)
+        first_states = states.to(qkv.dtype).index_select(0, chunks.parents)
+        if state is not None:
+            first_states[chunks.first_chunks] = state.to(qkv.dtype)
+            last_inputs.copy_(windows[chunks.last_chunks[:, None], chunks.last_tokens])
+            state.copy_(states[chunks.last_chunks])
+
+        mixed = outputs(prepared, first_states)
         by_token = mixed.flatten(1, 2).transpose(1, 2).flatten(0, 1)  # (N * C, K * G, V)
         return by_token.index_select(0, chunks.places)
 
@@ -399,11 +416,15 @@ class DeltaNet(Block):
         return q.movedim(1, 3).contiguous(), k.movedim(1, 3).contiguous(), v.movedim(1, 3).contiguous()
 
     def _one_token_each(
-        self, qkv: Tensor, log_decay: Tensor, strength: Tensor, last_inputs: Tensor, state: Tensor
+        self, qkv: Tensor, log_decay: Tensor, strength: Tensor, last_inputs: Tensor, state: Tensor, is_idle: Tensor
     ) -> Tensor:
         """Apply the rule at the top of this file in fp32, for the sampler. It updates `last_inputs` and `state`."""
         window = torch.cat([last_inputs.to(qkv.dtype), qkv[:, None]], dim=1)
-        last_inputs.copy_(window[:, 1:])
+
+        # A finished sequence may go on later, so it keeps what it has.
+        last_inputs.copy_(torch.where(is_idle[:, None, None], window[:, :-1], window[:, 1:]))
+        log_decay = log_decay.masked_fill(is_idle[:, None], 0)
+        strength = strength.masked_fill(is_idle[:, None], 0)
         q, k, v = (x.float() for x in self._heads(window))  # each is one row
 
         state = state.unflatten(1, v.shape[1:3])  # (sequences, K, G, S, V)

@@ -60,7 +60,6 @@ class Batch:
     example_of: Tensor | None = None  # (N,) each target's example, counted within the batch
     sequence_of: Tensor | None = None  # (N,) and its sequence
     advantages: Tensor | None = None  # (N,) that of each target's sequence, where the model has sampled them
-    target_reference: Tensor | None = None  # (N,) the starting policy's log-probability, for GRPO's KL term
     layout_of_states: Any = None  # a `states.States`. `Run.forward` gives the loss a copy that has the layers
 
     @property

@@ -289,7 +289,9 @@ def _implied_defaults(settings: Settings) -> Settings:
     if settings.get("num_generations_eval"):
         defaults["temperature"] = 1.0
     picks_the_best = settings.get("load_best_model_at_end") or settings.get("early_stopping_patience")
-    if picks_the_best and settings.get("reward"):
+    if settings.get("tools") or settings.get("environment_factory"):
+        defaults["prompt_style"] = "chat"
+    if picks_the_best and (settings.get("reward") or settings.get("objective") == "grpo"):
         defaults["metric_for_best_model"] = "eval_reward"
     if settings.get("dataset_name"):
         splits = extra("extras.sources.splits", "--dataset_name")

@@ -27,6 +27,8 @@ HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
 
 LENGTH = ("max_steps", "num_train_epochs")
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_EPISODES = "episode tools environment_factory"
+_REWARDS = "reward episode environment_factory"  # each may give scores
 
 # The defaults that an objective changes.
 DEFAULTS_UNDER: dict[str, dict[str, Any]] = {
@@ -146,7 +148,7 @@ class Options:
         None,
         "Evaluate on only the first so many examples. By default all are used.",
         low=1,
-        needs="eval_data val_size dataset_name reward",
+        needs=f"eval_data val_size dataset_name {_REWARDS}",
     )
     allow_eval_overlap: bool = free(False, "Train on rows whose prompt is held out too. --val_size then splits by row.")
     dedup: bool = free(False, "Remove duplicate rows, and any copy of a held-out row.")
@@ -303,7 +305,7 @@ class Options:
         512, "The most tokens in a reply that is sampled to be scored or trained on.", low=1
     )
     num_generations_eval: int | None = free(
-        None, "Score this many sampled replies to each held-out row. By default one is greedy.", low=1, needs="reward"
+        None, "Score this many sampled replies to each held-out row. By default one is greedy.", low=1, needs=_REWARDS
     )
 
     # GRPO
@@ -322,6 +324,21 @@ class Options:
     )
     mask_truncated_completions: bool = recipe(
         False, "Under grpo, do not train on a reply that was cut off at the length limit."
+    )
+    num_iterations: int = recipe(1, "How many updates grpo makes with each rollout. Each is a step.", low=1)
+    epsilon: float = recipe(0.2, "How far below 1 grpo clips a token's ratio of probabilities, in later updates.")
+    epsilon_high: float | None = recipe(None, "How far above 1 it clips that ratio. By default this is --epsilon.")
+    episode: str = recipe("", "Play FILE.py:FUNCTION on each row: an async function that may ask for many replies.")
+    tools: tuple[str, ...] = recipe((), "Functions that the model may call, each as FILE.py:FUNCTION.")
+    environment_factory: str = recipe("", "FILE.py:CLASS. An instance starts each episode, and its methods are tools.")
+    max_tool_calling_iterations: int | None = recipe(
+        None, "The most rounds of calls. By default only the length limits them.", needs="tools environment_factory"
+    )
+    episode_timeout: float | None = free(
+        None, "End an episode after this many seconds. By default it has no limit.", low=1e-9, needs=_EPISODES
+    )
+    max_concurrent_episodes: int | None = free(
+        None, "How many episodes a rank plays at once. By default it is all of them.", low=1, needs=_EPISODES
     )
     log_completions: bool = free(False, "Keep every group in rollouts.jsonl, and not only a few of each logged step.")
 
@@ -587,6 +604,10 @@ class Options:
     @property
     def seed_of_data(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.episode or self.tools or self.environment_factory)
 
     def is_set(self, name: str) -> bool:
         """Return whether an option differs from its default."""

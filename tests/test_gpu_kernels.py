@@ -62,7 +62,7 @@ def test_a_step_builds(tmp_path, rows, card, family, settings, options, kernel):
 def decode_once(folder):
     model = tiny.loaded(folder, "cuda", precision="auto")[0].requires_grad_(False)
     model.to(model.dtype)
-    slots = sampler._empty_slots(model, 8, 129, torch.device("cuda"))
+    slots = sampler.empty_slots(model, 8, 129, torch.device("cuda"))
     rule = next_token.Rule((0,), tiny.VOCAB, temperature=0.7, top_p=0.9)
     hardware.warn_once = sys.exit
     with torch.no_grad(), hardware.autocast(model.dtype, slots.tokens.device):

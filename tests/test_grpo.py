@@ -72,6 +72,8 @@ def trl_on(replies, start, folder, prompts, settings, functions):
         {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True},
         {"loss_type": "grpo", "scale_rewards": "batch", "reward_weights": [2, -0.5], "beta": 0.1},
         {"mask_truncated_completions": True, "reward_weights": [1, 1]},
+        {"num_iterations": 2},
+        {"num_iterations": 3, "epsilon": 0.1, "epsilon_high": 0.3, "beta": 0.2, "loss_type": "grpo"},
     ],
     ids=str,
 )
@@ -101,6 +103,9 @@ def test_three_steps_give_trls_figures_and_gradients(tmp_path, train, model, pro
     keys |= {"completion_length": "completions/mean_length", "frac_cut_off": "completions/clipped_ratio"}
     keys |= {} if "mask_truncated_completions" in settings else {"entropy": "entropy"}
     keys |= {"kl": "kl"} if "beta" in settings and "loss_type" not in settings else {}
+    if "num_iterations" in settings:  # trl logs the others only with a rollout's first update
+        keys = {"loss": "loss", "clip_ratio/region_mean": "clip_ratio/region_mean"}
+        assert 0.1 < logged(tmp_path, "clip_ratio/region_mean")[1] < 0.9
     for key, name in keys.items():
         wanted = [line[name] for line in theirs.state.log_history if "loss" in line]
         assert logged(tmp_path, key) == pytest.approx(wanted, abs=1e-5, rel=1e-5), key
@@ -265,6 +270,33 @@ def test_it_learns_what_the_reward_asks_for(tmp_path, model, prompts):
     assert scores[0] < 1 and scores[-1] > 3
     options = json.loads((tmp_path / "run.json").read_text())["options"]
     assert [options[name] for name in ("reward", "beta", "temperature", "num_generations")] == [["vowels"], 0, 1, 8]
+
+
+def test_several_updates_skip_no_prompt_and_go_on_from_any_step(tmp_path, model, prompts):
+    from train import fit
+
+    def train(folder, **more):
+        recipe = RECIPE | {"batch_size": 4, "num_iterations": 3, "max_steps": None, "lr_scheduler_type": "constant"}
+        recipe |= {"save_steps": 1, "save_total_limit": 0, "log_completions": True, "precision": "fp32", "beta": 0.1}
+        fit(model=model, data=prompts, output_dir=tmp_path / folder, **recipe | more)
+        lines = tiny.read_lines(tmp_path / folder / "rollouts.jsonl")
+        return [(line["step"], line["place"]) for line in lines[::4]]
+
+    whole = train("whole")
+    assert [step for step, _ in whole] == [1] * 4 + [4] * 4 + [7] and len({place for _, place in whole}) == 9
+    assert len(logged(tmp_path / "whole")) == 9
+    kept = sorted(path.parent.name[-1] for path in (tmp_path / "whole").glob("*/rollout.safetensors"))
+    assert kept == list("124578")
+
+    train("extended", max_steps=5)
+    assert train("extended") == whole
+    torch.testing.assert_close(weights_in(tmp_path / "extended"), weights_in(tmp_path / "whole"), atol=0, rtol=0)
+    assert logged(tmp_path / "extended") == logged(tmp_path / "whole")
+
+    # A branch gives the rollout in hand its updates, and then goes on in its own way.
+    branch = train("branch", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-1", num_iterations=1, batch_size=3)
+    assert branch == list(zip([4] * 3 + [5] * 2, [place for _, place in whole[4:]]))
+    assert logged(tmp_path / "branch")[:2] == logged(tmp_path / "whole")[1:3]
 
 
 def test_a_size_per_device_counts_replies(tmp_path, model, prompts):

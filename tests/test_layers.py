@@ -104,7 +104,7 @@ def test_sampling_gives_transformers_greedy_replies(tmp_path, case):
     prompts = [[5], [7, 8], start, start[:64], start[:30], start + [1, 2, 3], list(range(20, 45))]
     requests = [sampler.Request(prompt, 0, 4 + index) for index, prompt in enumerate(prompts) for _ in range(2)]
     wanted = []
-    for prompt, _, limit in requests[::2]:
+    for prompt, _, limit, *_ in requests[::2]:
         ids = torch.tensor([prompt])
         ids = theirs.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit, do_sample=False)
         wanted += 2 * [ids[0, len(prompt) :].tolist()]

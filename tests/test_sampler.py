@@ -209,3 +209,70 @@ def test_generate_writes_the_same_lines_on_any_ranks(tmp_path, llama):
     before = rows.read_bytes()
     assert "would overwrite" in run(output_file=rows, status=2).output and rows.read_bytes() == before
     assert "folder that exists" in run(output_file=tmp_path / "no" / "x.jsonl", status=2).output
+
+
+class Talker:
+    """An owner that asks again after each reply: with the reply and more text, or now and then with an edited past."""
+
+    def __init__(self, number):
+        self.rng = random.Random(number)
+        self.turns_left = self.rng.randint(1, 4)
+        self.start = list(range(50, 62)) + [number // 2] * self.rng.choice([1, 1, 70])
+
+    def request(self, before=None):
+        prompt = before.request.prompt + before.ids if before else self.start
+        if before and self.rng.random() < 0.25:
+            prompt = prompt[:-4]
+        prompt = prompt + self.rng.choices(range(200), k=self.rng.choice([0, 1, 2, 20, 70]) if before else 0)
+        self.turns_left -= 1
+        return Request(prompt, self.rng.getrandbits(32), self.rng.randint(1, 12), owner=self)
+
+
+def talk(model, pace, count=9):
+    """Return all the replies. Some owners ask again only several passes later, as after a slow tool."""
+    scheduler = sampler.Scheduler(model, RANDOM, pace=pace, expected=count)
+    due = {0: [Talker(number).request() for number in range(count)]}
+    finished, now, rng = [], 0, random.Random(0)
+    with torch.no_grad():
+        while due or scheduler.has_work():
+            for request in due.pop(now, []):
+                scheduler.add(request)
+            now += 1
+            for reply in scheduler.advance():
+                finished.append(reply)
+                if reply.request.owner.turns_left:
+                    due.setdefault(now + rng.choice([0, 0, 5]), []).append(reply.request.owner.request(reply))
+                else:
+                    scheduler.forget(reply.request.owner)
+    return finished
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "qwen3_5_text"])
+def test_a_prompt_that_goes_on_from_a_cache_gets_the_reply_of_a_model_without_one(tmp_path, family, monkeypatch):
+    tiny.make_model(tmp_path, family, max_position_embeddings=512)
+    model, theirs, wanted = tiny.loaded(tmp_path)[0].eval(), tiny.oracle(tmp_path), {}
+    for pace in [*PACES.values(), Pace(20, 1, 4, False), None]:
+        if not pace:  # the slots become fewer as they grow longer
+            monkeypatch.setattr(budget, "free_bytes", lambda device: 400_000)
+        for reply in talk(model, pace):
+            key = reply.request.noise
+            if key not in wanted:
+                wanted[key] = without_a_cache(theirs, reply.request, RANDOM)
+            assert (reply.ids, reply.entropy) == (wanted[key][0], pytest.approx(wanted[key][1], rel=1e-4)), pace
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("pace", [sampler.ON_A_CPU, PACES["as on a GPU"]])
+def test_what_is_in_an_owners_slot_is_not_computed_again(tmp_path, family, pace):
+    model = tiny.loaded(tiny.make_model(tmp_path, family))[0].eval()
+    prefilled = []
+    model.register_forward_pre_hook(lambda _, inputs: prefilled.append(len(inputs[0]) if inputs[3].forest else 0))
+    scheduler = sampler.Scheduler(model, RANDOM, pace=pace, expected=3)
+    requests = [Request(list(range(30)), noise, 3 + 4 * noise, owner=noise + 1) for noise in range(3)]
+    with torch.no_grad():
+        for _ in range(3):
+            got = list(map(scheduler.add, requests))
+            while scheduler.has_work():
+                scheduler.advance()
+            requests = [one.request._replace(prompt=one.request.prompt + one.ids + [7] * 40) for one in got]
+    assert list(filter(None, prefilled)) == [30, 3 * 41, 3 * 41]  # a reply's last token was never fed

@@ -1,4 +1,4 @@
-"""Fingerprints of reward functions, by which a resumed run tells that one has changed, and names the change.
+"""Fingerprints of rewards and episodes, by which a resumed run tells that one has changed, and names the change.
 
 A function from a file is known by that file, and by the files beside it that it imports. One that is given to `fit`
 may have no file, so it is known by its bytecode and by the values that it uses. Only hashes leave this module.
@@ -40,14 +40,14 @@ def digest(contents: str | bytes) -> str:
 # Files
 
 
-def of_module(name: str, module: ModuleType) -> dict[str, str]:
+def of_module(title: str, module: ModuleType) -> dict[str, str]:
     """Hash a module's file and, unless it is an installed one, the files that it imports from its own folder."""
     path = Path(str(module.__file__))
     root = path.parents[len(module.__package__.split(".")) if module.__package__ else 0]
     paths = [path]
     for one in () if _is_installed(module.__name__) else paths:  # the list grows meanwhile
         paths += [other for other in dict.fromkeys(_imported_by(one, root)) if other not in paths]
-    return {f"the file {one.relative_to(root)} of the reward {name}": digest(one.read_bytes()) for one in paths}
+    return {f"the file {one.relative_to(root)} of {title}": digest(one.read_bytes()) for one in paths}
 
 
 def _imported_by(path: Path, root: Path) -> Iterator[Path]:
@@ -77,22 +77,22 @@ def _is_installed(module: str | None) -> bool:
 # Functions
 
 
-def of_function(name: str, function: Callable[..., Any]) -> dict[str, str]:
+def of_function(title: str, function: Callable[..., Any]) -> dict[str, str]:
     """Hash the function's code, and each of its arguments, variables and attributes apart."""
-    parts = {part: _before_a_run.get((part, value), value) for part, value in _as_it_is(name, function).items()}
+    parts = {part: _before_a_run.get((part, value), value) for part, value in _as_it_is(title, function).items()}
     return {part: value for part, value in parts.items() if value}
 
 
-def excuse_changes(name: str, function: Callable[..., Any], before: dict[str, str]) -> None:
+def excuse_changes(title: str, function: Callable[..., Any], before: dict[str, str]) -> None:
     """Call it after a run. What differs from `before` is the function's own doing."""
-    for part, value in _as_it_is(name, function).items():
+    for part, value in _as_it_is(title, function).items():
         if before.get(part) != value:
             _before_a_run[part, value] = before.get(part, "")
 
 
-def _as_it_is(name: str, function: Callable[..., Any]) -> dict[str, str]:
+def _as_it_is(title: str, function: Callable[..., Any]) -> dict[str, str]:
     hasher = _Hasher()
-    return {f"{part} of the reward {name}": hasher.hash(value) for part, value in _parts(function).items()}
+    return {f"{part} of {title}": hasher.hash(value) for part, value in _parts(function).items()}
 
 
 def _parts(function: Any) -> dict[str, Any]:

@@ -1,14 +1,17 @@
-"""GRPO: sample a group of replies to each prompt, score them, and train on how each compares with its group.
+"""GRPO: play a group of episodes on each row, score them, and train on how each compares with its group.
 
-Every rank gets all the replies, and so makes the same step of them, as it would of rows from a file.
+In plain GRPO an episode is one reply. Every rank gets all of them, and so makes the same step of them, as it would of
+rows from a file. A group's sequences share their prompt, and an episode's turns all that came before, so a micro-batch
+holds them as a tree.
 """
 
 import math
 import time
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,11 +19,12 @@ from torch import Tensor
 
 import data
 import losses
-import masks
 import model_utils
-from extras.methods import rewards, scoring
-from extras.methods.rewards import Answer, Reward
+from extras.methods import rewards, rollouts, scoring
+from extras.methods.rewards import Answer
+from extras.methods.rollouts import Rollout, Sampled
 from extras.methods.scoring import Group
+from extras.methods.user_code import CodeError
 from extras.sampling import next_token, sampler
 from model import Table
 from run import Run, Steps, read_results
@@ -30,44 +34,51 @@ from support.models import weights
 from support.options import Options
 from support.rows.encoding import Sequence
 
-
-class _Reply(NamedTuple):
-    ids: list[int]
-    advantage: float
-
-
 _EPSILON = 1e-4  # added to a spread of rewards, as in TRL
 _IDLE_STEPS_TO_WARN = 10
-_GROUPS_LOGGED = 4  # of a step, without --log_completions
+_GROUPS_LOGGED = 4  # of a rollout, without --log_completions
 
 
 def loss(batch: Batch, totals: Totals, options: Options, head: Table, hidden: Tensor) -> losses.Figures:
-    """Each sampled token is made likelier by its reply's advantage."""
+    """Each sampled token is made likelier by its episode's advantage, until it has moved by more than epsilon."""
+    sampled = batch if isinstance(batch, Sampled) else Sampled(**vars(batch))
     assert batch.advantages is not None
     advantages = batch.advantages
     nll = losses.negative_log_likelihood(batch, options, options.temperature)
+    highest = 1 + (options.epsilon if options.epsilon_high is None else options.epsilon_high)
     divergences = torch.zeros_like(batch.weights)
+    is_clipped = torch.zeros_like(batch.weights, dtype=torch.bool)
 
     def loss_of_each(head: Table, projected: Tensor, part: slice) -> Tensor:
-        # The policy that sampled is the one being trained, so the ratio of the two is 1, and only its gradient counts.
         logps = -nll(head, projected, part)
-        ratio = (logps - logps.detach()).exp()
-        if batch.target_reference is None:
-            return -advantages[part] * ratio
+        if sampled.old is not None and sampled.is_first_update:
+            sampled.old[part] = logps.detach()
+
+        # In a first update the policy that sampled is the one being trained. The ratio is 1, but it has a gradient.
+        ratio = (logps - (logps.detach() if sampled.old is None else sampled.old[part])).exp()
+        gain = advantages[part] * ratio
+        if sampled.old is not None:
+            clipped = advantages[part] * ratio.detach().clamp(1 - options.epsilon, highest)
+            is_clipped[part] = clipped < gain
+            gain = torch.where(clipped < gain, clipped, gain)
+        if sampled.starting is None:
+            return -gain
 
         # An estimate of the KL divergence from the starting policy, which is never negative.
-        gap = batch.target_reference[part] - logps
+        gap = sampled.starting[part] - logps
         divergence = gap.exp() - gap - 1
         divergences[part] = divergence.detach()
-        return (options.beta * divergence - advantages[part]) * ratio
+        return options.beta * divergence * ratio - gain
 
     figures = {"loss": losses.weighted_sum(head, hidden, loss_of_each, batch.weights) / totals.weight}
     if options.beta:
         figures["kl"] = (divergences * batch.weights).sum() / totals.weight
+    if sampled.old is not None:
+        figures["clip_ratio/region_mean"] = is_clipped.sum() / sampled.targets_in_step
     return figures
 
 
-def check(run: Run) -> None:
+def _check(run: Run) -> None:
     options = run.options
     objective = f"--objective {options.objective}"
     if options.max_steps == 0:
@@ -81,9 +92,9 @@ def check(run: Run) -> None:
 
 
 def longest_reply(options: Options, prompt_length: int) -> int:
-    """Return the most tokens that a sampled reply may have, if it is to be trained on."""
+    """Return the most tokens that may follow a row's own in a sequence. An episode's length is not known beforehand."""
     room = (options.max_seq_length or math.inf) - prompt_length
-    return int(min(options.max_completion_length, room))
+    return int(max(room, 1) if options.has_episodes else min(options.max_completion_length, room))
 
 
 def with_stand_in_reply(prompt: Example, options: Options | None = None) -> Example:
@@ -109,36 +120,85 @@ def with_rollouts(prompts: budget.Demand, run: Run) -> budget.Demand:
     )
 
 
-def steps(scorer: scoring.Scorer, run: Run, first: int) -> Steps:
-    """Nothing is read ahead, since each step's replies come from the weights that the step before it left."""
-    options = run.options
-    starting_weights = _starting_weights(run) if options.beta else {}
-    watch = _Watch(scorer.rewards)
-    for step in range(first, run.plan.steps):
-        read_results(run)  # a model that has diverged must not write the next replies
+class Rollouts:
+    """The steps of a run. Nothing is read ahead, since a rollout comes from the weights that the step before left."""
+
+    def __init__(self, run: Run, scorer: scoring.Scorer) -> None:
+        _check(run)
+        self.scorer = scorer
+        self.watch = _Watch(scorer)
+        self.rollout: Rollout | None = None  # the latest
+        self.batches: list[Sampled] = []  # this rank's, of it
+
+    def steps(self, run: Run, first: int) -> Steps:
+        options = run.options
+        starting_weights = _starting_weights(run) if options.beta else {}
+        for step in range(first, run.plan.steps):
+            read_results(run)  # a model that has diverged must not write the next replies
+            if not _is_repeat(run.plan, step):
+                self.batches = []
+                self.rollout = self._sample(run, step)
+            rollout = self._latest(run)
+            if not self.batches:
+                self.batches = rollouts.my_batches(run, step, rollout)
+                rollout.totals.figures["frac_tokens_saved"] = rollouts.share_saved(run, rollout, self.batches)
+                if options.beta:
+                    self.batches = _with_reference(run, self.batches, starting_weights)
+
+            if _is_repeat(run.plan, step):
+                totals = replace(rollout.totals, figures=rollout.totals.figures | {"sampling_seconds": 0})
+                yield data.Step([replace(batch, is_first_update=False) for batch in self.batches], totals)
+            else:
+                yield data.Step(list(self.batches), rollout.totals)
+
+    def _latest(self, run: Run) -> Rollout:
+        if not self.rollout:
+            assert run.resumed
+            self.rollout = rollouts.read(run.resumed)
+        return self.rollout
+
+    def _sample(self, run: Run, step: int) -> Rollout:
+        options = run.options
         began = time.monotonic()
         metrics: rewards.Metrics = {}
-        groups = sample_groups(scorer, run, step, metrics)
+        groups = self.scorer.answer(run, run.dataset, _asked(run, step), options, metrics)
         seconds = time.monotonic() - began
 
         scores = np.array([[answer.score for answer in group] for group in groups])
         advantages = advantages_of(scores, options.scale_rewards)
-        _log_rollouts(run, step + 1, groups, advantages)
-        watch.check(run, groups, advantages)
-        figures = _figures(scorer, groups, advantages, metrics) | {"sampling_seconds": seconds}
+        last = step
+        while last + 1 < run.plan.steps and _is_repeat(run.plan, last + 1):
+            last += 1
+        _log_rollouts(run, range(step + 1, last + 2), groups, advantages)
+        self.watch.check(run, groups, advantages, last + 1)
 
-        examples = []
-        prompts = run.dataset.take(run.plan.numbers(step))
-        for prompt, group, of_group in zip(prompts, groups, advantages):
-            replies = [_Reply(one.ids, value) for one, value in zip(group, of_group) if _is_trained(run, one, value)]
-            examples += _examples_of(prompt, replies, options)
-        batches = data.my_batches(examples, options, run.pad_id, run.device)
-        if options.beta:
-            batches = _with_reference(run, batches, starting_weights)
-        yield data.Step(batches, _totals(groups, options, figures))
+        answers = [answer for group in groups for answer in group]
+        figures = _figures(self.scorer, answers, advantages, metrics) | {"sampling_seconds": seconds}
+        targets = max(sum(answer.length for answer in answers if _counts(answer, options)), 1)
+        rollout = Rollout(_totals(answers, targets, options, figures), targets)
+        for index, (group, of_group) in enumerate(zip(groups, advantages.tolist())):
+            for answer, advantage in zip(group, of_group):
+                for ids, is_target, _ in answer.sequences if _is_trained(run, answer, advantage) else ():
+                    weight = 1 / answer.length if options.loss_type == "grpo" else 1
+                    rollout.groups.append(index)
+                    rollout.sequences.append(Sequence(ids, is_target * np.float32(weight)))
+                    rollout.advantages.append(advantage)
+        return rollout
+
+    def add_to_checkpoint(self, run: Run, folder: Path) -> None:
+        """Keep a rollout that has updates to come, since the policy that sampled it is gone."""
+        if _is_repeat(run.plan, run.step):
+            rollouts.write(self._latest(run), self.batches, folder)
 
 
-def sample_groups(scorer: scoring.Scorer, run: Run, step: int, metrics: rewards.Metrics) -> list[Group]:
+def _is_repeat(plan: data.Plan, step: int) -> bool:
+    """Say whether a step is a later update of the rollout before it. It may be the step after the plan's last."""
+    epoch = bisect_right(plan.firsts, step) - 1
+    nth = step - plan.firsts[epoch]
+    return nth > 0 and plan.cuts(epoch)[nth] == plan.cuts(epoch)[nth + 1]
+
+
+def _asked(run: Run, step: int) -> list[scoring.Asked]:
     options = run.options
     asked = []
     times_met: Counter[int] = Counter()  # a repeated source may put a row in a step twice
@@ -146,8 +206,8 @@ def sample_groups(scorer: scoring.Scorer, run: Run, step: int, metrics: rewards.
         times_met[number] += 1
         key = partial(next_token.noise_key, options.seed, step, number, times_met[number])
         noise = [key(sample) for sample in range(options.num_generations)]
-        asked.append(scoring.Asked(number, noise, longest_reply(options, int(run.dataset.tokens[number]))))
-    return scorer.answer(run, run.dataset, asked, options, metrics)
+        asked.append(scoring.Asked(number, noise, options.max_seq_length or math.inf))
+    return asked
 
 
 def advantages_of(scores: np.ndarray, scale: str) -> np.ndarray:
@@ -169,11 +229,13 @@ def _spread(scores: np.ndarray) -> float:
     return float(known.std(ddof=1)) if len(known) > 1 else math.nan
 
 
-def _log_rollouts(run: Run, step: int, groups: list[Group], advantages: np.ndarray) -> None:
-    """Write the step's first groups, which are as random as its rows. `step` counts from 1, as in metrics.jsonl."""
+def _log_rollouts(run: Run, steps: range, groups: list[Group], advantages: np.ndarray) -> None:
+    """Write the first groups, which are as random as their rows. The rollout's `steps` count from 1, as logs do."""
     options = run.options
     strategy = options.logging_strategy
-    is_logged = strategy != "no" and (step == run.plan.steps or run.plan.is_due(strategy, options.logging_steps, step))
+    step = steps[0]
+    is_due = run.plan.steps in steps or any(run.plan.is_due(strategy, options.logging_steps, one) for one in steps)
+    is_logged = strategy != "no" and is_due
     if not options.log_completions:
         groups = groups[:_GROUPS_LOGGED] if is_logged else []
     for index, (group, of_group) in enumerate(zip(groups, advantages.tolist())):
@@ -192,84 +254,54 @@ def _is_trained(run: Run, answer: Answer, advantage: float) -> bool:
     return has_gradient and _counts(answer, run.options)
 
 
-def _examples_of(prompt: Example, replies: list[_Reply], options: Options) -> list[Example]:
-    """The replies branch from one copy of their prompt. An example is never split, so a large group makes several."""
-    [start] = prompt.sequences
-    can_share = options.share_prefixes and options.packing and len(start.ids) >= masks.MIN_SHARED
-    parts: list[list[_Reply]] = []
-    room = 0
-    for reply in replies:
-        if len(reply.ids) > room or not can_share:
-            parts.append([])
-            room = (options.micro_batch_tokens or 0) - len(start.ids)
-        parts[-1].append(reply)
-        room -= len(reply.ids)
-
-    examples = []
-    for part in parts:
-        sequences = [_sequence_of(start, reply.ids, options) for reply in part]
-        advantages = np.array([reply.advantage for reply in part], np.float32)
-        examples.append(replace(prompt, sequences=sequences, advantages=advantages))
-    return examples
-
-
-def _sequence_of(prompt: Sequence, reply: list[int], options: Options) -> Sequence:
-    """Use the very ids that were sampled. Their text, encoded again, might give other ids."""
-    weight = 1 / len(reply) if options.loss_type == "grpo" else 1
-    ids = np.append(prompt.ids, np.array(reply, np.uint32))
-    weights = np.append(prompt.weights, np.full(len(reply), weight, np.float32))
-    return Sequence(ids, weights)
-
-
-def _totals(groups: list[Group], options: Options, figures: dict[str, float]) -> Totals:
-    answers = [answer for group in groups for answer in group]
-    divisors = {
-        "dapo": sum(len(answer.ids) for answer in answers if _counts(answer, options)),
-        "dr_grpo": len(answers) * options.max_completion_length,
-        "grpo": len(answers),
-    }
-    tokens = sum(len(answer.question.ids) + len(answer.ids) for answer in answers)
-    return Totals(len(answers), max(divisors[options.loss_type], 1), tokens, figures=figures)
+def _totals(answers: list[Answer], targets: int, options: Options, figures: dict[str, float]) -> Totals:
+    divisors = {"dapo": targets, "dr_grpo": len(answers) * options.max_completion_length, "grpo": len(answers)}
+    tokens = sum(len(sequence.ids) for answer in answers for sequence in answer.sequences)
+    return Totals(len(answers), divisors[options.loss_type], tokens, figures=figures)
 
 
 @dataclass
 class _Watch:
-    """Stops a run whose reward functions give no scores, before it exports the model that it started from."""
+    """Stops a run that gets no replies or no scores, before it exports the model that it started from."""
 
-    rewards: list[Reward]
-    idle_steps: int = 0  # in a row
+    scorer: scoring.Scorer
+    idle_rollouts: int = 0  # in a row
     unscored: int = 0  # prompts in a row
 
-    def check(self, run: Run, groups: list[Group], advantages: np.ndarray) -> None:
-        """Call it before each update."""
+    def check(self, run: Run, groups: list[Group], advantages: np.ndarray, steps_after: int) -> None:
+        """Call it on each rollout. `steps_after` is the count of steps once it has had its updates."""
+        answers = [answer for group in groups for answer in group]
+        if run.step == run.plan.start and all(one.played and one.played.ended and not one.sequences for one in answers):
+            problem = "Every episode of the first step met a limit before its first reply"
+            raise UserError(f"{problem}. Raise --max_seq_length ({run.options.max_seq_length}), or --episode_timeout.")
         if not run.objective.needs_reward:
             return
-        answers = [answer for group in groups for answer in group]
-        self._require_scores(run, answers, len(groups))
+        self._require_scores(run, answers, len(groups), steps_after)
 
         learns = any(value and _counts(answer, run.options) for answer, value in zip(answers, advantages.flat))
-        self.idle_steps = 0 if learns else self.idle_steps + 1
-        if self.idle_steps == min(_IDLE_STEPS_TO_WARN, run.plan.steps):
-            log.warn(f"For {self.idle_steps} steps nothing has been learned: {_why_idle(advantages)}.")
+        self.idle_rollouts = 0 if learns else self.idle_rollouts + 1
+        if self.idle_rollouts == min(_IDLE_STEPS_TO_WARN, math.ceil(run.plan.steps / run.options.num_iterations)):
+            steps = min(self.idle_rollouts * run.options.num_iterations, run.plan.steps)
+            log.warn(f"For {steps} steps nothing has been learned: {_why_idle(advantages)}.")
 
-    def _require_scores(self, run: Run, answers: list[Answer], prompts: int) -> None:
+    def _require_scores(self, run: Run, answers: list[Answer], prompts: int, steps_after: int) -> None:
         # The built-in rewards were tried on every row before the run.
-        functions = [reward for reward in self.rewards if reward.weight and not reward.is_check]
+        exempt = [reward.name for reward in self.scorer.rewards if reward.is_check or not reward.weight]
+        functions = [name for name in self.scorer.names if name not in exempt]
         scored_by = {name for answer in answers for name, value in answer.scores.items() if not math.isnan(value)}
         self.unscored = 0 if scored_by else self.unscored + prompts
 
         # The list is kept in checkpoints, so that a resume does not forget it.
-        before = run.progress.silent_rewards if run.step else [reward.name for reward in functions]
-        silent = [reward for reward in functions if reward.name in before and reward.name not in scored_by]
-        run.progress.silent_rewards = [reward.name for reward in silent]
+        before = run.progress.silent_rewards if run.step else functions
+        silent = run.progress.silent_rewards = [name for name in functions if name in before and name not in scored_by]
 
         # Steps that had no scores at all are not worth a checkpoint.
-        error = UserError if len(silent) == len(self.rewards) else rewards.RewardError
+        error = UserError if len(silent) == len(self.scorer.names) else CodeError
         # One reward may be for only some of the rows, so it has until every row has been met.
-        if silent and (run.step + 1 == run.plan.steps or run.plan.epoch(run.step + 1) >= 1):
-            raise error(rewards.none_scored(silent, "the replies so far"))
+        if silent and (steps_after == run.plan.steps or run.plan.epoch(steps_after) >= 1):
+            raise error(self.scorer.none_scored(silent, "the replies so far"))
         if functions and self.unscored >= rewards.MOST_UNSCORED:
-            raise error(rewards.none_scored(functions, f"the replies to the last {self.unscored:,} prompts"))
+            raise error(self.scorer.none_scored(functions, f"the replies to the last {self.unscored:,} prompts"))
 
 
 def _why_idle(advantages: np.ndarray) -> str:
@@ -279,13 +311,12 @@ def _why_idle(advantages: np.ndarray) -> str:
 
 
 def _figures(
-    scorer: scoring.Scorer, groups: list[Group], advantages: np.ndarray, metrics: rewards.Metrics
+    scorer: scoring.Scorer, answers: list[Answer], advantages: np.ndarray, metrics: rewards.Metrics
 ) -> dict[str, float]:
-    answers = [answer for group in groups for answer in group]
-    figures = rewards.figures(answers, scorer.rewards, metrics)
+    figures = scorer.figures(answers, metrics)
     figures["reward_std"] = _spread(np.array([answer.score for answer in answers]))
     figures["frac_reward_zero_std"] = rewards.mean(not of_group.any() for of_group in advantages)
-    figures["entropy"] = sum(answer.entropy for answer in answers) / sum(len(answer.ids) for answer in answers)
+    figures["entropy"] = sum(answer.entropy for answer in answers) / max(sum(answer.length for answer in answers), 1)
     return {name: value for name, value in figures.items() if not math.isnan(value)}
 
 
@@ -303,14 +334,14 @@ def _starting_weights(run: Run) -> dict[str, Tensor]:
     return kept
 
 
-def _with_reference(run: Run, batches: list[Batch], starting_weights: dict[str, Tensor]) -> list[Batch]:
+def _with_reference(run: Run, batches: list[Sampled], starting_weights: dict[str, Tensor]) -> list[Sampled]:
     def log_probs(batch: Batch, head: Table, hidden: Tensor) -> Tensor:
         nll = losses.negative_log_likelihood(batch, run.options, run.options.temperature)
         return -losses.in_chunks(head, hidden, nll).scores
 
     _swap(run, starting_weights)
     with model_utils.evaluating(run.model, run.device):
-        batches = [replace(batch, target_reference=run.forward(batch, log_probs)) for batch in batches]
+        batches = [replace(batch, starting=run.forward(batch, log_probs)) for batch in batches]
     _swap(run, starting_weights)
     return batches
 

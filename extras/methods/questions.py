@@ -18,7 +18,7 @@ from run import Run
 from support import BadRow, UserError, log
 from support.models import families
 from support.options import Options
-from support.rows import shapes
+from support.rows import readers, shapes
 from support.rows.corpus import Source
 from support.rows.messages import REPLY_KEYS, read_messages
 
@@ -41,7 +41,12 @@ def _question_of(dataset: data.Dataset, number: int, splitter: Splitter, loaded:
     shape = source.shape
     options = source.prepared.recipe.options
 
-    if shape.kind == "prompts":
+    if shape == prompt_sources.WHOLE_ROWS:
+        if not value and any(readers.kind_of(file, options) == "text" for file in source.prepared.recipe.files):
+            raise UserError(f"An episode is given a row's keys, and {place} is plain text. Use JSON Lines or CSV.")
+        ids, messages = [], []
+        row = shapes.read_keys(value, shapes.renames(options))
+    elif shape.kind == "prompts":
         ids = example.sequences[0].ids.tolist()
         row = shapes.read_keys(value, prompt_sources.names_for(value, options))
         prompt_sources.require_whole(row, tok, options, partial(_is_read, value, loaded))
@@ -49,7 +54,7 @@ def _question_of(dataset: data.Dataset, number: int, splitter: Splitter, loaded:
     elif shape.kind == "text" or not value:
         raise UserError(f"--reward needs rows that have a prompt, and {place} is plain text or ids alone.")
     else:
-        ids, _, _, messages = prompt_rows.ids_of(value, tok, options, shape=shape)
+        ids, _, _, messages, _ = prompt_rows.ids_of(value, tok, options, shape=shape)
         row = shapes.read_keys(value, shapes.renames(options))
     text = tok.decode(ids)
 
@@ -71,6 +76,7 @@ def _question_of(dataset: data.Dataset, number: int, splitter: Splitter, loaded:
         right_answers=[answer for answer in right_answers if answer.strip()],
         is_false=is_false,
         columns=columns | {name: item for name, item in renamed.items() if name in REPLY_KEYS.split()},
+        row=value,
     )
 
 
@@ -117,7 +123,7 @@ def check_rows(
         if len(question.ids) >= context:
             problem = f"its prompt has {len(question.ids):,} tokens, and the model has {context:,} positions"
             raise UserError(f"--reward cannot ask {question.place}: {problem}. Shorten it, or give --overlong drop.")
-        run.largest_id = max(run.largest_id, *question.ids)
+        run.largest_id = max([run.largest_id, *question.ids])
         columns.update(question.columns)
         if tuple(question.columns) not in unread:
             unread[tuple(question.columns)] = _unreported_columns(dataset, number, run.options)
@@ -131,7 +137,7 @@ def check_rows(
 
         able = [one.name for one in checks if graders.score(one.function, "", question.right_answers) is not None]
         graded.update(able)
-        if not (able or functions or question.is_false):
+        if not (able or functions or question.is_false or not checks):
             ungraded.append(question.place)
         if any(one.function is graders.number and one.name not in able for one in checks):
             _refuse_formula(question, run.options)
@@ -160,7 +166,7 @@ def positions_of(run: Run) -> int:
 def _unreported_columns(dataset: data.Dataset, number: int, options: Options) -> list[str]:
     """Return a row's columns that only a function could read, less those that the report on the data has named."""
     shape = dataset.find(number).source.shape
-    if shape.kind != "prompts":
+    if shape.kind != "prompts" or shape == prompt_sources.WHOLE_ROWS:
         return []
     [example] = dataset.take([number])
     return [name for name in prompt_sources.unread_columns(example.row(), options) if name not in shape.ignored]

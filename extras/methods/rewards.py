@@ -1,28 +1,26 @@
 """Reward functions: loading them, calling them as TRL does, and making figures of their scores."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
 import json
 import math
 import re
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from statistics import fmean
-from types import ModuleType
 from typing import Any, NamedTuple
 
-from extras.methods import fingerprints, graders, math_process
+import numpy as np
+
+from extras.methods import graders, math_process, user_code
+from extras.methods.user_code import CodeError, Given, Loader
 from extras.sampling.reasoning import Parts
-from support import Stop, UserError, extra, first_line
+from support import UserError, extra
 from support.options import Options
+from support.rows.encoding import Sequence
+from support.rows.messages import Message
 
 Metrics = dict[str, list[float]]  # what functions have given to `log_metric`
 
@@ -35,43 +33,23 @@ _OUR_FIGURES = """
     step steps seconds flops loss kl learning_rate epoch grad_norm tokens elapsed tokens_per_second mfu skipped_steps
     peak_memory_mib accuracy reward reward_std completion_length frac_cut_off frac_unscored frac_reward_zero_std entropy
     sampling_seconds reward_accuracy reward_margin chosen_reward rejected_reward chosen_logp rejected_logp
-    pass_at_k reward_stderr
+    pass_at_k reward_stderr frac_tokens_saved clip_ratio/region_mean turns tools/call_frequency tools/failure_frequency
+    frac_too_long frac_timed_out
 """
 _OUR_KEYS = ("step", "group", "advantage", "content", "scores")  # of some lines. `log_extra` takes the place of none
-
-
-class RewardError(UserError, Stop):
-    """A reward function has failed. The steps before it are worth keeping."""
-
-
-class Given(str):
-    """A function from Python. Among the options, and in run.json, it is its name."""
-
-    function: Callable[..., Any]
-
-    def __new__(cls, function: Callable[..., Any]) -> "Given":
-        named = getattr(function, "func", function)  # that of a functools.partial
-        self = super().__new__(cls, getattr(named, "__name__", type(named).__name__))
-        self.function = function
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
 
 
 class Reward(NamedTuple):
     name: str
     weight: float
     function: Callable[..., Any]
-    is_check: bool  # one of those that are built in
-    is_given: bool  # to `fit`, as a function
-    fingerprints: dict[str, str]  # as it was loaded
+    is_check: bool = False  # one of those that are built in
     columns: tuple[str, ...] = ()  # those that the rows are known to have. A row that lacks one gives None
 
 
 @dataclass(frozen=True)
 class Question:
-    """A row, as a reward sees it."""
+    """A row, as a reward or an episode sees it."""
 
     place: str
     ids: list[int]
@@ -80,21 +58,43 @@ class Question:
     right_answers: list[str]
     is_false: bool  # by its label, so that it need have no right answer
     columns: dict[str, Any]  # all but the prompt
+    row: dict[str, Any]  # as the file has it
+
+
+class Played(NamedTuple):
+    """How an episode went. These are also keys of its line in the logs."""
+
+    turns: int
+    tool_calls: int
+    failed_calls: int
+    ended: str | None  # the limit that it met
 
 
 @dataclass
 class Answer:
-    """One of the model's replies, and its scores. NaN is no score."""
+    """One of the model's replies, or all those of an episode, and its scores. NaN is no score."""
 
     question: Question
-    ids: list[int]
-    parts: Parts
-    completion: str | list[dict[str, str]]  # what a function is given
+    sequences: list[Sequence]  # the sampled tokens have a weight of 1
+    parts: Parts  # of the last reply
+    completion: str | list[Message]  # what a function is given
     stopped: bool
     entropy: float
+    played: Played | None = None  # under --episode, --tools or --environment_factory
+    environment: Any = None  # until it is scored
     score: float = math.nan  # the weighted sum
     scores: dict[str, float] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
+
+    @property
+    def length(self) -> int:
+        """The count of the sampled tokens."""
+        return sum(int(np.count_nonzero(sequence.weights)) for sequence in self.sequences)
+
+    @property
+    def ids(self) -> list[int]:
+        """As in TRL, those after the first prompt, with the tools' results. A branch adds its own."""
+        return [token for ids, weights, _ in self.sequences for token in ids[weights.argmax() :].tolist()]
 
     def line(self) -> dict[str, Any]:
         """Return its line of replies.jsonl or rollouts.jsonl."""
@@ -109,6 +109,8 @@ class Answer:
         }
         if self.parts.content != self.parts.whole:
             line["content"] = self.parts.content
+        if self.played:
+            line |= {"messages": self.completion, **self.played._asdict()}
         if len(self.scores) > 1:
             line["scores"] = {name: _or_null(value) for name, value in self.scores.items()}
         for name, value in self.extra.items():
@@ -123,9 +125,8 @@ def _or_null(value: float) -> float | None:
 # Loading
 
 
-def load(options: Options) -> list[Reward]:
+def load(options: Options, loader: Loader) -> list[Reward]:
     rewards: list[Reward] = []
-    modules: dict[str, ModuleType] = {}
     for given, weight in zip(options.reward, _weights(options)):
         if given == "accuracy_reward" and not isinstance(given, Given):  # TRL's name for it
             given = "math"
@@ -134,22 +135,19 @@ def load(options: Options) -> list[Reward]:
             advice = "Install it: pip install math-verify. The extra plaintune[math] brings it too."
             raise UserError(f"--reward math needs math-verify, and {problem}. {advice}")
         is_model = not (is_check or isinstance(given, Given)) and _names_a_model(given)
-        if is_model:
-            function = extra("extras.methods.reward_models", "A model as --reward").RewardModel(given, options)
-        else:
-            function = graders.CHECKS[given] if is_check else _function(given, modules)
-        name = Path(given).name if is_model else given.rpartition(":")[2]
+        name = Path(given).name if is_model else user_code.name_of(given)
         if name in [reward.name for reward in rewards]:
             name = f"{name}_{len(rewards) + 1}"
 
-        known_by = {}
-        if isinstance(given, Given):
-            known_by = fingerprints.of_function(name, function)
-        elif is_model:
-            known_by = {f"the reward model {name}": function.frozen.fingerprint}
-        elif not is_check:
-            known_by = fingerprints.of_module(name, modules[given.rpartition(":")[0]])
-        rewards.append(Reward(name, weight, function, is_check, isinstance(given, Given), known_by))
+        if is_model:
+            function = extra("extras.methods.reward_models", "A model as --reward").RewardModel(given, options)
+            loader.fingerprints[f"the reward model {name}"] = function.frozen.fingerprint
+        elif is_check:
+            function = graders.CHECKS[given]
+        else:
+            takes = f"{', '.join(graders.CHECKS)}, a reward model or FILE.py:FUNCTION"
+            function = loader.load(given, "reward", f"the reward {name}", takes)
+        rewards.append(Reward(name, weight, function, is_check))
     return rewards
 
 
@@ -164,60 +162,6 @@ def _weights(options: Options) -> list[float]:
     if count and (len(texts) != count or not all(map(_NUMBER.fullmatch, texts))):
         raise UserError(f"--reward_weights takes a number for each of the {count} rewards, not '{' '.join(texts)}'.")
     return list(map(float, texts))
-
-
-def _function(given: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
-    if isinstance(given, Given):
-        return given.function
-    source, _, name = given.rpartition(":")
-    if not source or not name.isidentifier():
-        raise UserError(
-            f"--reward takes {', '.join(graders.CHECKS)}, a reward model or FILE.py:FUNCTION, not '{given}'."
-        )
-
-    if source not in modules:
-        modules[source] = _module(source)
-    members = vars(modules[source])
-    function = getattr(modules[source], name, None)
-    if not callable(function):
-        own = [key for key, one in members.items() if inspect.isfunction(one) and one.__globals__ is members]
-        raise UserError(f"--reward: {source} has no function {name}. It defines: {', '.join(own) or 'none'}.")
-    return function
-
-
-def _module(source: str) -> ModuleType:
-    """Import a file, or else an installed module, such as trl.rewards."""
-    path = Path(source).expanduser()
-    is_file = source.endswith(".py") or "/" in source
-    if is_file and not (path.is_file() and path.suffix == ".py"):
-        raise UserError(f"--reward: there is no Python file {source}.")
-    try:
-        if not is_file:
-            return importlib.import_module(source)
-
-        # The file may import its neighbours. They come last, so that one named data.py hides nothing of ours.
-        if str(path.parent.resolve()) not in sys.path:
-            sys.path.append(str(path.parent.resolve()))
-        spec: Any = importlib.util.spec_from_file_location(f"_reward_{path.stem}", path)
-        module = importlib.util.module_from_spec(spec)
-        sys.modules[spec.name] = module  # dataclasses and pickle look a class's module up by its name
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # a cached .pyc could miss a quick edit
-        return module
-    except (Exception, SystemExit) as error:
-        raise UserError(f"--reward: {source} cannot be loaded: {_described(error)}") from error
-
-
-def _described(error: BaseException) -> str:
-    """Describe an error, with the line of the user's code that it came from, since no traceback is printed."""
-    text = type(error).__name__
-    if str(error):
-        text += f": {first_line(error)}"
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    theirs = [frame for frame in frames if not frame.filename.startswith(("<", sys.base_prefix + "/lib"))]
-    if theirs:
-        last = [frame for frame in theirs if frame.filename == theirs[0].filename][-1]
-        text += f" ({last.filename}, line {last.lineno})"
-    return text
 
 
 def with_columns(reward: Reward, columns: list[str]) -> Reward:
@@ -261,7 +205,7 @@ class _Call:
             self.failure = error
         self.future = None
         if inspect.isawaitable(self.result):
-            self.future = asyncio.run_coroutine_threadsafe(self._finish(), _event_loop())
+            self.future = asyncio.run_coroutine_threadsafe(self._finish(), user_code.event_loop())
 
     async def _finish(self) -> None:
         try:
@@ -277,11 +221,13 @@ class _Call:
         arguments |= {
             "prompts": [deepcopy(question.prompt) for question in questions],
             "completions": [deepcopy(answer.completion) for answer in self.answers],
-            "completion_ids": [list(answer.ids) for answer in self.answers],
+            "completion_ids": [answer.ids for answer in self.answers],
             "trainer_state": state,
             "log_metric": self._log_metric,
             "log_extra": self._log_extra,
         }
+        if "environments" in reward.columns:
+            arguments["environments"] = [answer.environment for answer in self.answers]
         return {name: value for name, value in arguments.items() if reads(reward, name)}
 
     def _log_metric(self, name: str, value: float) -> None:
@@ -299,7 +245,7 @@ class _Call:
         if self.future:
             self.future.result()
         if self.failure:
-            return f"raised {_described(self.failure)}"
+            return f"raised {user_code.described(self.failure)}"
         try:
             if isinstance(self.result, str | dict):
                 raise TypeError
@@ -308,10 +254,11 @@ class _Call:
             return f"returned {self.result!r:.60}, and not a list with a number or None for each reply"
         if len(values) != len(self.answers):
             return f"returned {len(values)} scores for {len(self.answers)} replies"
-        return _as_numbers(values)
+        return as_numbers(values)
 
 
-def _as_numbers(values: list[Any]) -> list[float] | str:
+def as_numbers(values: list[Any]) -> list[float] | str:
+    """Return scores as floats, or else say what is wrong with them."""
     numbers = []
     for value in values:
         try:
@@ -328,16 +275,8 @@ def _for_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Return the one loop of all calls, since a function's client or lock belongs to the loop that first used it."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
 def score(rewards: list[Reward], answers: list[Answer], state: object, metrics: Metrics) -> None:
-    """Fill in the answers' scores. `state` is TRL's `trainer_state`."""
+    """Fill in the answers' scores, beside any that their episodes returned. `state` is TRL's `trainer_state`."""
     if not answers:
         return
     calls = [_Call(reward, answers, state, metrics) for reward in rewards]
@@ -350,12 +289,13 @@ def score(rewards: list[Reward], answers: list[Answer], state: object, metrics: 
     for reward, call, scores in zip(rewards, calls, results):
         if isinstance(scores, str):
             fault = _with_its_row(scores, reward, answers, state)
-            raise RewardError(f"The reward {reward.name} {fault}.") from call.failure
+            raise CodeError(f"The reward {reward.name} {fault}.") from call.failure
         for answer, value in zip(answers, scores):
             answer.scores[reward.name] = value
 
+    weights = {reward.name: reward.weight for reward in rewards}
     for answer in answers:
-        parts = [reward.weight * answer.scores[reward.name] for reward in rewards]
+        parts = [weights.get(name, 1) * value for name, value in answer.scores.items()]
         known = [part for part in parts if not math.isnan(part)]
         answer.score = math.fsum(known) if known else math.nan
 
@@ -375,13 +315,6 @@ def _with_its_row(fault: str, reward: Reward, answers: list[Answer], state: obje
     return f"{fault}, on {'; '.join(places)}{more}"
 
 
-def none_scored(rewards: list[Reward], which: str) -> str:
-    """Return the message for replies of which none has a score."""
-    names = " and ".join(reward.name for reward in rewards)
-    problem = f"--reward {names} gave None or NaN for all of {which}"
-    return f"{problem}. Check the columns that it reads. A bad reply needs a low score, and not None."
-
-
 # Figures
 
 
@@ -391,15 +324,27 @@ def mean(values: Iterable[float]) -> float:
     return fmean(known) if known else math.nan
 
 
-def figures(answers: list[Answer], rewards: list[Reward], metrics: Metrics) -> dict[str, float]:
+def figures(answers: list[Answer], names: list[str], metrics: Metrics, are_episodes: bool) -> dict[str, float]:
+    """`names` are those of the rewards."""
     found = {
         "reward": mean(answer.score for answer in answers),
-        "completion_length": mean(len(answer.ids) for answer in answers),
+        "completion_length": mean(answer.length for answer in answers),
         "frac_cut_off": mean(not answer.stopped for answer in answers),
         "frac_unscored": mean(math.isnan(answer.score) for answer in answers),
     }
-    for reward in rewards if len(rewards) > 1 else ():
-        found[f"rewards/{reward.name}"] = mean(answer.scores[reward.name] for answer in answers)
+    if are_episodes:
+        played = [answer.played for answer in answers if answer.played]
+        calls = sum(one.tool_calls for one in played)
+        found |= {
+            "turns": mean(one.turns for one in played),
+            "tools/call_frequency": mean(one.tool_calls for one in played),
+            "tools/failure_frequency": sum(one.failed_calls for one in played) / max(calls, 1),
+            "frac_too_long": mean(one.ended == "too_long" for one in played),
+            "frac_timed_out": mean(one.ended == "timed_out" for one in played),
+        }
+    names = list(dict.fromkeys([*names, *(name for answer in answers for name in answer.scores)]))
+    for name in names if len(names) > 1 else ():
+        found[f"rewards/{name}"] = mean(answer.scores.get(name, math.nan) for answer in answers)
     for name, values in metrics.items():
         found[f"rewards/{name}" if name in _OUR_FIGURES.split() else name] = mean(values)
     return found

@@ -1,24 +1,26 @@
-"""Ask the model some rows, and have --reward score its replies: for an evaluation, and for rollouts."""
+"""Play episodes on some rows, and have --reward score them: for an evaluation, and for rollouts."""
 
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from statistics import stdev
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import data
-from extras.methods import fingerprints, math_process, questions, rewards, stopping
-from extras.methods.rewards import Answer, Question
+from extras.methods import episodes, math_process, questions, rewards, stopping, user_code
+from extras.methods.episodes import Episode
+from extras.methods.rewards import Answer
+from extras.methods.user_code import CodeError
 from extras.sampling import next_token, reasoning, sampler
 from run import Interrupted, Run, short_names
-from support import UserError, log, ranks
+from support import UserError, extra, log, ranks
 from support.options import Options
 from support.rows import corpus
 from support.rows.corpus import Source
 
-Group = list[Answer]  # the replies to one prompt
+Group = list[Answer]  # of one row
 
 _NOT_ASKED = {"empty", "bad row", "too short", "weight 0"}  # these rows are no prompts, or the user has left them out
 _ROWS_FOR_A_SLOT = 3  # of the sampler, in one round of scoring. With fewer, most slots would wait for the longest reply
@@ -26,20 +28,29 @@ _ROWS_FOR_A_SLOT = 3  # of the sampler, in one round of scoring. With fewer, mos
 
 class Asked(NamedTuple):
     number: int  # of an example
-    noise: list[int]  # a key for each reply that is wanted
-    limit: int  # of a reply's tokens
+    noise: list[int]  # a key for each episode that is wanted
+    longest: float  # the most tokens in a prompt and its reply
 
 
 class Scorer:
     """A run's reward functions, and the passes that sample replies for them to score."""
 
     def __init__(self, run: Run) -> None:
-        """Load the rewards, check the rows, and tell the run what its results depend on."""
+        """Load the rewards and the episode, check the rows, and tell the run what its results depend on."""
         options = run.options
         _check_sample_options(options)
-        self.rewards = rewards.load(options)
+        self.loader = user_code.Loader()
         self.splitter = reasoning.Splitter(run.tok)
-        if not self.rewards:
+        self.rewards = rewards.load(options, self.loader)
+        self.player = episodes.one_reply(options)
+        self.has_episodes = options.has_episodes
+        if self.has_episodes:
+            self.player = extra("extras.agents.players", "An episode").load(run, self.loader, self.splitter)
+            self.rewards += self.player.rewards
+
+        # The names of what must give scores. Beside a --reward, an episode may return None.
+        self.names = [reward.name for reward in self.rewards] or ([self.player.name] if options.episode else [])
+        if not self.names:
             if run.objective.needs_reward:
                 choices = "exact, contains, number, math or FILE.py:NAME"
                 raise UserError(f"--objective {options.objective} needs a --reward: {choices}.")
@@ -47,11 +58,10 @@ class Scorer:
 
         self.evaluated = _rows_to_evaluate(run)
         trained = [run.dataset] if run.objective.takes == "prompts" and run.plan.steps else []
-        if not all(reward.is_check for reward in self.rewards):
+        if options.episode or options.environment_factory or not all(reward.is_check for reward in self.rewards):
             questions.warn_of_tables([source for dataset in self.evaluated + trained for source in dataset.sources])
 
-        of_functions = {part: value for reward in self.rewards for part, value in reward.fingerprints.items()}
-        columns: set[str] = set()
+        columns = {"environments"} if options.environment_factory else set()
         uses = [
             (self.evaluated, "the held-out rows" if run.held_out else "the rows", run.evaluation_inputs),
             (trained, "the training rows", run.training_inputs),
@@ -60,7 +70,7 @@ class Scorer:
             if datasets:
                 found, of_rows = questions.check_rows(run, datasets, self.rewards, self.splitter, whose)
                 columns |= found
-                inputs |= of_functions | of_rows
+                inputs |= self.loader.fingerprints | of_rows
         self.rewards = [rewards.with_columns(reward, sorted(columns)) for reward in self.rewards]
 
         run.before_training.append(self._watch_for_the_end)
@@ -73,11 +83,10 @@ class Scorer:
     def _at_the_end(self, run: Run, kind: type[BaseException] | None, *_: object) -> None:
         """It is called as the run's log closes, with the kind of exception that ends the run, if any."""
         math_process.close()
-        for reward in self.rewards:
-            if reward.is_given:
-                fingerprints.excuse_changes(reward.name, reward.function, reward.fingerprints)
-        if kind is rewards.RewardError and run.step:
-            run.log.say("If you change a reward, or a column that it reads, add --allow_reward_change to resume.")
+        self.loader.excuse_changes()
+        if kind is CodeError and run.step:
+            what = "the episode or a reward" if self.has_episodes else "a reward, or a column that it reads"
+            run.log.say(f"If you change {what}, add --allow_reward_change to resume.")
         if kind is Interrupted:
             stopping.limit_the_exit(run)
 
@@ -89,17 +98,15 @@ class Scorer:
         options: Options,  # to sample with
         metrics: rewards.Metrics,  # what the functions log is added to it
     ) -> list[Group]:
-        """Return each example's scored replies, on every rank. A rank samples and scores those to its own rows."""
-        mine = asked[ranks.rank() :: ranks.size()]
-        my_questions = [questions.question_of(dataset, one.number, self.splitter, self.rewards) for one in mine]
-        requests = []
-        for one, question in zip(mine, my_questions):
-            requests += [sampler.Request(question.ids, noise, one.limit) for noise in one.noise]
-        replies = iter(sampler.replies_from(run, requests, options, compile=bool(options.compile)))
+        """Return each example's scored answers, on every rank. A rank plays and scores those of its own rows."""
+        numbers = count()
+        played = []
+        for one in asked[ranks.rank() :: ranks.size()]:
+            question = questions.question_of(dataset, one.number, self.splitter, self.rewards)
+            played.append([Episode(question, noise, one.longest, next(numbers)) for noise in one.noise])
+        episodes.play_all(run, self.player, list(chain(*played)), options)
 
-        groups = []
-        for one, question in zip(mine, my_questions):
-            groups.append([_answer_of(question, next(replies), self.splitter) for _ in one.noise])
+        groups = list(map(self._answers_of, played))
         logged: rewards.Metrics = {}
         failure = None
 
@@ -107,7 +114,7 @@ class Scorer:
             nonlocal failure
             try:
                 rewards.score(self.rewards, [answer for group in groups for answer in group], _state(run), logged)
-            except rewards.RewardError as error:
+            except CodeError as error:
                 failure = error
 
         stopping.call(score, run)
@@ -117,11 +124,35 @@ class Scorer:
         if failures:
             raise failure if failure else failures[0]
 
+        for answer in chain(*groups):
+            answer.environment = None
         for of_a_rank in ranks.gather(logged):
             for name, values in of_a_rank.items():
                 metrics.setdefault(name, []).extend(values)
         by_rank = [iter(theirs) for theirs in ranks.gather(groups)]
         return [next(by_rank[index % ranks.size()]) for index in range(len(asked))]
+
+    def _answers_of(self, group: list[Episode]) -> Group:
+        if not self.has_episodes:
+            return [_answer_of(episode, self.splitter) for episode in group]
+
+        # An episode that was cancelled has returned nothing. It gets 0, but never more than one that ran to its end.
+        answers = [_whole_answer_of(episode, self.splitter) for episode in group]
+        returned = [episode.returned for episode in group if not math.isnan(episode.returned)]
+        name = f"{self.player.name}_returned" if self.player.name in self.names and self.rewards else self.player.name
+        for episode, answer in zip(group, answers) if returned or not self.rewards else ():
+            answer.scores[name] = min([0.0, *returned]) if episode.was_cancelled else episode.returned
+        return answers
+
+    def none_scored(self, names: list[str], which: str) -> str:
+        """Return the message for replies of which none has a score."""
+        problem = f"--reward {' and '.join(names)} gave None or NaN for all of {which}. Check the columns that it reads"
+        if not self.rewards:
+            problem = f"--episode {names[0]} returned None or NaN for all of {which}, and there is no --reward"
+        return f"{problem}. A bad reply needs a low score, and not None."
+
+    def figures(self, answers: list[Answer], metrics: rewards.Metrics) -> log.Metrics:
+        return rewards.figures(answers, self.names, metrics, self.has_episodes)
 
     def held_out_rewards(self, run: Run) -> log.Metrics:
         return {f"eval_{name}": value for name, value in self._evaluate(run).items()}
@@ -138,6 +169,7 @@ class Scorer:
         options = run.options
         sampling = options if options.num_generations_eval else Options()  # which is greedy
         samples = options.num_generations_eval or 1
+        longest = options.max_seq_length if self.has_episodes else None  # one reply is scored, however long its prompt
         at_a_time = math.ceil(_ROWS_FOR_A_SLOT * sampler.pace_on(run.device).most_slots / samples) * ranks.size()
 
         by_source: list[list[Group]] = [[] for _ in self.evaluated]
@@ -148,7 +180,7 @@ class Scorer:
                     if stopping.is_signalled(run):
                         raise Interrupted(f"after step {run.step}")
                     numbers = range(len(dataset))[start : start + at_a_time]
-                    asked = [_held_out(index, number, options) for number in numbers]
+                    asked = [_held_out(index, number, longest or math.inf, options) for number in numbers]
                     groups = self.answer(run, dataset, asked, sampling, metrics)
                     for answer in chain(*groups):
                         run.log.append("replies.jsonl", {"step": run.step} | answer.line())
@@ -158,12 +190,12 @@ class Scorer:
         figures = self._figures(by_source, metrics, options)
         rows = sum(map(len, by_source))
         if math.isnan(figures["reward"]) and (rows >= rewards.MOST_UNSCORED or not run.plan.steps):
-            raise rewards.RewardError(rewards.none_scored(self.rewards, f"an evaluation's {rows * samples:,} replies"))
+            raise CodeError(self.none_scored(self.names, f"an evaluation's {rows * samples:,} replies"))
         return figures
 
     def _figures(self, by_source: list[list[Group]], metrics: rewards.Metrics, options: Options) -> log.Metrics:
         groups = list(chain(*by_source))
-        figures = rewards.figures(list(chain(*groups)), self.rewards, metrics)
+        figures = self.figures(list(chain(*groups)), metrics)
 
         # A row's replies are not independent, so the standard error is that of the rows' means.
         scores = [[answer.score for answer in group if not math.isnan(answer.score)] for group in groups]
@@ -178,14 +210,16 @@ class Scorer:
         return figures
 
 
-def _held_out(source: int, number: int, options: Options) -> Asked:
+def _held_out(source: int, number: int, longest: float, options: Options) -> Asked:
     """Every evaluation has the same noise, so that two differ only by what was learned between them."""
     samples = range(options.num_generations_eval or 1)
     noise = [next_token.noise_key(options.seed, source, number, sample) for sample in samples]
-    return Asked(number, noise, options.max_completion_length)
+    return Asked(number, noise, longest)
 
 
-def _answer_of(question: Question, reply: sampler.Reply, splitter: reasoning.Splitter) -> Answer:
+def _answer_of(episode: Episode, splitter: reasoning.Splitter) -> Answer:
+    question = episode.question
+    [reply] = episode.replies
     said = reply.ids[:-1] if reply.stopped else reply.ids
     parts = splitter.split(question.text, said)
 
@@ -197,8 +231,26 @@ def _answer_of(question: Question, reply: sampler.Reply, splitter: reasoning.Spl
     if is_chat and is_parsed and not parts.is_opened:
         message["content"] = parts.content
         message |= {"reasoning_content": parts.reasoning} if parts.reasoning else {}
+    completion = [message] if is_chat else message["content"]
+    return Answer(question, episode.sequences(), parts, completion, reply.stopped, reply.entropy)
+
+
+def _whole_answer_of(episode: Episode, splitter: reasoning.Splitter) -> Answer:
+    """The prompt is that of the episode's first call, and the built-in rewards grade its last reply."""
+    replies = episode.replies
+    messages = episode.messages or [{"role": "assistant", "content": ""}]  # it ended before its first reply
+    ids = replies[0].request.prompt if replies else []
+    question = replace(episode.question, ids=ids, text=splitter.tok.decode(ids), prompt=episode.opening)
+    whole = splitter.tok.decode(replies[-1].ids) if replies else ""
     return Answer(
-        question, reply.ids, parts, [message] if is_chat else message["content"], reply.stopped, reply.entropy
+        question=question,
+        sequences=episode.sequences(),
+        parts=reasoning.Parts(whole, "", splitter.split_text(messages[-1]["content"]).content),
+        completion=messages,
+        stopped=all(reply.stopped for reply in replies),
+        entropy=sum(reply.entropy for reply in replies),
+        played=rewards.Played(len(replies), episode.tool_calls, episode.failed_calls, episode.ended or None),
+        environment=episode.environment,
     )
 
 

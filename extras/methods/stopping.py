@@ -64,7 +64,7 @@ def _call_watched(work: Callable[[], None], run: Run) -> None:
         if number in noting:
             noting[number](number, frame)
         if any(caller.f_code is interruptible.__code__ for caller, _ in traceback.walk_stack(frame)):
-            _kill_children(began)
+            kill_children(began)
             # This timer counts CPU time. It reaches a loop that holds the GIL, and so keeps the watcher from running.
             signal.setitimer(signal.ITIMER_VIRTUAL, _AGAIN_SECONDS)
             raise _Abandon
@@ -76,7 +76,7 @@ def _call_watched(work: Callable[[], None], run: Run) -> None:
             has_signal = bool(run.signals or heard & noting.keys())
             returned, signalled = zip(*ranks.gather((_RETURNED in heard, has_signal)))
             if any(signalled):
-                _kill_children(began)
+                kill_children(began)
             if all(returned):
                 return
             if any(signalled):
@@ -106,7 +106,7 @@ def _call_watched(work: Callable[[], None], run: Run) -> None:
     run.signals += sorted(heard.intersection(noting).difference(run.signals))
 
 
-def _kill_children(since: float) -> None:
+def kill_children(since: float) -> None:
     """Kill the processes that this one has started since then, and theirs. Only Linux has /proc to list them."""
     children: dict[int, list[int]] = {}
     for path in Path("/proc").glob("[0-9]*"):

@@ -25,6 +25,7 @@ class Prompt(NamedTuple):
     notes: list[str]  # for the report
     hashes: tuple[bytes, ...]  # they keep held-out prompts out of training
     messages: list[Message]  # none unless it went through the chat template
+    variables: chat.Variables  # the row's own, for that template
 
 
 def ids_of(value: Any, tok: Tokenizer, options: Options, system: str = "", shape: Shape | None = None) -> Prompt:
@@ -43,14 +44,16 @@ def ids_of(value: Any, tok: Tokenizer, options: Options, system: str = "", shape
         raise BadRow(f"it has no prompt: {reason}") from None
     hashes = encoding.prompt_hashes(job, [last])
     messages = []
+    variables: chat.Variables = {}
     if isinstance(last, Chat):
         messages = last.messages[: _place_of_reply(last)]
-        last = Draft([Part(_generation_prompt(job, last))], bos=False)
+        template, escaped, variables = chat.prepare(job, last.messages)
+        last = Draft([Part(_generation_prompt(template, escaped, len(messages), variables))], bos=False)
 
     ids, reply = _split_at_last_reply(job, [last])
     if not ids and job.shape.name in ("tokenized", "segments"):  # ids that are all targets are all prompt
         ids = reply
-    return Prompt(ids or [tok.eos_id], job.notes, hashes, messages)  # an empty prompt starts a document
+    return Prompt(ids or [tok.eos_id], job.notes, hashes, messages, variables)  # an empty prompt starts a document
 
 
 def reply_of(value: Any, tok: Tokenizer, options: Options, shape: Shape | None = None) -> list[int]:
@@ -86,9 +89,7 @@ def _place_of_reply(given: Chat) -> int:
     return stop
 
 
-def _generation_prompt(job: Job, given: Chat) -> str:
-    template, messages, variables = chat.prepare(job, given.messages)
-    stop = _place_of_reply(given)
+def _generation_prompt(template: chat.Template, messages: list[Message], stop: int, variables: chat.Variables) -> str:
     context = messages[:stop]
     if not context:
         raise BadRow("a chat needs messages, with one to reply to")
@@ -102,10 +103,10 @@ def _generation_prompt(job: Job, given: Chat) -> str:
     template.require_documents(context, variables)
     if has_reply or context[-1]["role"] != "assistant":
         return template.render(context, variables)
-    return _left_open(template.render(context, variables, prompt=False), context[-1]["content"])
+    return left_open(template.render(context, variables, prompt=False), context[-1]["content"])
 
 
-def _left_open(whole: str, begun: str) -> str:
+def left_open(whole: str, begun: str) -> str:
     """Cut a chat after its last message, which is the start of a reply that the model is to go on with."""
     for text in (begun, begun.strip()):  # some templates trim a message
         start = whole.rfind(text)

@@ -1,8 +1,10 @@
 """Sources of prompts alone, whose replies the model is to write: which keys of a row are asked, and which are left."""
 
+import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,10 @@ from support.rows.messages import REPLY_KEYS, first_of, is_blank, lower_keys, re
 from support.rows.readers import Row
 from support.rows.shapes import Dropped, Job, Shape
 from support.rows.tokenizer import Tokenizer
+
+# Only an episode or an environment knows what it will ask, so its rows may have any keys.
+WHOLE_ROWS = Shape("rows for episodes", "prompts", chat=True)
+_SHOWN = 200  # characters of such a row
 
 _CHATS = shapes.MESSAGES.split("|")
 _QUESTIONS = (*shapes.QUESTION.split("|"), "problem")
@@ -77,6 +83,8 @@ def has_no_reply(value: Any, options: Options) -> bool:
 
 def shape_of(values: list[Any], options: Options) -> Shape:
     """Return the shape of the first row, with the columns of all these rows that no built-in reward reads."""
+    if options.episode or options.environment_factory:
+        return WHOLE_ROWS
     try:
         shape = _shape_of_row(values[0], options)
     except BadRow:
@@ -118,7 +126,18 @@ def unread_columns(value: dict[str, Any], options: Options) -> list[str]:
 
 def encode(rows: Iterable[Row], shape: Shape, tok: Tokenizer, options: Options) -> list[Result]:
     """Do as `encoding.encode` does, but make each row one sequence with no targets."""
-    return [encoding.attempt(_encode_row, row, tok, options) for row in rows]
+    encode_row = _encode_whole_row if shape == WHOLE_ROWS else _encode_row
+    return [encoding.attempt(encode_row, row, tok, options) for row in rows]
+
+
+def _encode_whole_row(row: Row, tok: Tokenizer, options: Options) -> Encoded:
+    """Its tokens are never trained on. They show it in the report, and tell it from other rows."""
+    shapes.read_keys(row.value, {})  # it refuses what is no row
+    text = json.dumps(row.value, sort_keys=True, default=repr)
+    if len(text) > _SHOWN:
+        text = f"{text[:_SHOWN]} ... (checksum {sha256(text.encode()).hexdigest()[:16]})"
+    ids = np.array(tok.encode(text), np.uint32)
+    return Encoded([Sequence(ids, np.zeros(len(ids), np.float32))])
 
 
 def prompt_of(value: Any, tok: Tokenizer, options: Options) -> prompt_rows.Prompt:

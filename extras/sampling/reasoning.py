@@ -46,6 +46,8 @@ class Splitter:
         self.tok = tok
         self.head, learned = _learn(chat.template(tok)) if tok.template else ("", [])
         self.patterns = [_pattern_for(markers) for markers in learned + _USUAL]
+        self.own = learned[0] if learned else None  # the markers that the template writes
+        self.header_tags = TAG.findall(self.own.header) if self.own else []
 
     def split(self, prompt: str, ids: list[int]) -> Parts:
         """`ids` are the reply's, without the token that stopped it. `prompt` has its special tokens spelled."""
@@ -69,6 +71,23 @@ class Splitter:
         last = found[-1]
         start = last.end() if last["closer"] else len(text)
         return Parts(text, last.re.sub("", text[:start]).strip(), text[start:].lstrip())
+
+    def split_reasoning(self, prompt: str, text: str) -> tuple[str, str]:
+        """Return a reply's reasoning and the rest. If the template has no place for reasoning, all is the rest."""
+        whole = self._left_open_by(prompt) + text
+        opener = re.match(rf"\s*{_loosely(self.own.opener)}", whole) if self.own and self.own.opener else None
+        if not self.own or not opener:
+            return "", whole
+        reasoning, _, rest = whole[opener.end() :].partition(_first_tag(self.own.closer) or self.own.closer)
+        return reasoning.strip(), rest.lstrip()
+
+    def content_of(self, rest: str, has_calls: bool) -> str:
+        """Return what a reply says beside its reasoning and its calls, with no header and no special token."""
+        if self.header_tags:  # what comes before a call is the start of the call's own header
+            rest = "" if has_calls else rest.rpartition(self.header_tags[-1])[2]
+        for token in self.tok.special:
+            rest = rest.replace(token, "")
+        return rest.strip() if has_calls else rest
 
     def _markers_in(self, text: str) -> list[re.Match[str]]:
         """Return the markers of the kind that comes first. Inside a block, another kind's are only words."""

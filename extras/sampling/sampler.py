@@ -1,40 +1,48 @@
-"""Prompts to replies, many at once: for samples, scores, rollouts and generate.py.
+"""Prompts to replies, many at once: for samples, scores, episodes and generate.py. This is continuous batching.
 
-Each reply that is under way has a *slot*, which holds its tokens and their KV cache. A prompt is prefilled once, and
-copied to the slots of all its replies. A decoding step then adds a token to every slot. It changes the slots in place
-and asks nothing of the host, so a GPU can replay it. Now and then the host looks at the slots, moves the unfinished
-replies to the front, and gives the free slots to waiting ones.
-
-Shapes: B slots, L their length, H heads, K key/value heads, S head size, V vocabulary.
+Each reply that is under way has one of the slots of slots.py. Now and then the host looks at them, moves the unfinished
+replies to the front, and gives the free slots to waiting ones. A finished reply that has an *owner* stays in its slot
+for as long as there is room, so that the owner's next prompt can go on from its KV cache.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import groupby
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 import masks
 import model_utils
 from extras.sampling import fast_steps, next_token, sampling_copy
 from extras.sampling.next_token import Rule
-from model import Decoder, Table
+from extras.sampling.slots import (
+    Slots,
+    Start,
+    bytes_of_a_slot,
+    decode,
+    empty_slots,
+    has_usual_frequencies,
+    prefill,
+    scalings_by_length,
+)
+from model import Decoder
 from run import Run
 from support import UserError, budget, hardware, ranks
 from support.models import model_files
-from support.models.families import Layer
 from support.options import Options
 
 _PROMPT_TOKENS = 4096  # in one pass, unless a single prompt is longer
 _SHARE_OF_FREE_MEMORY = 0.7  # for the slots. The rest is for the passes
 _FEWEST_SLOTS = 8  # in a step on a GPU, where fewer would be no faster
-_COPIES_OF_LOGITS = 8  # that choosing a token may hold, in fp32
+
+
+def never(ids: list[int]) -> bool:
+    return False
 
 
 class Request(NamedTuple):
@@ -43,13 +51,21 @@ class Request(NamedTuple):
     prompt: list[int]
     noise: int  # from `next_token.noise_key`. Nothing else is random, so a reply does not depend on its batch
     limit: int  # the most tokens
+    is_complete: Callable[[list[int]], bool] = never  # it may end the reply after any token
+    owner: object = None  # such as an episode, which may ask again
 
 
-@dataclass
+@dataclass(eq=False)
 class Reply:
+    request: Request
     ids: list[int] = field(default_factory=list)  # with the token that stopped it
     stopped: bool = False  # else it was cut off at its limit
     entropy: float = 0.0  # summed over its tokens; 0 if it is greedy
+    cached: int = 0  # while it waits: how many of its prompt's tokens are in the slot that is kept for it
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stopped or len(self.ids) >= self.request.limit
 
 
 class Pace(NamedTuple):
@@ -68,34 +84,6 @@ def pace_on(device: torch.device) -> Pace:
     return ON_A_CPU if device.type == "cpu" else ON_A_GPU
 
 
-class Slots(NamedTuple):
-    tokens: Tensor  # (B, L) the prompt, and the reply so far
-    position: Tensor  # (B,) of the newest token, which has no keys yet
-    last: Tensor  # (B,) the position at which the reply is cut off
-    noise: Tensor  # (B,)
-    entropy: Tensor  # (B,)
-    is_idle: Tensor  # (B,) finished, or empty
-    keys: list[Tensor]  # for each layer, (B, K, L, S)
-    values: list[Tensor]
-    states: list[list[Tensor]]  # for each layer, what else it keeps of a sequence: (B, ...)
-
-    def each(self, change: Callable[[Tensor], Tensor]) -> "Slots":
-        def of_all(tensors: list[Tensor]) -> list[Tensor]:
-            return list(map(change, tensors))
-
-        *plain, keys, values, states = self
-        return Slots._make([*map(change, plain), of_all(keys), of_all(values), list(map(of_all, states))])
-
-    def part(self, start: int, stop: int, length: int) -> "Slots":
-        """Return a view of some slots. Detached, a slice is a tensor like any other to the compiler."""
-        shorter = self._replace(
-            tokens=self.tokens[:, :length],
-            keys=[tensor[:, :, :length] for tensor in self.keys],
-            values=[tensor[:, :, :length] for tensor in self.values],
-        )
-        return shorter.each(lambda tensor: tensor[start:stop].detach())
-
-
 @dataclass
 class Workspace:
     """What one round of sampling leaves for the next. A CUDA graph holds the addresses of the weights and the slots
@@ -107,178 +95,131 @@ class Workspace:
     pool: Any = None  # of the graphs' temporaries
 
 
-# On the device
+class _Held(NamedTuple):
+    """What is in a slot."""
+
+    reply: Reply
+    cache: np.ndarray | None = None  # unless it is running: the tokens that have their keys and values there
+
+    @property
+    def length(self) -> int:
+        return len(self.reply.request.prompt) + len(self.reply.ids) if self.cache is None else len(self.cache)
 
 
-def decode(model: Decoder, slots: Slots, rule: Rule, stops: Tensor) -> None:
-    """Add one token to each slot that is not idle. `stops` are the rule's, on the device."""
-    device = slots.tokens.device
-    count, length = slots.tokens.shape
-    rows = torch.arange(count, device=device)
-    position = slots.position.masked_fill(slots.is_idle, 0)  # a finished reply may be past the model's last position
-    windows = {layer.window for layer in model.config.layers}
-    mask_for = {window: mask_up_to(position, length, window, model.dtype) for window in windows}
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        keys = slots.keys[layer.index]
-        values = slots.values[layer.index]
-        keys[rows, :, position] = k
-        values[rows, :, position] = v
-
-        # The heads that share a key head are passed as if they were its tokens, so the cache is read only once.
-        grouped = q.unflatten(1, (k.shape[1], -1))  # (B, K, H / K, S)
-        return masks.attention(grouped, keys, values, mask_for[layer.window], layer).flatten(1, 2)
-
-    logits = model(slots.tokens[rows, position], position, rows, masks.Layout(attend, None, slots.states), _logits)
-    _append(slots, logits, rule, stops)
-
-
-def mask_up_to(position: Tensor, length: int, window: int, dtype: torch.dtype) -> Tensor:
-    """Return the attention mask of each slot's newest token: (B, 1, 1, L)."""
-    distance = position[:, None, None, None] - torch.arange(length, device=position.device)
-    visible = distance >= 0
-    if window:
-        visible = visible & (distance < window)
-    return torch.where(visible, 0.0, -torch.inf).to(dtype)
-
-
-def _logits(head: Table, hidden: Tensor) -> Tensor:
-    return head(hidden)
-
-
-def _append(slots: Slots, logits: Tensor, rule: Rule, stops: Tensor) -> None:
-    chosen, entropy = next_token.choose(logits, slots.tokens, slots.position, slots.noise, rule)
-    is_live = ~slots.is_idle
-    slots.position.add_(is_live.long())
-    slots.entropy.add_(torch.where(is_live, entropy, 0.0))
-
-    # An idle slot writes its newest token again.
-    place = slots.position[:, None]
-    newest = torch.where(is_live[:, None], chosen[:, None], slots.tokens.gather(1, place))
-    slots.tokens.scatter_(1, place, newest)
-
-    has_stopped = (chosen[:, None] == stops).any(1)
-    slots.is_idle.logical_or_(has_stopped | (slots.position >= slots.last))
-
-
-def _scalings_by_length(model: Decoder) -> set[Any]:
-    """LongRoPE and dynamic NTK give a sequence other frequencies once it is longer than their `limit`."""
-    return {layer.rope.beyond for layer in model.config.layers if layer.rope and layer.rope.beyond}
-
-
-def _prefill(model: Decoder, slots: Slots, requests: list[Request], rule: Rule, stops: Tensor) -> None:
-    """Run the requests' prompts as one forest, fill a slot for each request, and choose its first token."""
-    device = slots.tokens.device
-    to_device = partial(masks.to_device, device=device)
-    prompts = list(dict.fromkeys(tuple(request.prompt) for request in requests))
-    can_share = all(len(prompt) <= scaling.limit for scaling in _scalings_by_length(model) for prompt in prompts)
-    forest = masks.lay_out([np.array(prompt) for prompt in prompts], can_share)
-    prompt_of = [prompts.index(tuple(request.prompt)) for request in requests]
-
-    # For each token of each request: where it is in the forest, and where it goes.
-    lengths = np.array([len(request.prompt) for request in requests])
-    source = to_device(np.concatenate([forest.paths[index] for index in prompt_of]))
-    slot = to_device(np.repeat(np.arange(len(requests)), lengths))
-    tokens = to_device(forest.tokens)
-    position = to_device(forest.position)
-    place = position[source]
-
-    limits = np.array([request.limit for request in requests])
-    slots.tokens[slot, place] = tokens[source]
-    slots.position.copy_(to_device(lengths - 1))
-    slots.last.copy_(to_device(lengths - 1 + limits))
-    slots.noise.copy_(to_device(np.array([request.noise for request in requests])))
-    slots.entropy.zero_()
-    slots.is_idle.zero_()
-
-    within_prompts = masks.portable(forest, device)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        slots.keys[layer.index][slot, :, place] = k[source]
-        slots.values[layer.index][slot, :, place] = v[source]
-        return within_prompts(q, k, v, layer)
-
-    ends = to_device(np.array([path[-1] for path in forest.paths]))
-    of_requests = replace(forest, paths=[forest.paths[index] for index in prompt_of])
-    logits = model(tokens, position, ends, masks.Layout(attend, of_requests, slots.states), _logits)
-    _append(slots, logits[to_device(np.array(prompt_of))], rule, stops)
-
-
-# On the host
-
-
-def sample(
-    model: Decoder,
-    requests: list[Request],
-    rule: Rule,
-    compile: bool = False,
-    pace: Pace | None = None,
-    workspace: Workspace | None = None,  # of an earlier round with this model
-) -> Iterator[list[Reply]]:
-    """Yield the replies so far, after each look. If the model is sharded, every rank must call it."""
-    device = next(model.parameters()).device
-    is_sharded = hasattr(model, "reshard")
-    pace = pace or pace_on(device)
-    if is_sharded:  # every pass gathers the model, so the ranks agree on each one
-        pace = pace._replace(tokens_per_look=1, has_few_shapes=False)
-
-    requests = [_within_the_model(request, model) for request in requests]
-    scheduler = _Scheduler(model, requests, rule, pace, compile and not is_sharded, workspace or Workspace())
-    with model_utils.evaluating(model, device, many_passes=True):
-        while any(ranks.gather(scheduler.has_work())) if is_sharded else scheduler.has_work():
-            # Each branch is one pass. A rank that has no work left decodes an idle slot.
-            admitted = scheduler.admit()
-            if admitted:
-                scheduler.start(admitted)
-            else:
-                scheduler.decode()
-            scheduler.look()
-            yield scheduler.replies
-
-
-@cache
-def _compiled_decode() -> Callable[..., None]:
-    return hardware.compiled(decode)
-
-
-def _within_the_model(request: Request, model: Decoder) -> Request:
-    config = model.config
-    if max(request.prompt) >= config.vocab:
-        raise UserError("The prompt has a token that the tokenizer knows, but that the model has no row for.")
-    if "positions" not in config.names:
-        return request
-    # A table of positions has an end. The last token is never fed in, so it needs none.
-    return request._replace(limit=min(request.limit, config.positions + 1 - len(request.prompt)))
-
-
-class _Scheduler:
-    """The slots, the requests that are in them, and those that wait. A request is known by its index."""
+class Scheduler:
+    """The slots, the replies that are in them, and those that wait. Requests may be added between any two passes."""
 
     def __init__(
-        self, model: Decoder, requests: list[Request], rule: Rule, pace: Pace, compile: bool, workspace: Workspace
+        self,
+        model: Decoder,
+        rule: Rule,
+        compile: bool = False,
+        pace: Pace | None = None,
+        workspace: Workspace | None = None,  # of an earlier round with this model
+        expected: int = 1,  # replies at a time
     ) -> None:
         self.model = model
-        self.requests = requests
-        self.rope_limits = [scaling.limit for scaling in _scalings_by_length(model) if scaling.outdates_cache]
         self.rule = rule
-        self.pace = pace
-        self.compile = compile
-        self.workspace = workspace
         self.device = next(model.parameters()).device
+        self.is_sharded = hasattr(model, "reshard")  # every pass gathers the model, so the ranks agree on each one
+        self.pace = pace or pace_on(self.device)
+        if self.is_sharded:
+            self.pace = self.pace._replace(tokens_per_look=1, has_few_shapes=False)
+        self.compile = compile and not self.is_sharded
+        self.workspace = workspace or Workspace()
         self.stops = torch.tensor(rule.stops, dtype=torch.int64, device=self.device)
+        self.rope_limits = [scaling.limit for scaling in scalings_by_length(model) if scaling.outdates_cache]
 
-        # Every reply may run to its limit.
-        longest = max((len(request.prompt) + request.limit for request in requests), default=2)
-        wanted = min(max(len(requests), 1), pace.most_slots)
-        self.slots = self._slots_for(wanted, _slot_length(longest, pace))
-        self.size = min(wanted, len(self.slots.tokens))
+        self.expected = expected
+        self.longest = 2  # of the requests so far, if each reply runs to its limit
+        self.wanted = (0, 0)  # the count and the length that the slots were made for. Memory may have cut the count
+        self.slots = empty_slots(model, 0, 0, torch.device("meta"))
+        self.held: list[_Held | None] = []  # for each slot
+        self.waiting: deque[Reply] = deque()
 
-        self.replies = [Reply() for _ in requests]
-        self.running: list[int] = []  # in the first slots
-        self.waiting: deque[list[int]] = deque()  # those with one prompt start together
-        for _, same in groupby(range(len(requests)), lambda index: requests[index].prompt):
-            group = list(same)
-            self.waiting += [group[start : start + self.size] for start in range(0, len(group), self.size)]
+    def add(self, request: Request) -> Reply:
+        """Return the reply, which later passes fill in. One that has a cache goes first, so nothing evicts that."""
+        reply = Reply(_within_the_model(request, self.model))
+        self.longest = max(self.longest, len(request.prompt) + reply.request.limit)
+        if request.owner:
+            self._claim_a_cache(reply)
+        if reply.cached:
+            self.waiting.appendleft(reply)
+        else:
+            self.waiting.append(reply)
+        return reply
+
+    def forget(self, owner: object) -> None:
+        """Free an owner's slots, and drop the replies that it still waits for."""
+        self.waiting = deque(reply for reply in self.waiting if reply.request.owner is not owner)
+        self.held = [None if held and held.reply.request.owner is owner else held for held in self.held]
+
+    def has_work(self) -> bool:
+        return bool(self.waiting or self._running())
+
+    def advance(self) -> list[Reply]:
+        """Prefill some prompts, or else decode until the next look. Return the replies that have finished."""
+        self._make_room()
+        count = len(self._running())
+        self._gather(list(self._running()), first=0)
+        self.slots.is_idle[count:] = True
+        self.slots.position[count:] = 0  # a later step may read less of the slots than these had filled
+
+        admitted = self._admit(free=len(self.held) - count)
+        if admitted:
+            self._start(admitted, first=count)
+        else:  # with a sharded model, a rank that has no work decodes an idle slot
+            self._decode()
+        return self._look()
+
+    # The slots
+
+    def _running(self) -> dict[int, Reply]:
+        return {slot: held.reply for slot, held in enumerate(self.held) if held and held.cache is None}
+
+    def _claim_a_cache(self, reply: Reply) -> None:
+        """Of the slots of the owner's finished replies, take the one that has most of this prompt."""
+        prompt = np.array(reply.request.prompt)
+        usable = {}
+        for slot, held in enumerate(self.held):
+            is_the_owners = held and held.reply.request.owner is reply.request.owner and held.reply.is_finished
+            if held and is_the_owners and held.cache is not None:
+                usable[slot] = self._usable_part(held.cache, prompt)
+        if usable:
+            slot = max(usable, key=lambda slot: usable[slot])
+            reply.cached = usable[slot]
+            self.held[slot] = _Held(reply, prompt[: reply.cached]) if reply.cached else None
+
+    def _usable_part(self, cache: np.ndarray, prompt: np.ndarray) -> int:
+        common = masks.shared_length(cache, prompt[:-1])  # the last token is fed in any case, for its logits
+        cannot_go_back = any(self.slots.states) and common < len(cache)  # a delta net has only its latest state
+        if cannot_go_back or not has_usual_frequencies(self.model, max(len(cache), len(prompt))):
+            return 0
+        return common
+
+    def _make_room(self) -> None:
+        """Make the slots, or larger ones if the requests have outgrown them."""
+        old_count, old_length = self.wanted
+        count = min(max(self.expected, len(self._running()) + len(self.waiting), old_count, 1), self.pace.most_slots)
+        length = _slot_length(self.longest, self.pace)
+        if count == old_count and length <= old_length:
+            return
+        if 0 < old_length < length:  # the next prompts will be longer still
+            length = _slot_length(self.longest * 3 // 2, self.pace)
+        self.wanted = count, max(length, old_length)
+
+        old_slots = self.slots
+        self.slots = self._slots_for(*self.wanted)
+        count = min(count, len(self.slots.tokens))
+        if count < len(self.held):  # memory is short, so all replies go on as longer prompts
+            self.waiting += self._running().values()
+            self.held = []
+            for reply in self.waiting:
+                reply.cached = 0
+        kept = len(self.held)
+        if kept and self.slots is not old_slots:
+            self.slots.part(0, kept, old_length).copy_from(old_slots.part(0, kept, old_length))
+        self.held += [None] * (count - kept)
 
     def _slots_for(self, count: int, length: int) -> Slots:
         """Reuse the workspace's slots if they are enough. Else make new ones, enough for the earlier rounds too."""
@@ -291,66 +232,105 @@ class _Scheduler:
         workspace.steps = {}
         workspace.pool = None
         room = _SHARE_OF_FREE_MEMORY * budget.free_bytes(self.device)
-        if max(count, old_count) * _bytes_of_a_slot(self.model, max(length, old_length)) <= room:
+        if max(count, old_count) * bytes_of_a_slot(self.model, max(length, old_length)) <= room:
             count = max(count, old_count)
             length = max(length, old_length)
-        count = max(min(count, int(room / _bytes_of_a_slot(self.model, length))), 1)
-        workspace.slots = _empty_slots(self.model, count, length, self.device)
+        count = max(min(count, int(room / bytes_of_a_slot(self.model, length))), 1)
+        workspace.slots = empty_slots(self.model, count, length, self.device)
         return workspace.slots
 
-    def has_work(self) -> bool:
-        return bool(self.running or self.waiting)
+    def _gather(self, chosen: list[int], first: int) -> None:
+        """Make the chosen slots a row that starts at `first`. Those outside it swap with the others inside it."""
+        row = range(first, first + len(chosen))
+        holes = [slot for slot in row if slot not in chosen]
+        movers = [slot for slot in chosen if slot not in row]
+        swaps = [*zip(holes, movers), *zip(movers, holes)]
+        moved = {to: self.held[source] for to, source in swaps}
+        copies = [(to, source) for to, source in swaps if moved[to]]
+        if copies:
+            length = max(held.length for held in moved.values() if held)
+            to, source = masks.to_device(np.array(copies).T, self.device)
+            for tensor in self.slots.part(0, len(self.held), length).tensors():
+                tensor.index_copy_(0, to, tensor.index_select(0, source))
+        self.held = [moved.get(slot, held) for slot, held in enumerate(self.held)]
 
-    def admit(self) -> list[int]:
+    # Prefill
+
+    def _admit(self, free: int) -> list[Reply]:
         """Prompts take a pass of their own, so they wait until a quarter of the slots are free."""
-        free = self.size - len(self.running)
-        if 4 * free < self.size:
+        if 4 * free < len(self.held):
             return []
 
-        admitted: list[int] = []
+        admitted: list[Reply] = []
         tokens = 0
-        while self.waiting and len(admitted) + len(self.waiting[0]) <= free:
-            tokens += len(self._next_stage(self.waiting[0][0]).prompt)
-            if admitted and tokens > _PROMPT_TOKENS:
+        while self.waiting:
+            first = self.waiting[0]
+            group = [first] if first.cached else self._next_group()
+            tokens += len(first.request.prompt) + len(first.ids) - first.cached
+            fits = not admitted or (tokens <= _PROMPT_TOKENS and bool(first.cached) == bool(admitted[0].cached))
+            if len(admitted) + len(group) > free or not fits:
                 break
-            admitted += self.waiting.popleft()
+            admitted += [self.waiting.popleft() for _ in group]
         return admitted
 
-    def _next_stage(self, index: int) -> Request:
+    def _next_group(self) -> list[Reply]:
+        """Return the first waiting replies that have the same prompt. They start together."""
+        prompt = self.waiting[0].request.prompt
+        return list(takewhile(lambda reply: reply.request.prompt == prompt, islice(self.waiting, len(self.held))))
+
+    def _start(self, admitted: list[Reply], first: int) -> None:
+        row = slice(first, first + len(admitted))
+        if admitted[0].cached:
+            self._gather([slot for slot, held in enumerate(self.held) if held and held.reply in admitted], first)
+            admitted = [held.reply for held in self.held[row] if held]
+        else:
+            empty_ones_first = sorted(range(first, len(self.held)), key=lambda slot: bool(self.held[slot]))
+            taken = empty_ones_first[: len(admitted)]
+            self.held = [None if slot in taken else held for slot, held in enumerate(self.held)]
+            self._gather(taken, first)
+        self.held[row] = map(_Held, admitted)
+
+        slots = self.slots.part(row.start, row.stop, self.slots.tokens.shape[1])
+        prefill(self.model, slots, list(map(self._next_stage, admitted)), self.rule, self.stops)
+        if any(reply.ids for reply in admitted):
+            slots.entropy.add_(torch.tensor([reply.entropy for reply in admitted], device=self.device))
+        for reply in admitted:
+            reply.cached = 0
+
+    def _next_stage(self, reply: Reply) -> Start:
         """LongRoPE's limit outdates a reply's KV cache. So the reply pauses there, and goes on as a longer prompt."""
-        prompt, noise, limit = self.requests[index]
-        made = self.replies[index].ids
-        prompt = prompt + made
+        prompt = reply.request.prompt + reply.ids
         pauses = [last + 1 - len(prompt) for last in self.rope_limits if len(prompt) <= last]
-        return Request(prompt, noise, min([limit - len(made), *pauses]))
+        return Start(prompt, reply.cached, reply.request.noise, min([reply.request.limit - len(reply.ids), *pauses]))
 
-    def start(self, admitted: list[int]) -> None:
-        first = len(self.running)
-        self.running += admitted
-        requests = [self._next_stage(index) for index in admitted]
-        slots = self.slots.part(first, len(self.running), self.slots.tokens.shape[1])
-        _prefill(self.model, slots, requests, self.rule, self.stops)
-        if self.rope_limits:
-            slots.entropy.add_(torch.tensor([self.replies[index].entropy for index in admitted], device=self.device))
+    # Decoding
 
-    def decode(self) -> None:
+    def _decode(self) -> None:
         """Decode until the next look. Attention reads only as much of the KV cache as can be filled by then."""
+        running = self._running()
         tokens = 1
         length = 2
-        for index in self.running:
-            request = self.requests[index]
-            made = len(self.replies[index].ids)
-            more = min(self.pace.tokens_per_look, request.limit - made)
+        for reply in running.values():
+            made = len(reply.ids)
+            more = min(self.pace.tokens_per_look, reply.request.limit - made)
             tokens = max(tokens, more)
-            length = max(length, len(request.prompt) + made + more)
+            length = max(length, len(reply.request.prompt) + made + more)
 
-        count = max(len(self.running), 1)
+        count = max(len(running), 1)
         if self.pace.has_few_shapes:
             power_of_two = 1 << (count - 1).bit_length()
-            count = min(max(power_of_two, _FEWEST_SLOTS), self.size)
+            count = min(max(power_of_two, _FEWEST_SLOTS), len(self.held))
         step = self._step_for(count, length + -length % self.pace.length_step)
+
+        # A slot that is idle in these steps loses its first key and value, which its owner may need again.
+        may_idle = tokens > 1 or count > len(running)
+        has_owners = any(held.reply.request.owner for held in self.held[:count] if held)
+        firsts = [tensor[:count, :, 0] for tensor in self.slots.keys + self.slots.values if may_idle and has_owners]
+        saved = [tensor.clone() for tensor in firsts]
         for _ in range(tokens):
             step()
+        for tensor, values in zip(firsts, saved):
+            tensor.copy_(values)
 
     def _step_for(self, count: int, length: int) -> Callable[[], None]:
         workspace = self.workspace
@@ -374,37 +354,44 @@ class _Scheduler:
             return False
         return not self.model.config.sparse or fast_steps.groups_without_waiting(self.device, self.model.dtype)
 
-    def look(self) -> None:
-        """Read the new tokens, and compact the slots. It is the only place where the host waits for the device."""
-        count = len(self.running)
+    def _look(self) -> list[Reply]:
+        """Read the new tokens. It is the only place where the host waits for the device."""
+        running = self._running()
+        count = len(running)
         tokens = self.slots.tokens[:count].cpu().numpy()
         positions = self.slots.position[:count].tolist()
         entropies = self.slots.entropy[:count].tolist()
         is_idle = self.slots.is_idle[:count].tolist()
-        for slot, index in enumerate(self.running):
-            reply = self.replies[index]
-            known = len(self.requests[index].prompt) + len(reply.ids)
-            reply.ids += tokens[slot, known : positions[slot] + 1].tolist()
-            reply.stopped = reply.ids[-1] in self.rule.stops
+        for slot, reply in running.items():
+            request = reply.request
+            for token in tokens[slot, len(request.prompt) + len(reply.ids) : positions[slot] + 1].tolist():
+                reply.ids.append(token)
+                reply.stopped = token in self.rule.stops or request.is_complete(reply.ids)
+                if reply.stopped:
+                    break
             reply.entropy = entropies[slot]
-            if is_idle[slot] and not reply.stopped and len(reply.ids) < self.requests[index].limit:  # it has paused
-                self.waiting.append([index])
 
-        # The unfinished replies at the back fill the holes at the front.
-        live = is_idle.count(False)
-        holes = [slot for slot in range(live) if is_idle[slot]]
-        movers = [slot for slot in range(live, count) if not is_idle[slot]]
-        if holes:
-            to = masks.to_device(np.array(holes), self.device)
-            source = masks.to_device(np.array(movers), self.device)
-            filled = self.slots.part(0, count, max(positions) + 1)
-            filled.each(lambda tensor: tensor.index_copy_(0, to, tensor.index_select(0, source)))
-        if live < count:
-            self.slots.is_idle[live:] = True
-            self.slots.position[live:] = 0  # a later step may read less of the slots than these had filled
-        for hole, mover in zip(holes, movers):
-            self.running[hole] = self.running[mover]
-        del self.running[live:]
+            if reply.is_finished:
+                self.held[slot] = _Held(reply, tokens[slot, : positions[slot]].copy()) if request.owner else None
+            elif is_idle[slot]:  # it has paused
+                self.held[slot] = None
+                self.waiting.append(reply)
+        return [reply for reply in running.values() if reply.is_finished]
+
+
+@cache
+def _compiled_decode() -> Callable[..., None]:
+    return hardware.compiled(decode)
+
+
+def _within_the_model(request: Request, model: Decoder) -> Request:
+    config = model.config
+    if max(request.prompt) >= config.vocab:
+        raise UserError("The prompt has a token that the tokenizer knows, but that the model has no row for.")
+    if "positions" not in config.names:
+        return request
+    # A table of positions has an end. The last token is never fed in, so it needs none.
+    return request._replace(limit=min(request.limit, config.positions + 1 - len(request.prompt)))
 
 
 def _slot_length(longest: int, pace: Pace) -> int:
@@ -412,42 +399,52 @@ def _slot_length(longest: int, pace: Pace) -> int:
     return longest + -longest % pace.length_step + 1
 
 
-def _bytes_of_a_slot(model: Decoder, length: int) -> int:
-    one = _empty_slots(model, 1, length, torch.device("meta"))
-    kept = [*one.keys, *one.values, *(tensor for state in one.states for tensor in state)]
-    return sum(tensor.nbytes for tensor in kept) + _COPIES_OF_LOGITS * 4 * model.config.vocab
-
-
 def bytes_to_keep(model: Decoder, replies: int, longest: int, device: torch.device) -> int:
     """Estimate what a workspace holds after a round of so many replies. Only a GPU gains from keeping one."""
     if device.type != "cuda":
         return 0
-    slots = min(replies, ON_A_GPU.most_slots) * _bytes_of_a_slot(model, _slot_length(longest, ON_A_GPU))
+    slots = min(replies, ON_A_GPU.most_slots) * bytes_of_a_slot(model, _slot_length(longest, ON_A_GPU))
     return slots + sampling_copy.bytes_of(model, 1, device)
 
 
-def _empty_slots(model: Decoder, count: int, length: int, device: torch.device) -> Slots:
-    zeros = partial(torch.zeros, device=device)
-    configs = [model.config.at(layer) for layer in model.config.layers]
-    shapes = [(count, config.kv_heads, length, config.head_size) for config in configs]
-    state_shapes: list[list[tuple[int, ...]]] = [
-        config.delta.state_shapes if config.delta else [] for config in configs
-    ]
-    return Slots(
-        tokens=zeros(count, length, dtype=torch.int64),
-        position=zeros(count, dtype=torch.int64),
-        last=zeros(count, dtype=torch.int64),
-        noise=zeros(count, dtype=torch.int64),
-        entropy=zeros(count),
-        is_idle=torch.ones(count, dtype=torch.bool, device=device),
-        keys=[zeros(shape, dtype=model.dtype) for shape in shapes],
-        values=[zeros(shape, dtype=model.dtype) for shape in shapes],
-        states=[[zeros(count, *shape) for shape in own] for own in state_shapes],
-    )
+# The ways in
 
 
-def replies_from(run: Run, requests: list[Request], options: Options, compile: bool = False) -> list[Reply]:
+def sample(
+    model: Decoder,
+    requests: list[Request],
+    rule: Rule,
+    compile: bool = False,
+    pace: Pace | None = None,
+    workspace: Workspace | None = None,
+) -> Iterator[list[Reply]]:
+    """Yield the replies so far, after each look. If the model is sharded, every rank must call it."""
+    scheduler = Scheduler(model, rule, compile, pace, workspace)
+    with model_utils.evaluating(model, scheduler.device, many_passes=True):
+        yield from _looks(scheduler, requests)
+
+
+def _looks(scheduler: Scheduler, requests: list[Request]) -> Iterator[list[Reply]]:
+    replies = list(map(scheduler.add, requests))
+    while any(ranks.gather(scheduler.has_work())) if scheduler.is_sharded else scheduler.has_work():
+        scheduler.advance()
+        yield replies
+
+
+def finished(looks: Iterator[list[Reply]]) -> list[Reply]:
+    last = deque(looks, maxlen=1)
+    return last[0] if last else []
+
+
+def replies_from(run: Run, requests: list[Request], options: Options) -> list[Reply]:
     """Sample this rank's own requests from a model that is being trained. Every rank must call it."""
+    with serving(run, options) as scheduler:
+        return finished(_looks(scheduler, requests))
+
+
+@contextmanager
+def serving(run: Run, options: Options, compile: bool = False, expected: int = 1) -> Iterator[Scheduler]:
+    """Give this rank a scheduler for a model that is being trained. Every rank must call it."""
     tok = run.blueprint.tokenizer
     rule = next_token.rule_for(options, model_files.stop_ids(run.blueprint.origin, tok), tok.size)
     workspace = run.workspace = run.workspace or Workspace()
@@ -461,12 +458,14 @@ def replies_from(run: Run, requests: list[Request], options: Options, compile: b
     # Blocks that were compiled for training would be compiled again. On a CPU, packing gains more than compiling.
     compile = compile and model is not run.model and run.device.type == "cuda"
     has_compiled_blocks = run.options.compile and model is run.model
-    with torch.compiler.set_stance("force_eager") if has_compiled_blocks else nullcontext():
-        replies = finished(sample(model, requests, rule, compile, workspace=workspace))
+    stance = torch.compiler.set_stance("force_eager") if has_compiled_blocks else nullcontext()
+    with stance, model_utils.evaluating(model, run.device, many_passes=True):
+        scheduler = Scheduler(model, rule, compile, workspace=workspace, expected=expected)
+        yield scheduler
+    vars(scheduler).clear()  # its users may be in reference cycles, and training needs the memory now
 
     if not all(ranks.gather(_is_worth_keeping(workspace, run))):
         run.workspace = None
-    return replies
 
 
 def _is_worth_keeping(workspace: Workspace, run: Run) -> bool:
@@ -474,9 +473,4 @@ def _is_worth_keeping(workspace: Workspace, run: Run) -> bool:
         return False
     count, length = workspace.slots.tokens.shape
     copy = sampling_copy.bytes_of(run.model, run.options.shard_size or 1, run.device)
-    return copy + count * _bytes_of_a_slot(run.model, length) <= run.spare_bytes
-
-
-def finished(looks: Iterator[list[Reply]]) -> list[Reply]:
-    last = deque(looks, maxlen=1)
-    return last[0] if last else []
+    return copy + count * bytes_of_a_slot(run.model, length) <= run.spare_bytes

@@ -179,8 +179,9 @@ def differences(old: Record, new: Record, options: Options) -> list[str]:
         found.append(f"the training data's tokens differ ({', '.join(causes) or 'its files changed'})")
         if old["format_version"] < 3 and new["held_out_fingerprints"] and not options.allow_eval_overlap:
             found.append("its version also trained on held-out prompts, which now takes --allow_eval_overlap")
-    if old["finished"] or not (options.allow_reward_change and options.reward):
-        way_on = " (--allow_reward_change resumes)" if options.reward and not old["finished"] else ""
+    has_rewards = options.reward or old.get("on_policy")
+    if old["finished"] or not (options.allow_reward_change and has_rewards):
+        way_on = " (--allow_reward_change resumes)" if has_rewards and not old["finished"] else ""
         inputs: dict[str, str] = new["training_inputs"]
         found += [f"{name} changed{way_on}" for name in differing_keys(old.get("training_inputs", inputs), inputs)]
     if any(old.get(key, new[key]) != new[key] for key in ("model_fingerprint", "weights_checksum")):

@@ -1,0 +1,116 @@
+"""Teach a small model to look people up. The answers are in no text, so only the right tool can give them.
+
+python examples/tool_use.py [--seed 1] [--output_dir runs/tool_use]
+
+A short supervised start teaches only the form of a call, since its rows call a tool at random. GRPO then has to find
+which tool answers which question. It is scored on people that neither stage has seen.
+"""
+
+import argparse
+import random
+import sys
+from itertools import product
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the folder of train.py
+
+import train
+from extras.agents import schemas
+
+
+def room(name: str) -> int:
+    """Find a person's room.
+
+    Args:
+        name: The person.
+    """
+    return 100 + crc32(f"room of {name}".encode()) % 900
+
+
+def phone(name: str) -> int:
+    """Find a person's phone.
+
+    Args:
+        name: The person.
+    """
+    return 100 + crc32(f"phone of {name}".encode()) % 900
+
+
+def badge(name: str) -> int:
+    """Find a person's badge.
+
+    Args:
+        name: The person.
+    """
+    return 100 + crc32(f"badge of {name}".encode()) % 900
+
+
+QUESTIONS = {
+    room: "Which room is {} in?",
+    phone: "Give me the phone number of {}.",
+    badge: "{} lost a badge. What was its number?",
+}
+TOOLS = list(QUESTIONS)
+
+
+def task_row(name: str, tool: Any) -> dict[str, Any]:
+    return {"prompt": [{"role": "user", "content": QUESTIONS[tool].format(name)}], "answer": tool(name)}
+
+
+def example_of_a_call(name: str, asked_for: Any, called: Any) -> dict[str, Any]:
+    call = {"type": "function", "function": {"name": called.__name__, "arguments": {"name": name}}}
+    messages = [
+        *task_row(name, asked_for)["prompt"],
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": str(called(name))},
+        {"role": "assistant", "content": str(called(name))},
+    ]
+    return {"messages": messages, "tools": list(map(schemas.of, TOOLS))}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/tool_use"))
+    parser.add_argument("--max_steps", type=int, default=30)
+    arguments = parser.parse_args()
+
+    rng = random.Random(arguments.seed)
+    names = ["".join(parts).title() for parts in product("bdklmnrst", "aeiou", "dlmnrv", "aio")]  # made up
+    rng.shuffle(names)
+    shown = [example_of_a_call(name, *pair) for name, pair in zip(names, 12 * list(product(TOOLS, TOOLS)))]
+    tasks = [task_row(name, TOOLS[index % 3]) for index, name in enumerate(names[len(shown) :])]
+
+    start = train.fit(
+        model=arguments.model,
+        chat_template="chatml",  # this model's own template has no tools
+        data=shown,
+        batch_size=9,
+        lr=2e-4,
+        seed=arguments.seed,
+        output_dir=arguments.output_dir / "start",
+    ).folder
+    result = train.fit(
+        model=start,
+        objective="grpo",
+        tools=TOOLS,
+        reward="number",
+        data=tasks[60:],
+        eval_data=tasks[:60],
+        max_completion_length=64,
+        batch_size=6,
+        max_steps=arguments.max_steps,
+        eval_steps=10,
+        logging_steps=5,
+        lr=6e-5,
+        seed=arguments.seed,
+        output_dir=arguments.output_dir / "grpo",
+    )
+    print("eval_reward:", *(f"{line['eval_reward']:.2f}" for line in result.metrics if "eval_reward" in line))
+
+
+if __name__ == "__main__":
+    main()
