@@ -24,6 +24,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import episodes
 import gpu_table
 import numpy as np
 import sampling
@@ -167,6 +168,15 @@ def rollouts(part: str, device: torch.device, length: int, keep: Keep) -> bool:
         return sampling.compare(part, job, runs, keep)
 
 
+def with_a_tool(device: torch.device, keep: Keep) -> bool:
+    """The episodes of episodes.py, with a Qwen3 0.6B shape on one device."""
+    if device.type == "cuda":
+        options = {"device": "cuda", "precision": "bf16", "compile": True}
+        return episodes.compare(SHAPES["short"], options, ["4", "8 checkpointed"] if find_spec("trl") else [], 3, keep)
+    options = {"device": "cpu", "precision": "fp32", "compile": False}
+    return episodes.compare(SHAPES["short"] | TINY, options, ["8"] if find_spec("trl") else [], 2, keep, prompts=1)
+
+
 def run_part(name: str, arguments: argparse.Namespace, keep: Keep) -> bool:
     device, length = (torch.device("cpu"), 128) if arguments.rehearse else (torch.device("cuda"), 4096)
     if name in ("tests", "slow_tests"):
@@ -175,6 +185,8 @@ def run_part(name: str, arguments: argparse.Namespace, keep: Keep) -> bool:
         return attention(device, length, keep)
     if name in WORKLOADS:
         return workload(name, device, length, arguments.ranks, keep)
+    if name == "episodes":
+        return with_a_tool(device, keep)
     return rollouts(name, device, length, keep)
 
 
@@ -199,7 +211,7 @@ def in_its_own_process(name: str, rank_count: int) -> str:
 
 
 def main() -> None:
-    names = ["tests", *WORKLOADS, "sampling", "grpo", "attention", "slow_tests"]
+    names = ["tests", *WORKLOADS, "sampling", "grpo", "episodes", "attention", "slow_tests"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="*", default=names, choices=names, help="with none, only the table is written")
     parser.add_argument("--ranks", type=int, default=1, help="the peers then use DDP")

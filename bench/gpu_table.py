@@ -15,9 +15,11 @@ TITLES = {
     "experts": "full tuning, 64 experts",
     "sampling": "sampling, Qwen3 0.6B",
     "grpo": "GRPO, Qwen3 0.6B",
+    "episodes": "GRPO with a tool, Qwen3 0.6B",
 }
 # The least that one H100 should give.
 GOALS = {"full": {"MFU, %": 50, "ratio": 1.5}, "lora": {"tokens/s": 13_000}, "short": {"tokens/s": 60_000}}
+GOALS["episodes"] = {"ratio": 6}
 _COLUMNS = ["workload", "tokens/s", "MFU, %", "peak MiB", "the best peer", "its tokens/s", "ratio", "goal"]
 
 

@@ -32,6 +32,20 @@ def arbitrary(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [float(sum(ids) % 5) for ids in completion_ids]
 
 
+def look(key: str) -> str:
+    """Look a key up.
+
+    Args:
+        key: Some words.
+    """
+    return key + "....."  # for episodes.py, where that makes 32 tokens
+
+
+def _with_a_tool(job: Job) -> dict[str, Any]:
+    """Return the keywords that both sides take for it."""
+    return {"tools": [look], "max_tool_calling_iterations": job["rounds_of_calls"]} if "rounds_of_calls" in job else {}
+
+
 def our_sampling(job: Job) -> Job:
     gc.set_threshold(100_000)  # as the scripts do
     import model_utils
@@ -129,10 +143,11 @@ def our_grpo(job: Job) -> Job:
 
     train_step = train.train_step
     train.train_step = timed  # type: ignore[assignment]
-    options = job["options"] | job.get("changes", {})
+    options = job["options"] | job.get("changes", {}) | _with_a_tool(job)
     options |= {"objective": "grpo", "reward": arbitrary, "batch_size": job["batch"], "shuffle": False, "show": 0}
     options |= {"max_steps": job["steps"], "max_completion_length": job["limit"], "logging_steps": 1, "merge": False}
     options |= {"data": job["rows"], "output_dir": f"{job['folder']}/out", "cache_dir": job["folder"]}
+    options["save_strategy"] = "no"
     with ranks.together():
         train.tune(command_line.options_from(options), customize)
     lines = [line for line in log.read_metrics(Path(options["output_dir"])) if "loss" in line]
@@ -141,7 +156,10 @@ def our_grpo(job: Job) -> Job:
 
 
 def their_grpo(job: Job) -> Job:
-    """A setting is a micro-batch size, and perhaps the word checkpointed. TRL's default is "8 checkpointed"."""
+    """A setting is a micro-batch size, and any of: checkpointed, compiled, static (cache) and continuous (batching).
+
+    TRL's default is "8 checkpointed".
+    """
     import datasets
     import torch
     import transformers
@@ -152,11 +170,16 @@ def their_grpo(job: Job) -> Job:
     options = job["options"]
     micro, *words = job["setting"].split()
     device = torch.device(options["device"])
+    of_a_tool = _with_a_tool(job)
     config = trl.GRPOConfig(
         job["folder"],
         per_device_train_batch_size=int(micro),
         gradient_accumulation_steps=REPLIES * job["batch"] // int(micro),
         gradient_checkpointing="checkpointed" in words,
+        torch_compile="compiled" in words,
+        cache_implementation="static" if "static" in words else None,
+        use_transformers_continuous_batching="continuous" in words,
+        max_tool_calling_iterations=of_a_tool.pop("max_tool_calling_iterations", None),
         max_completion_length=job["limit"],
         max_steps=job["steps"],
         shuffle_dataset=False,
@@ -179,7 +202,7 @@ def their_grpo(job: Job) -> Job:
         model = transformers.AutoModelForCausalLM.from_pretrained(options["model"], dtype=torch.float32)
         tok = transformers.AutoTokenizer.from_pretrained(options["model"], padding_side="left")
         rows = datasets.Dataset.from_list(job["rows"])
-        trainer = trl.GRPOTrainer(model, arbitrary, config, rows, processing_class=tok, callbacks=[Timing])
+        trainer = trl.GRPOTrainer(model, arbitrary, config, rows, processing_class=tok, callbacks=[Timing], **of_a_tool)
         trainer.train()
     lines = [line for line in trainer.state.log_history if "loss" in line]
     tokens = [line["completions/mean_length"] * REPLIES * job["batch"] for line in lines]
@@ -187,6 +210,7 @@ def their_grpo(job: Job) -> Job:
 
 
 ROLES = {role.__name__: role for role in (our_sampling, their_sampling, our_grpo, their_grpo)}
+ROLES |= {"our_episodes": our_grpo, "their_episodes": their_grpo}
 
 
 def compare(part: str, job: Job, runs: dict[str, Job], keep: Callable[[Job], None] = lambda figures: None) -> bool:

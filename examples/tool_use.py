@@ -2,8 +2,8 @@
 
 python examples/tool_use.py [--seed 1] [--output_dir runs/tool_use]
 
-A short supervised start teaches only the form of a call, since its rows call a tool at random. GRPO then has to find
-which tool answers which question. It is scored on people that neither stage has seen.
+A short supervised start teaches only the form of a call, on rows that have one other tool each. GRPO then teaches
+the model to choose among three new ones. It is scored on people that neither stage has seen.
 """
 
 import argparse
@@ -53,21 +53,24 @@ QUESTIONS = {
     badge: "{} lost a badge. What was its number?",
 }
 TOOLS = list(QUESTIONS)
+OTHER_TOOLS = "age height score salary rank seat locker team floor desk car shift".split()  # noqa: SIM905
 
 
 def task_row(name: str, tool: Any) -> dict[str, Any]:
     return {"prompt": [{"role": "user", "content": QUESTIONS[tool].format(name)}], "answer": tool(name)}
 
 
-def example_of_a_call(name: str, asked_for: Any, called: Any) -> dict[str, Any]:
-    call = {"type": "function", "function": {"name": called.__name__, "arguments": {"name": name}}}
+def example_of_a_call(name: str, tool: str, result: int) -> dict[str, Any]:
+    call = {"type": "function", "function": {"name": tool, "arguments": {"name": name}}}
     messages = [
-        *task_row(name, asked_for)["prompt"],
+        {"role": "user", "content": f"Look up {name}."},
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": str(called(name))},
-        {"role": "assistant", "content": str(called(name))},
+        {"role": "tool", "content": str(result)},
+        {"role": "assistant", "content": str(result)},
     ]
-    return {"messages": messages, "tools": list(map(schemas.of, TOOLS))}
+    schema = schemas.of(room)
+    schema["function"] |= {"name": tool, "description": f"Find a person's {tool}."}
+    return {"messages": messages, "tools": [schema]}
 
 
 def main() -> None:
@@ -75,20 +78,20 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/tool_use"))
-    parser.add_argument("--max_steps", type=int, default=30)
+    parser.add_argument("--max_steps", type=int, default=15)
     arguments = parser.parse_args()
 
     rng = random.Random(arguments.seed)
     names = ["".join(parts).title() for parts in product("bdklmnrst", "aeiou", "dlmnrv", "aio")]  # made up
     rng.shuffle(names)
-    shown = [example_of_a_call(name, *pair) for name, pair in zip(names, 12 * list(product(TOOLS, TOOLS)))]
+    shown = [example_of_a_call(name, tool, rng.randrange(100, 1000)) for name, tool in zip(names, 6 * OTHER_TOOLS)]
     tasks = [task_row(name, TOOLS[index % 3]) for index, name in enumerate(names[len(shown) :])]
 
     start = train.fit(
         model=arguments.model,
         chat_template="chatml",  # this model's own template has no tools
         data=shown,
-        batch_size=9,
+        batch_size=6,
         lr=2e-4,
         seed=arguments.seed,
         output_dir=arguments.output_dir / "start",
@@ -103,9 +106,9 @@ def main() -> None:
         max_completion_length=64,
         batch_size=6,
         max_steps=arguments.max_steps,
-        eval_steps=10,
+        eval_steps=5,
         logging_steps=5,
-        lr=6e-5,
+        lr=3e-5,
         seed=arguments.seed,
         output_dir=arguments.output_dir / "grpo",
     )

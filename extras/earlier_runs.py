@@ -62,6 +62,10 @@ def steering_differences(old: Record, new: Record, options: Options) -> list[str
         fixed |= set(SAMPLING_RULE)
     if old.get("on_policy"):
         fixed.add("max_seq_length")
+    if was["num_iterations"] > 1:
+        fixed |= {"epsilon", "epsilon_high"}
+    if was["tools"] or was["environment_factory"]:
+        fixed.add("max_tool_calling_iterations")
     found = [f"--{name} was {was[name]} and is now {now[name]}" for name in sorted(fixed) if was[name] != now[name]]
 
     if compares_evaluations and old.get("held_out_fingerprints") != new["held_out_fingerprints"]:

@@ -226,6 +226,7 @@ class Demand(NamedTuple):
     examples: int = 1  # in a step, unless --batch_tokens sizes it
     keeps_starting_weights: bool = False
     for_the_sampler: float = 0  # bytes that it would like to keep between its rounds
+    useful_row: int = 0  # trees of episodes gain from micro-batches of up to this length
 
 
 class Fit(NamedTuple):
@@ -246,7 +247,7 @@ def fit(
     usable = _USABLE * free
     # So many ranks gather weights faster than they compute. The cards of known speed have NVLink.
     linked = min(ranks.gather(ranks.per_node() if peak_flops(device) else 1))
-    needs = [(choice, _needed_for(demand, model, choice, device)) for choice in _choices(options, device)]
+    needs = [(choice, _needed_for(demand, model, choice, device)) for choice in _choices(options, device, demand)]
     fitting = [(choice, needed) for choice, needed in needs if needed.peak <= usable]
 
     def layout(choice: Options, needed: Needed) -> Fit:
@@ -321,14 +322,14 @@ def _needed_for(demand: Demand, model: Any, choice: Options, device: torch.devic
     return Needed(peak, state)
 
 
-def _choices(options: Options, device: torch.device) -> list[Options]:
+def _choices(options: Options, device: torch.device, demand: Demand) -> list[Options]:
     """List every way to fill in the memory options that the user has left open."""
     node = ranks.per_node()
     shard_sizes = [node]  # a CPU's ranks share one memory, so more copies would only fill it
     if device.type == "cuda":
         divisors = [size for size in range(1, ranks.size() + 1) if ranks.size() % size == 0]
         shard_sizes = [size for size in divisors if node % size == 0 or size % node == 0]
-    limits = [_longest_row(device) // 2**halvings for halvings in range(7)]
+    limits = [max(_longest_row(device), demand.useful_row) // 2**halvings for halvings in range(7)]
 
     free_to_choose: dict[str, list[Any]] = {
         "shard_size": shard_sizes,

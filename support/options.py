@@ -326,12 +326,12 @@ class Options:
         False, "Under grpo, do not train on a reply that was cut off at the length limit."
     )
     num_iterations: int = recipe(1, "How many updates grpo makes with each rollout. Each is a step.", low=1)
-    epsilon: float = recipe(0.2, "How far below 1 grpo clips a token's ratio of probabilities, in later updates.")
-    epsilon_high: float | None = recipe(None, "How far above 1 it clips that ratio. By default this is --epsilon.")
+    epsilon: float = free(0.2, "How far below 1 grpo clips a token's ratio of probabilities, in later updates.")
+    epsilon_high: float | None = free(None, "How far above 1 it clips that ratio. By default this is --epsilon.")
     episode: str = recipe("", "Play FILE.py:FUNCTION on each row: an async function that may ask for many replies.")
     tools: tuple[str, ...] = recipe((), "Functions that the model may call, each as FILE.py:FUNCTION.")
     environment_factory: str = recipe("", "FILE.py:CLASS. An instance starts each episode, and its methods are tools.")
-    max_tool_calling_iterations: int | None = recipe(
+    max_tool_calling_iterations: int | None = free(
         None, "The most rounds of calls. By default only the length limits them.", needs="tools environment_factory"
     )
     episode_timeout: float | None = free(

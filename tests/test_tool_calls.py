@@ -155,17 +155,21 @@ def test_calls_that_transformers_writes_are_read_back_and_damaged_ones_raise_not
             assert str(error)
 
 
+AS_JSON = '{"name": "f", "arguments": {"a": 1}}'
+HARMONY = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a":1}'
+
+
 @pytest.mark.parametrize(
     ("name", "text", "reasoning", "content"),
     [
         ("qwen2_5", 'Well.\n<tool_call>{"name":"f","arguments":{ "a" : 1 }}\n\n</tool_call>', "", "Well."),
-        ("qwen3", '<think>\n<tool_call>?\n</think>\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>', "<tool_call>?", ""),
-        ("gptoss", '<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a":1}', "Hm.", ""),
-        ("gptoss", '<|channel|>commentary to=functions.f json<|message|>{"a": 1}', "", ""),
+        ("qwen3", f"<think>\n<tool_call>?\n</think>\n<tool_call>\n{AS_JSON}\n</tool_call>", "<tool_call>?", ""),
+        ("gptoss", f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{HARMONY}", "Hm.", ""),
+        ("gptoss", HARMONY, "", ""),
         ("gemma4", "<|channel>thought\nHm.<channel|><|tool_call>call:f{a:1}<tool_call|>", "Hm.", ""),
-        pytest.param(SHARED / "templates/mistral-v0.3", '[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}]', "", "", marks=needs_shared),
+        pytest.param(SHARED / "templates/mistral-v0.3", f"[TOOL_CALLS][{AS_JSON}]", "", "", marks=needs_shared),
     ],
-)  # fmt: skip
+)
 def test_calls_as_the_models_write_them(tmp_path, name, text, reasoning, content):
     loaded = load(tmp_path, PUBLISHED / f"{name}.jinja")
     thought, rest = loaded.splitter.split_reasoning("", text)

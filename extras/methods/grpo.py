@@ -36,6 +36,7 @@ from support.rows.encoding import Sequence
 
 _EPSILON = 1e-4  # added to a spread of rewards, as in TRL
 _IDLE_STEPS_TO_WARN = 10
+_ROW_FOR_TREES = 4096  # tokens. Each micro-batch computes a shared prompt again, and an agent's is long
 _GROUPS_LOGGED = 4  # of a rollout, without --log_completions
 
 
@@ -117,6 +118,7 @@ def with_rollouts(prompts: budget.Demand, run: Run) -> budget.Demand:
         examples=examples,
         keeps_starting_weights=options.beta > 0,
         for_the_sampler=sampler.bytes_to_keep(run.model, math.ceil(examples / ranks.size()), longest, run.device),
+        useful_row=_ROW_FOR_TREES if options.has_episodes else 0,
     )
 
 
