@@ -575,7 +575,9 @@ def fit(customize: Callable[[Run], None] | None = None, kind: type[Options] = Op
 
     A mistake raises UserError. Running it again with the same `output_dir` resumes, or returns the finished run.
     """
-    with ranks.together(), process.left_as_found(), hardware.settings_restored(), torch.enable_grad():
+    from support import as_found
+
+    with ranks.together(), as_found.left_as_found(), torch.enable_grad():
         run = tune(command_line.options_from(options, kind), customize)
         signals = max(ranks.gather(run.signals))  # it also waits until the first rank has written everything
         model = run.model

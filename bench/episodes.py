@@ -38,7 +38,7 @@ WORDS = [[f"w{place:02}{letter}" for letter in "abcd"[:CHOICES]] for place in ra
 END = "<|im_end|>"
 # Each token of a stage is followed by any one of the next. The generation prompt ends with the first.
 STAGES = [
-    ["\n"],
+    ["assistant\n"],
     ["<tool_call>"],
     ['\n{"name": "look", "arguments": {"key": "'],
     *WORDS,
@@ -50,7 +50,7 @@ STAGES = [
 
 def write_model(folder: Path, shape: dict[str, Any], device: torch.device) -> None:
     tokens = [token for stage in STAGES[1:-1] for token in stage]
-    tokens += ["<tool_response>", "</tool_response>", "assistant", "user"]
+    tokens += ["<tool_response>", "</tool_response>", "assistant\n", "user\n"]
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     unused = [f"t{index}" for index in range(shape["vocab_size"] - len(letters) - len(tokens) - 2)]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(letters + unused)}, []))

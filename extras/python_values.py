@@ -13,6 +13,7 @@ from support.command_line import Settings, items_of, resolve, spellings
 from support.options import Options, cache_folder
 from support.rows.cache import lock_in, short_hash
 
+_NAMES = str | os.PathLike
 _TAKE_FUNCTIONS = ("reward", "reward_funcs", "episode", "tools", "environment_factory")
 
 
@@ -29,6 +30,9 @@ def options_from(keywords: Settings, kind: type[Options]) -> Options:
             if not all(isinstance(item, str | os.PathLike) for item in value):
                 rows[name] = value
                 value = "rows"
+        if name in _TAKE_FUNCTIONS and not all(callable(one) or isinstance(one, _NAMES) for one in items_of(value)):
+            what = "one class" if name == "environment_factory" else "functions"
+            raise UserError(f"{spelling} takes {what}, or FILE.py:NAME, and not {value!r:.60}.")
         if name in _TAKE_FUNCTIONS and any(map(callable, items_of(value))):
             functions[name.removesuffix("_funcs")] = items_of(value)
             value = ["function" if callable(item) else item for item in items_of(value)]

@@ -6,7 +6,7 @@ one, the run goes on without that gain.
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
@@ -67,31 +67,6 @@ def choose_device(wanted: str, tf32: bool) -> torch.device:
     tune_the_compiler()
     compiled_once.cache_clear()  # a function that an earlier run could not compile is tried again
     return device
-
-
-@contextmanager
-def settings_restored() -> Iterator[None]:
-    """Put back each global setting of torch's that this file changes."""
-    matmul = torch.backends.cuda.matmul
-    precision = matmul.fp32_precision
-    older_allows_tf32 = False
-    with suppress(RuntimeError):
-        older_allows_tf32 = matmul.allow_tf32
-    cudnn = torch.backends.cuda.cudnn_sdp_enabled()
-    of_the_compiler = [(config, name, getattr(config, name)) for config, name, _ in _compiler_settings()]
-    try:
-        yield
-    finally:
-        if not older_allows_tf32:
-            matmul.allow_tf32 = False
-        # Reading gives the value in effect, which may be inherited from torch.backends. Then it should stay inherited.
-        matmul.fp32_precision = "none"
-        if matmul.fp32_precision != precision:
-            matmul.fp32_precision = precision
-        torch.backends.cuda.enable_cudnn_sdp(cudnn)
-        for config, name, value in of_the_compiler:
-            setattr(config, name, value)
-        _try_the_last_graph_first(True)  # it cannot be read, and this is torch's default
 
 
 def best_precision(device: torch.device) -> str:
@@ -198,13 +173,13 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def tune_the_compiler() -> None:
-    for config, name, value in _compiler_settings():
+    for config, name, value in compiler_settings():
         setattr(config, name, value)
     # A checkpointed block must be recomputed by the graph that ran it.
-    _try_the_last_graph_first(False)
+    try_the_last_graph_first(False)
 
 
-def _compiler_settings() -> list[tuple[Any, str, Any]]:
+def compiler_settings() -> list[tuple[Any, str, Any]]:
     """List each setting's config, its name, and the value that a run wants."""
     from torch._inductor import config as inductor
 
@@ -217,7 +192,7 @@ def _compiler_settings() -> list[tuple[Any, str, Any]]:
     return [(config, name, value) for config, name, value in settings if hasattr(config, name)]
 
 
-def _try_the_last_graph_first(wanted: bool) -> None:
+def try_the_last_graph_first(wanted: bool) -> None:
     with suppress(AttributeError):
         torch._C._dynamo.eval_frame._set_lru_cache(wanted)  # type: ignore[attr-defined]
 

@@ -328,9 +328,9 @@ class Options:
     num_iterations: int = recipe(1, "How many updates grpo makes with each rollout. Each is a step.", low=1)
     epsilon: float = free(0.2, "How far below 1 grpo clips a token's ratio of probabilities, in later updates.")
     epsilon_high: float | None = free(None, "How far above 1 it clips that ratio. By default this is --epsilon.")
-    episode: str = recipe("", "Play FILE.py:FUNCTION on each row: an async function that may ask for many replies.")
+    episode: str = opt("", "Play FILE.py:FUNCTION on each row: an async function that asks the model.", tag="encoding")
     tools: tuple[str, ...] = recipe((), "Functions that the model may call, each as FILE.py:FUNCTION.")
-    environment_factory: str = recipe("", "FILE.py:CLASS. An instance starts each episode, and its methods are tools.")
+    environment_factory: str = opt("", "FILE.py:CLASS, whose methods are each episode's tools.", tag="encoding")
     max_tool_calling_iterations: int | None = free(
         None, "The most rounds of calls. By default only the length limits them.", needs="tools environment_factory"
     )

@@ -1,4 +1,4 @@
-"""What a run changes in its process, and puts back: signal handlers, the collector, malloc and the random numbers."""
+"""What a run changes in its process, and puts back: signal handlers, the collector and malloc."""
 
 import ctypes
 import gc
@@ -99,17 +99,3 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         _malloc("mallopt", _M_MMAP_THRESHOLD, 32 * 2**20)
         _malloc("mallopt", _M_TRIM_THRESHOLD, 64 * 2**20)
         return_freed_memory()
-
-
-@contextmanager
-def left_as_found() -> Iterator[None]:
-    """Let a run inside a program leave the program's random numbers, and its free memory, as they were."""
-    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-
-    # An earlier run's model may be held only by reference cycles, and this run needs the room.
-    gc.collect()
-    try:
-        with torch.random.fork_rng(cards):
-            yield
-    finally:
-        gc.collect()  # the data's mapped files close only then

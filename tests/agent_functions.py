@@ -7,14 +7,15 @@ import random
 import sqlite3
 import time
 
+import torch
+
+from extras.sampling import next_token, sampler
+from support import budget
+from support.rows import tokenizer
+
 
 def script(policy, patch=setattr):
     """Make the sampler reply `policy(prompt, noise)`, a text or ids. All else that it does stays real."""
-    import torch
-
-    from extras.sampling import next_token, sampler
-    from support.rows import tokenizer
-
     planned, toks = {}, []
 
     def load(*arguments, load=tokenizer.load):
@@ -113,3 +114,59 @@ class Counter:
 
     def _hidden(self):
         raise AssertionError
+
+
+class Talker:
+    """An owner that asks again after each reply: with the reply and more text, or now and then with an edited past."""
+
+    def __init__(self, number):
+        self.rng = random.Random(number)
+        self.turns_left = self.rng.randint(1, 4)
+        self.start = list(range(50, 62)) + [number // 2] * self.rng.choice([1, 1, 70])
+
+    def request(self, before=None):
+        prompt = before.request.prompt + before.ids if before else self.start
+        if before and self.rng.random() < 0.25:
+            prompt = prompt[:-4]
+        prompt = prompt + self.rng.choices(range(200), k=self.rng.choice([0, 1, 2, 20, 70]) if before else 0)
+        self.turns_left -= 1
+        return sampler.Request(prompt, self.rng.getrandbits(32), self.rng.randint(1, 12), owner=self)
+
+
+def talk(model, pace, count=9):
+    """Return all the replies. Some owners ask again only several passes later, as after a slow tool."""
+    rule = next_token.Rule(tuple(range(240, 257)), 257, temperature=1.0)
+    scheduler = sampler.Scheduler(model, rule, pace=pace, expected=count)
+    due = {0: [Talker(number).request() for number in range(count)]}
+    finished, now, rng = [], 0, random.Random(0)
+    with torch.no_grad():
+        while due or scheduler.has_work():
+            for request in due.pop(now, []):
+                scheduler.add(request)
+            now += 1
+            for reply in scheduler.advance():
+                finished.append(reply)
+                if reply.request.owner.turns_left:
+                    due.setdefault(now + rng.choice([0, 0, 5]), []).append(reply.request.owner.request(reply))
+                else:
+                    scheduler.forget(reply.request.owner)
+    return finished
+
+
+def set_variables(**values):
+    os.environ.update({name: str(value) for name, value in values.items()})
+
+
+def scripted_with_jitter(seconds):
+    script(adder)
+    set_variables(JITTER=seconds)
+
+
+def jitter_and_no_room_for_a_copy():
+    def then_run_out(*arguments, fit=budget.fit):
+        fitted = fit(*arguments)
+        budget.free_bytes = lambda device: 150_000
+        return fitted
+
+    budget.fit = then_run_out
+    set_variables(JITTER=0.03)

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 
+import agent_functions
 import cards
 import losses
 import masks
@@ -18,7 +19,7 @@ import tiny
 from extras.sampling import fast_steps, next_token, sampler, sampling_copy
 from extras.weights import four_bit
 from extras.weights.bnb_files import Scheme
-from support import budget, hardware
+from support import as_found, budget, hardware
 from support.models import families
 from tiny import logged, weights_in
 
@@ -417,6 +418,18 @@ def test_replayed_steps_give_the_replies_of_a_cpu(tmp_path, compile):
     assert sum(a != b for a, b in zip(got, wanted)) <= 2  # of 320: rounding may flip a near tie
 
 
+def talk_on(folder, device):
+    model = tiny.loaded(folder, device)[0].requires_grad_(False)
+    hardware.warn_once = sys.exit
+    return {reply.request.noise: reply.ids for reply in agent_functions.talk(model, None)}
+
+
+@pytest.mark.parametrize("family", ["llama", slow("qwen3_5_text")])
+def test_prompts_that_go_on_from_a_cache_give_the_replies_of_a_cpu(tmp_path, family):
+    folder = tiny.make_model(tmp_path, family, head_dim=32, max_position_embeddings=512)
+    assert cards.call(talk_on, folder, "cuda") == cards.call(talk_on, folder, "cpu")
+
+
 def held_by_a_dropped_copy(folder):
     model, _, options = tiny.loaded(folder, "cuda", lora_rank=2)
     gc.disable()
@@ -433,7 +446,7 @@ def test_a_dropped_sampling_copy_frees_its_padded_head_at_once(llama):
 
 
 def precision_as_the_compiler_reads_it():
-    with hardware.settings_restored():
+    with as_found.settings_restored():
         hardware.choose_device("cuda", tf32=True)
         during = torch.get_float32_matmul_precision()
     return during, torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.fp32_precision

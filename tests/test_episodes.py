@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import random
 import re
 import signal
+import sys
 import threading
 import time
 from functools import partial
@@ -15,9 +17,10 @@ import pytest
 import torch
 
 import agent_functions
+import chats
 import reward_functions
 import tiny
-from agent_functions import call
+from agent_functions import call, jitter_and_no_room_for_a_copy, scripted_with_jitter, set_variables
 from comparing import as_sgd
 from resuming import wait_until
 from tiny import logged, weights_in
@@ -99,6 +102,7 @@ def thinker(prompt, noise):
         ("llama", "chatml", {}),
         ("llama", "qwen3", {"loss_type": "grpo"}),
         ("llama", "chatml", {"micro_batch_tokens": 100, "loss_type": "dr_grpo"}),
+        ("phi3", "chatml", {}),  # with LongRoPE, whose limit the later calls pass
         ("qwen3_5_text", "chatml", {}),
         ("qwen3_5_text", "qwen3", {}),
     ],
@@ -107,7 +111,9 @@ def thinker(prompt, noise):
 def test_the_gradients_are_those_of_each_call_alone_in_transformers(
     tmp_path, fit, script, calls, family, template, more
 ):
-    start = with_tokens(tmp_path / "model", family)
+    rope = {"rope_type": "longrope", "short_factor": 4 * [1.0], "long_factor": 4 * [4.0], "rope_theta": 1e4}
+    settings = {"rope_parameters": rope, "original_max_position_embeddings": 50} if family == "phi3" else {}
+    start = with_tokens(tmp_path / "model", family, **settings)
     if template == "qwen3":  # it drops the reasoning of earlier turns
         script(thinker)
         more = more | {"chat_template": PUBLISHED / "qwen3.jinja", "max_completion_length": 40}
@@ -141,7 +147,7 @@ def test_the_gradients_are_those_of_each_call_alone_in_transformers(
     assert max(parameter.grad.abs().max() for parameter in theirs.parameters()) > 0.01
     for name, parameter in theirs.named_parameters():
         torch.testing.assert_close((parameter - trained[name]) / 0.2, parameter.grad, atol=1e-5, rtol=1e-4)
-    assert logged(result.folder, "frac_tokens_saved")[0] > (0.05 if "micro_batch_tokens" in more else 0.2)
+    assert (logged(result.folder, "frac_tokens_saved")[0] > 0.05) == (family != "phi3")
 
 
 def test_plain_grpo_is_the_episode_with_one_call(tmp_path, fit):
@@ -229,6 +235,7 @@ def test_results_and_errors_go_back_to_the_model_and_are_never_targets(fit, scri
 NATIVE = {
     "qwen2_5": ('<tool_call>\n{"name":"add","arguments":{"a":1,"b":2}}\n</tool_call>', END, END),
     "qwen3": ('<think>\nHm.\n</think>\n<tool_call>{"name": "add", "arguments": {"a":1,"b":2}}</tool_call>', END, END),
+    "qwen3_v2": ('Sure.\n\n<tool_call>{"name": "add", "arguments": {"a":1,"b":2}}</tool_call>', END, END),
     "qwen3_5_think": (
         "Hm.</think><tool_call><function=add><parameter=a>1</parameter><parameter=b>2</parameter></function></tool_call>",
         END,
@@ -245,8 +252,6 @@ NATIVE = {
 def test_a_round_trip_through_a_published_template_goes_on_from_the_sampled_ids(tmp_path, fit, script, calls, name):
     from transformers import AutoTokenizer
     from transformers.utils import get_json_schema
-
-    import chats
 
     source = (PUBLISHED / f"{name}.jinja").read_text()
     start = with_tokens(tmp_path / "model", tokens=list(dict.fromkeys(re.findall(chats.MARKER, source))))
@@ -291,6 +296,73 @@ def test_an_environment_written_for_trl(fit, script):
         made = [one["function"]["arguments"] for message in line["messages"] for one in message.get("tool_calls", ())]
         assert total == sum(one["a"] + one["b"] for one in made)
         assert line["score"] == 0.5 * total - abs(total - index // 3)
+
+
+@pytest.mark.parametrize("returns_its_error", [False, True])
+def test_a_tool_that_needs_the_main_thread_gets_it(tmp_path, fit, script, returns_its_error):
+    def add(a: int, b: int) -> int:
+        try:
+            signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        except ValueError as error:
+            if returns_its_error:
+                return f"Error: {error}"
+            raise
+        return a + b
+
+    add.__doc__ = agent_functions.add.__doc__
+    script(agent_functions.adder)
+    fit = partial(fit, reward=agent_functions.by_length, max_completion_length=500)
+    assert rollouts(fit(tools=[add])) == rollouts(fit(tools=[agent_functions.add], output_dir=tmp_path / "plain"))
+
+
+def test_an_environment_that_times_out_is_scored_on_its_own_episode_or_gets_the_lowest_score(fit, script):
+    class Slow(list):  # it is empty, and so false
+        def reset(self, question, **row):
+            time.sleep(999 * (question == "Question 0?"))
+            self.question, self.score = question, -1
+
+        def wait(self) -> None:
+            """Wait."""
+            self.score = 7
+            time.sleep(999 * (self.question == "Question 1?"))
+            self.score = -3
+
+        def get_reward(self):
+            return self.score
+
+    script(in_turn(call("wait"), "Done."))
+    options = {"batch_size": 3, "num_generations": 2, "max_completion_length": 200, "episode_timeout": 4}
+    lines = rollouts(
+        fit(environment_factory=Slow, reward=lambda environments: [e.score * 0 for e in environments], **options)
+    )
+    assert [(line["score"], line["ended"]) for line in lines[::2]] == [(-3, "timed_out"), (7, "timed_out"), (-3, None)]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*NATIVE, pytest.param(tiny.SHARED / "templates/mistral-v0.3", marks=tiny.needs_shared)],
+    ids=lambda name: Path(name).name,
+)
+def test_nothing_that_the_model_writes_stops_the_run(tmp_path, fit, script, name):
+    source = (PUBLISHED / f"{name}.jinja").read_text()
+    markers = list(dict.fromkeys(re.findall(chats.MARKER, source)))
+    good = NATIVE.get(name, ['[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1, "b": 2}}]'])[0]
+    pieces = [*4 * [good], good[:12], good[:-3], "", " ", "word", "<think>", "</think>", *markers]
+
+    def babble(prompt, noise):
+        rng = random.Random(noise)
+        return "".join(rng.choices(pieces, k=rng.randint(0, 2))) + rng.choice([good, good[:12], ""]) + "<|endoftext|>"
+
+    async def goes_on(row, ask):
+        messages = [chats.user("Q")]
+        messages += [await ask(messages), chats.user("More.")]
+        await ask([*messages, await ask(messages)])
+
+    script(babble)
+    fit = partial(fit, model=with_tokens(tmp_path / "model", tokens=markers), chat_template=PUBLISHED / f"{name}.jinja")
+    fit = partial(fit, max_steps=0, num_generations_eval=4, reward=agent_functions.by_length, max_completion_length=600)
+    assert logged(fit(tools=[agent_functions.add]).folder, "train_turns")[0] > 1.2
+    assert logged(fit(episode=goes_on, output_dir=tmp_path / "own").folder, "train_turns") == [3]
 
 
 def test_a_slow_tool_holds_up_no_other_episode(fit, script):
@@ -354,6 +426,53 @@ def test_stop_texts_a_cut_reply_a_begun_reply_and_calls_side_by_side(fit, script
     searched, cut, again = got[0]
     assert searched == {"role": "assistant", "content": "<s>é</s>"} and cut["truncated"] and cut != again
     assert {len(reply.ids) for reply in calls} == {9, 19, 17} and rollouts(result)[0]["turns"] == 4
+
+
+@pytest.mark.parametrize("said", ["<think>\nhalf a thoug", "d" + END, END, "<think>x</think>hello, there"])
+def test_a_reply_that_is_handed_back_goes_on_from_its_very_ids(fit, script, calls, said):
+    async def play(row, ask):
+        await ask([chats.user("Q"), await ask([chats.user("Q")])])
+        return 0
+
+    script(lambda prompt, noise: said)
+    fit(episode=play, chat_template=PUBLISHED / "qwen3.jinja", max_completion_length=18, batch_size=1)
+    first, second = [reply for reply in calls if reply.request.owner.index == 0]
+    assert second.request.prompt == first.request.prompt + first.ids[: -1 if first.stopped else None]
+
+
+def test_which_of_two_first_calls_comes_first_changes_nothing(tmp_path, fit):
+    async def play(row, ask, waits):
+        async def branch(text, seconds):
+            await asyncio.sleep(seconds)
+            return sum((await ask([chats.user(text)]))["content"].encode())
+
+        left, right = await asyncio.gather(*map(branch, ["Left?", "Right?"], waits))
+        return left - 2 * right
+
+    runs = [fit(episode=partial(play, waits=waits), output_dir=tmp_path / str(waits)) for waits in ([0, 0.3], [0.3, 0])]
+    one, other = ([line["score"] for line in rollouts(result)] for result in runs)
+    assert one == other and len(set(one)) == 6
+
+
+def test_a_task_that_exits_leaves_the_other_episodes_running(fit):
+    async def play(row, ask):
+        async def leave():
+            await asyncio.to_thread(sys.exit)
+
+        [error] = await asyncio.gather(leave(), return_exceptions=True)
+        await ask([chats.user("Q")])
+        return isinstance(error, SystemExit)
+
+    assert logged(fit(episode=play).folder, "reward") == [1]
+
+
+def test_in_an_evaluation_too_a_cancelled_episode_beats_no_other(fit):
+    async def play(row, ask):
+        await ask([chats.user("Q" * 30 * row["turns"])])
+        return -row["turns"]
+
+    lines = tiny.read_lines(fit(episode=play, max_steps=0, max_seq_length=100).folder / "replies.jsonl")
+    assert [line["score"] for line in lines] == [-2, -1, -2, -2, 0, -2]
 
 
 def test_an_episode_that_outgrows_a_limit_ends_there_and_never_beats_one_that_finishes(fit):
@@ -427,6 +546,42 @@ def test_evaluation_alone_plays_whole_episodes(fit):
     assert logged(result.folder, "eval_turns") == [2]
 
 
+class Silent:
+    def reset(self, **row):
+        pass
+
+    def get_reward(self):
+        return 0
+
+
+def test_a_rows_question_is_asked_if_the_environment_says_nothing(fit):
+    assert "user\nQuestion 0?<|im_end|>" in rollouts(fit(environment_factory=Silent))[0]["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("id,city\n1,Oslo\n2,Rome\n", [{"id": "1", "city": "Oslo"}, {"id": "2", "city": "Rome"}]),
+        (
+            "Cities, 2024\n\nid;city\r\n1;Oslo\r\n;\r\n2;Rome\r\n",
+            [{"id": "1", "city": "Oslo"}, {"id": "2", "city": "Rome"}],
+        ),
+        ("Cities,\nid,city\nx,Oslo\n", [{"id": "x", "city": "Oslo"}]),
+        ("seed\n7\n8\n", [{"seed": "7"}, {"seed": "8"}]),
+        ("Sums, easy\nquestion,answer\n1+1,2\n", [{"question": "1+1", "answer": "2"}]),
+    ],
+)
+def test_a_table_for_episodes_may_have_any_columns(tmp_path, fit, text, rows):
+    async def note(row, ask):
+        seen.append(row)
+        return 0
+
+    seen = []
+    (tmp_path / "rows.csv").write_text(text, newline="")
+    fit(episode=note, data=tmp_path / "rows.csv", max_steps=0)
+    assert seen == rows
+
+
 async def says_nothing(row, ask):
     await ask([{"role": "user", "content": "Q"}])
 
@@ -456,6 +611,8 @@ async def blocks(row, ask):
         ({"tools": [agent_functions.add]}, "needs a --reward"),
         ({"tools": [agent_functions.add], "environment_factory": agent_functions.Counter}, "Two tools are named add"),
         ({"environment_factory": dict}, "needs a method reset"),
+        ({"environment_factory": {"a": agent_functions.Counter}}, "takes one class"),
+        ({"environment_factory": Silent, "data": [{"seed": 1}]}, "has no prompt, and reset has returned no text"),
         ({"environment_factory": agent_functions.Counter}, "Counter raised TypeError.*'target'"),
         ({"episode": says_nothing, "objective": None}, "--objective grpo"),
         ({"tools": [agent_functions.add], "objective": "sft", "data": tiny.make_rows(3)}, "--objective grpo"),
@@ -472,15 +629,6 @@ def test_mistakes_are_named(fit, options, said):
 # Ranks and restarts
 
 
-def set_variables(**values):
-    os.environ.update({name: str(value) for name, value in values.items()})
-
-
-def scripted_with_jitter(seconds):
-    agent_functions.script(agent_functions.adder)
-    set_variables(JITTER=seconds)
-
-
 @pytest.fixture
 def train(tmp_path, model):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
@@ -492,18 +640,6 @@ def assert_same_run(one, other, tolerance):
         lines = tiny.read_lines(other / file)
         assert lines and lines == tiny.read_lines(one / file)[-len(lines) :]
     torch.testing.assert_close(weights_in(other), weights_in(one), atol=tolerance, rtol=0)
-
-
-def jitter_and_no_room_for_a_copy():
-    from support import budget
-
-    def then_run_out(*arguments, fit=budget.fit):
-        fitted = fit(*arguments)
-        budget.free_bytes = lambda device: 150_000
-        return fitted
-
-    budget.fit = then_run_out
-    set_variables(JITTER=0.03)
 
 
 @pytest.mark.parametrize("ranks", [3, pytest.param(8, marks=pytest.mark.slow)])

@@ -9,6 +9,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import tiny
+from agent_functions import talk
 from extras.sampling import fast_steps, next_token, sampler, sampling_copy
 from extras.sampling.next_token import Rule
 from extras.sampling.sampler import Pace, Request
@@ -209,42 +210,6 @@ def test_generate_writes_the_same_lines_on_any_ranks(tmp_path, llama):
     before = rows.read_bytes()
     assert "would overwrite" in run(output_file=rows, status=2).output and rows.read_bytes() == before
     assert "folder that exists" in run(output_file=tmp_path / "no" / "x.jsonl", status=2).output
-
-
-class Talker:
-    """An owner that asks again after each reply: with the reply and more text, or now and then with an edited past."""
-
-    def __init__(self, number):
-        self.rng = random.Random(number)
-        self.turns_left = self.rng.randint(1, 4)
-        self.start = list(range(50, 62)) + [number // 2] * self.rng.choice([1, 1, 70])
-
-    def request(self, before=None):
-        prompt = before.request.prompt + before.ids if before else self.start
-        if before and self.rng.random() < 0.25:
-            prompt = prompt[:-4]
-        prompt = prompt + self.rng.choices(range(200), k=self.rng.choice([0, 1, 2, 20, 70]) if before else 0)
-        self.turns_left -= 1
-        return Request(prompt, self.rng.getrandbits(32), self.rng.randint(1, 12), owner=self)
-
-
-def talk(model, pace, count=9):
-    """Return all the replies. Some owners ask again only several passes later, as after a slow tool."""
-    scheduler = sampler.Scheduler(model, RANDOM, pace=pace, expected=count)
-    due = {0: [Talker(number).request() for number in range(count)]}
-    finished, now, rng = [], 0, random.Random(0)
-    with torch.no_grad():
-        while due or scheduler.has_work():
-            for request in due.pop(now, []):
-                scheduler.add(request)
-            now += 1
-            for reply in scheduler.advance():
-                finished.append(reply)
-                if reply.request.owner.turns_left:
-                    due.setdefault(now + rng.choice([0, 0, 5]), []).append(reply.request.owner.request(reply))
-                else:
-                    scheduler.forget(reply.request.owner)
-    return finished
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "qwen3_5_text"])

@@ -79,7 +79,7 @@ async def nested(
 
 
 def bare() -> None:
-    """Take nothing."""
+    """Take nothing. Returns: nothing."""
 
 
 @pytest.mark.parametrize("function", [plain, nested, bare, agent_functions.Counter().add])
@@ -166,6 +166,7 @@ HARMONY = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a"
         ("qwen3", f"<think>\n<tool_call>?\n</think>\n<tool_call>\n{AS_JSON}\n</tool_call>", "<tool_call>?", ""),
         ("gptoss", f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{HARMONY}", "Hm.", ""),
         ("gptoss", HARMONY, "", ""),
+        ("llama3_1", '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}', "", ""),
         ("gemma4", "<|channel>thought\nHm.<channel|><|tool_call>call:f{a:1}<tool_call|>", "Hm.", ""),
         pytest.param(SHARED / "templates/mistral-v0.3", f"[TOOL_CALLS][{AS_JSON}]", "", "", marks=needs_shared),
     ],
@@ -192,7 +193,18 @@ def test_what_is_no_plain_data_is_malformed(tmp_path, arguments):
 
 def test_json_that_is_no_call_is_content_where_calls_have_no_tag(tmp_path):
     text = '{"name": "Bob", "age": 3}'
-    assert load(tmp_path, PUBLISHED / "llama3_1.jinja").syntax.read(text, TOOLS) == (text, [])
+    syntax = load(tmp_path, PUBLISHED / "llama3_1.jinja").syntax
+    assert syntax.read(text, TOOLS) == (text, [])
+    with pytest.raises(Malformed):
+        syntax.read('{"name": "look_up", "arguments": {}}', TOOLS)
+
+
+def test_only_a_calls_own_syntax_is_rewritten_as_json(tmp_path):
+    call = '<|tool_call>call:f{a:<|"|>x = None,y: <tool_call|><|"|>}<tool_call|>'
+    content, calls = load(tmp_path, PUBLISHED / "gemma4.jinja").syntax.read(f"{call} None,b: {call}", TOOLS)
+    assert content.strip() == "None,b:" and [one["function"]["arguments"] for one in calls] == 2 * [
+        {"a": "x = None,y: <tool_call|>"}
+    ]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from extras.agents import schemas, tool_calls
 from extras.methods.episodes import Episode
-from extras.sampling import prompt_rows
+from extras.sampling import reasoning
 from extras.sampling.reasoning import Splitter
 from extras.sampling.sampler import Reply, never
 from run import Run
@@ -24,6 +24,8 @@ from support.rows import chat, encoding
 from support.rows.messages import SPELLED, Message, read_messages, read_tools
 from support.rows.shapes import CONTEXT, Part
 from support.rows.tokenizer import ESCAPE
+
+_BEGUN = "Zq2Zq"  # a sentinel for the place where a begun reply goes on
 
 
 class Language:
@@ -35,28 +37,33 @@ class Language:
         self.splitter = splitter
         self.stops = model_files.stop_ids(run.origin, run.tok)
         tags = [token for token in self.tok.added if token in self.tok.special or token[0] in "<["]
+        tags += [tag for markers in reasoning.USUAL for tag in (markers.opener, markers.closer)]
         self.tags = re.compile("|".join(map(re.escape, sorted(tags, key=len, reverse=True))))
+
+        # The model may write what a template refuses: an empty reply, or a malformed call, whose result has no call.
+        template = chat.template(self.tok, has_tools=True)
+        result = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": "Zq2Zq"}
+        twice = template.try_render([*template.stub, *2 * [chat.STUB_REPLY, result]], template.needs)
+        self.takes_lone_results = twice.count("Zq2Zq") == 2
+        empty = [*template.stub, {"role": "assistant", "content": ""}, template.stub[-1]]
+        self.empty_reply = "" if template.try_render(empty, template.needs) else " "
 
     @cached_property
     def syntax(self) -> tool_calls.Syntax:
         return tool_calls.Syntax(chat.template(self.tok, has_tools=True), self.splitter)
 
-    @cached_property
-    def needs_a_call_for_a_result(self) -> bool:
-        template = chat.template(self.tok, has_tools=True)
-        result = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": "Zq2Zq"}
-        return "Zq2Zq" not in template.try_render([*template.stub, chat.STUB_REPLY, result], template.needs)
-
     def for_the_template(self, messages: list[Message]) -> list[Message]:
-        """No tag in a tool's result is a token. The answer to a malformed call may have to come from the user."""
+        """Break up the tags in tools' results, so that they stay text, and mend what the template would refuse."""
         prepared: list[Message] = []
         for message in messages:
+            if message["role"] == "assistant" and not (message["content"] or "tool_calls" in message):
+                message = message | {"content": self.empty_reply}
             if message["role"] == "tool":
                 text = self.tags.sub(lambda tag: tag[0][0] + ESCAPE + tag[0][1:], message["content"])
                 spelled = {key: item for key, item in message.get(SPELLED, {}).items() if key != "result"}
                 message = message | ({"content": text, SPELLED: spelled} if text != message["content"] else {})
                 has_a_call = prepared and (prepared[-1]["role"] == "tool" or "tool_calls" in prepared[-1])
-                if not has_a_call and self.needs_a_call_for_a_result:
+                if not has_a_call and not self.takes_lone_results:
                     message = {"role": "user", "content": text}
             prepared.append(message)
         return prepared
@@ -68,58 +75,67 @@ class _Past(NamedTuple):
     messages: list[Message]  # with the reply
     ids: list[int]  # of the prompt and the reply, without an end token, which the template writes
     sampled: str  # their text
-    respelled: str  # the same as the template writes it, or "" if it cannot
+    respelled: list[str]  # the same, as the template may write it
+
+
+class Said(NamedTuple):
+    message: Message
+    is_cut_off: bool
+    malformed: str  # what is wrong with its call, if anything
 
 
 class Conversation:
     def __init__(self, language: Language, episode: Episode, variables: chat.Variables, shares_the_limit: bool) -> None:
         """With `shares_the_limit`, --max_completion_length bounds all the replies and results together."""
-        self.variables = variables  # the row's own, for the chat template
         self.language = language
         self.episode = episode
+        self.variables = variables  # the row's own, for the chat template
         self.shares_the_limit = shares_the_limit
         self.past: list[_Past] = []
         self.used = 0  # tokens after the first prompt
-        self.malformed = ""  # what was wrong with the call in the latest reply
 
     async def ask(
         self, messages: list[Message], tools: Iterable[Any] | None = None, stop: Iterable[str] | str | None = None
     ) -> Message:
         """Return the model's reply. `tools` are schemas or functions, and a reply ends with any text of `stop`."""
+        listed = [tools] if callable(tools) or isinstance(tools, dict) else tools or ()
+        described = [schemas.of(tool) if callable(tool) else tool for tool in listed]
+        said = await self.reply_to(messages, described, [stop] if isinstance(stop, str) else list(stop or ()))
+        return deepcopy(said.message) | ({"truncated": True} if said.is_cut_off else {})
+
+    async def reply_to(self, messages: list[Message], tools: list[schemas.Schema], stops: list[str]) -> Said:
         language = self.language
         messages = self._read(messages)
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
-        given = [schemas.of(tool) if callable(tool) else tool for tool in tools or ()]
-        variables = dict(self.variables)
-        if offered := read_tools(given or variables.get("tools") or language.tok.template_kwargs.get("tools")):
-            variables["tools"] = offered
-        syntax = language.syntax if offered else None
-
-        template = chat.template(language.tok, has_tools=bool(offered))
+        tools = read_tools(tools or language.tok.template_kwargs.get("tools"))
+        template = chat.template(language.tok, has_tools=bool(tools))
+        variables = self.variables | ({"tools": tools} if tools else {})
         context, variables, _ = template.escape(language.for_the_template(messages), variables)
-        prompt = _prompt(template, context, variables)
-        ids = self._ids_of(prompt, messages)
-        if not self.episode.opening:
-            self.episode.opening = _as_given(messages)
 
-        limit = language.options.max_completion_length
+        going_on = [call.sampled for call in self.past if call.messages == messages]
+        prompt = going_on[-1] if going_on else _prompt(template, context, variables)
+        ids = self._ids_of(prompt, messages)
+        self.episode.opening = self.episode.opening or _as_given(messages)
         if self.shares_the_limit and self.past:
             before = self.episode.replies[-1]
             self.used += len(before.ids) + max(len(ids) - len(before.request.prompt) - len(before.ids), 0)
-        reply = await self.episode.complete(ids, limit - self.used, is_complete=self._ends_with(stops))
+        limit = language.options.max_completion_length - self.used
+        reply = await self.episode.complete(ids, limit, is_complete=self._ends_with(stops))
 
-        said = reply.ids[:-1] if reply.ids[-1] in language.stops else reply.ids
-        text = language.tok.decode(said, after=ids[-1:])
-        message = self._message_of(prompt, _through_first(stops, text), reply, syntax, offered)
-        respelled = ""
+        new = reply.ids[:-1] if reply.ids[-1] in language.stops else reply.ids
+        text = language.tok.decode(new, after=ids[-1:])
+        said = self._said(prompt, _through_first(stops, text), reply, tools, messages[-1]["role"] == "assistant")
+        self._note(messages, said)
+
+        respelled = []
         with suppress(BadRow):
-            [escaped], _, _ = template.escape([message], {})
+            [escaped], _, _ = template.escape(language.for_the_template([said.message]), {})
             turn = chat.find_turn(template, context, escaped, variables)
-            respelled = prompt + turn.reply if turn.prompt == prompt else ""
-
-        self._note(messages, message)
-        self.past.append(_Past([*messages, message], ids + said, prompt + text, respelled))
-        return deepcopy(message) | ({} if reply.stopped else {"truncated": True})
+            respelled = [turn.reply] if turn.prompt == prompt else []
+        if language.splitter.split_reasoning(prompt, text)[1] == text:  # only a last turn may get an empty block
+            respelled += [language.splitter.split_reasoning(prompt, one)[1] for one in respelled]
+        whole = [prompt + one for one in respelled]
+        self.past.append(_Past([*messages, said.message], ids + new, prompt + text, whole))
+        return said
 
     # Messages to ids
 
@@ -144,8 +160,8 @@ class Conversation:
         for call in self.past:
             *context, reply = call.messages
             has_the_reply = any(one["content"] == reply["content"] for one in messages[len(context) :][:1])
-            for text in (call.sampled, call.respelled if has_the_reply else ""):
-                if text and prompt.startswith(text) and len(text) >= len(start) and len(prompt) > len(text):
+            for text in [call.sampled, *call.respelled] if has_the_reply else [call.sampled]:
+                if prompt.startswith(text) and len(text) >= len(start):
                     start, ids = text, call.ids
 
         rest = Part(prompt.removeprefix(start), joined=bool(start), after=start[-CONTEXT:])
@@ -164,52 +180,53 @@ class Conversation:
 
         return has_a_stop if stops else never
 
-    def _message_of(
-        self, prompt: str, text: str, reply: Reply, syntax: tool_calls.Syntax | None, tools: list[schemas.Schema]
-    ) -> Message:
+    def _said(self, prompt: str, text: str, reply: Reply, tools: list[schemas.Schema], was_begun: bool) -> Said:
         splitter = self.language.splitter
-        reasoning, rest = splitter.split_reasoning(prompt, text)
+        thought, content = splitter.split_reasoning(prompt, text)
+        if was_begun and content.endswith(text):  # any opener is in the begun part already
+            content = text
+
         calls: list[tool_calls.Call] = []
-        self.malformed = ""
+        malformed = ""
         try:
-            content, calls = self._calls_in(rest, syntax, tools) if syntax else (rest, [])
+            if tools:
+                content, calls = self.language.syntax.read_writable(content, tools, reply.request.noise)
         except tool_calls.Malformed as error:
-            content = rest
-            self.malformed = str(error) if reply.stopped else ""
-        self.episode.tool_calls += len(calls) + bool(self.malformed)
-        self.episode.failed_calls += bool(self.malformed)
+            malformed = str(error) if reply.stopped else ""
 
         message: Message = {"role": "assistant", "content": splitter.content_of(content, bool(calls))}
-        if reasoning:
-            message["reasoning_content"] = reasoning
+        if thought:
+            message["reasoning_content"] = thought
         if calls:
             message["tool_calls"] = calls
-        return message
+        return Said(message, not reply.stopped, malformed)
 
-    def _calls_in(
-        self, text: str, syntax: tool_calls.Syntax, tools: list[schemas.Schema]
-    ) -> tuple[str, list[tool_calls.Call]]:
-        content, calls = syntax.read(text, tools)
-        for number, call in enumerate(calls, self.episode.tool_calls + 1):
-            call["id"] = call["id"] or f"call{number:05}"
-        if calls:
-            syntax.require_writable(calls)
-        return content, calls
-
-    def _note(self, messages: list[Message], reply: Message) -> None:
-        """Add to the episode's transcript the messages that the call before did not have, and the reply."""
+    def _note(self, messages: list[Message], said: Said) -> None:
+        """Count the calls. Add to the transcript the messages that the call before did not have, and the reply."""
+        self.episode.tool_calls += len(said.message.get("tool_calls", ())) + bool(said.malformed)
+        self.episode.failed_calls += bool(said.malformed)
         known = _as_given(self.past[-1].messages) if self.past else self.episode.opening
         messages = _as_given(messages)
         same = next((index for index, pair in enumerate(zip(known, messages)) if pair[0] != pair[1]), len(known))
-        self.episode.messages += [*messages[same:], reply]
+        self.episode.messages += [*messages[same:], said.message]
 
 
 def _prompt(template: chat.Template, context: list[Message], variables: chat.Variables) -> str:
+    *earlier, last = context
+    is_begun = last["role"] == "assistant"
+
     # What the model wrote beside a call is no loss of the user's, and some templates have no place for it.
-    template.require_whole([one | {"content": ""} if "tool_calls" in one else one for one in context], variables)
-    if context[-1]["role"] == "assistant":
-        return prompt_rows.left_open(template.render(context, variables, prompt=False), context[-1]["content"])
-    return template.render(context, variables)
+    needed = [one | {"content": ""} if "tool_calls" in one else one for one in (earlier if is_begun else context)]
+    if not needed:
+        raise BadRow("a chat needs a message to reply to")
+    template.require_whole(needed, variables)
+    if not is_begun:
+        return template.render(context, variables)
+
+    whole = template.render([*earlier, last | {"content": last["content"] + _BEGUN}], variables, prompt=False)
+    if _BEGUN not in whole:
+        raise BadRow("the chat ends with an assistant's message, which the chat template does not write as it is")
+    return whole.rpartition(_BEGUN)[0]
 
 
 def _through_first(stops: list[str], text: str) -> str:

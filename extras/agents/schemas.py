@@ -53,7 +53,7 @@ def _described(function: Callable[..., Any], name: str) -> Schema:
         returned = _of_type(hints["return"])
     except (KeyError, TypeError):  # the model never writes a result, so it need not know its type
         return whole
-    if "Returns" in sections:
+    if sections.get("Returns", "").startswith("\n"):
         returned["description"] = sections["Returns"].strip()
     return whole | {"return": returned}
 

@@ -65,14 +65,6 @@ class Syntax:
                 return
         raise _refusal(f"it writes one as {written!r:.200}")
 
-    def require_writable(self, calls: list[Call]) -> None:
-        """The next prompt has to show the calls, and a template may take only one, or only ids of its own kind."""
-        template = self.template
-        reply = {"role": "assistant", "content": "", "tool_calls": calls}
-        text = template.try_render([*template.stub, reply], template.needs, prompt=False)
-        if not text or (len(calls) > 1 and "call" not in self.after_name):
-            raise Malformed("make one call at a time" if len(calls) > 1 else "the chat cannot hold it")
-
     # Learning
 
     def _written(self, calls: list[Call]) -> str:
@@ -105,10 +97,16 @@ class Syntax:
         self.after_name = self._choices(after_name, key)
         self.after_value = self._choices(after_value, key)
 
-        # What shows that a call was meant: its first tag, or where it has none, all up to its arguments.
-        tag = TAG.search(opener)
-        up_to_arguments = self._pattern(to_first_key.rpartition("{")[0] or to_first_key)
-        self.sign = re.compile(re.escape(tag[0]) if tag else self.opener.pattern + _NAME.pattern + up_to_arguments)
+        self.first_tag = TAG.findall(opener)[:1]
+        self.last_tag = TAG.findall(to_end)[-1:]
+        self.to_arguments = self._pattern(to_first_key.rpartition("{")[0] or to_first_key)
+
+    def _sign(self, tools: list[Schema]) -> re.Pattern[str]:
+        """Match what shows that a call was meant: its tag, or else a tool's name, or all up to the arguments."""
+        if self.first_tag:
+            return re.compile(re.escape(self.first_tag[0]))
+        names = [rf"\s*{re.escape(tool['function']['name'])}\b" for tool in tools]
+        return re.compile(f"{self.opener.pattern}(?:{'|'.join([*names, _NAME.pattern + self.to_arguments])})")
 
     def _choices(self, pieces: dict[str, str], key: str) -> dict[str, re.Pattern[str]]:
         patterns = {what: self._pattern(piece) + (key if what == "key" else "") for what, piece in pieces.items()}
@@ -117,11 +115,13 @@ class Syntax:
     def _pattern(self, piece: str) -> str:
         """Match a piece with any white space inside it. That at its edges may be a bare value's, so it is exact."""
         before, inside, after = piece.partition(piece.strip() or " ")
-        pattern = r"\s*".join(map(re.escape, re.findall(rf"{TAG.pattern}|\w+|\S", inside)))
+        pattern = _loosely(inside)
 
-        # A call's id may be left out. A header, such as gpt-oss's, may say more or less than the template's does.
-        has_id = r"\s*".join([",", '"', "id", '"', ":", '"', _ID, '"'])
+        # A call in JSON may lack its id, and may give its type. A header, such as gpt-oss's, may say more or less.
+        has_id = _loosely(f', "id": "{_ID}"')
+        has_type = _loosely('"type": "function",')
         pattern = pattern.replace(rf"\s*{has_id}", rf"(?:\s*{has_id})?").replace(_ID, r"(?P<id>\w*)")
+        pattern = pattern.replace(_loosely('{"name"'), rf"\{{\s*(?:{has_type}\s*)?" + _loosely('"name"'))
         for tag in map(re.escape, self.splitter.header_tags[-1:]):
             if tag in pattern:
                 pattern = ".{0,40}?" + pattern[pattern.index(tag) :]
@@ -136,13 +136,36 @@ class Syntax:
         """Return the text around the calls, and the calls. One has an empty id unless the model wrote one."""
         calls: list[Call] = []
         content = ""
-        while sign := self.sign.search(text):
+        while sign := self._sign(tools).search(text):
             opener = self.opener.search(text)
             if not opener or opener.start() > sign.start():
                 raise Malformed("it does not begin as a call does")
             content += text[: opener.start()]
-            text = self._read_calls(self._as_json(text[opener.start() :]), len(opener[0]), tools, calls)
+            own, later = self._through_the_closer(text[opener.start() :])
+            text = self._read_calls(self._as_json(own), len(opener[0]), tools, calls) + later
         return content + text, calls
+
+    def read_writable(self, text: str, tools: list[Schema], seed: int) -> tuple[str, list[Call]]:
+        """Also give each call an id. The next prompt has to show them, and a template may take only one at a time."""
+        content, calls = self.read(text, tools)
+        for number, call in enumerate(calls):
+            call["id"] = call["id"] or f"c{(seed + number) % 10**8:08}"
+        if len(calls) > 1 and "call" not in self.after_name:
+            raise Malformed("make one call at a time")
+        chat_so_far = [*self.template.stub, {"role": "assistant", "content": "", "tool_calls": calls}]
+        if calls and not self.template.try_render(chat_so_far, self.template.needs, prompt=False):
+            raise Malformed("the chat cannot hold it")
+        return content, calls
+
+    def _through_the_closer(self, text: str) -> tuple[str, str]:
+        """Split off what follows a call, which `_as_json` must not rewrite."""
+        if self.quote in ("", '"') or not self.last_tag:
+            return text, ""
+        quote = re.escape(self.quote)
+        for found in re.finditer(f"{quote}.*?{quote}|(?P<closer>{re.escape(self.last_tag[0])})", text, re.DOTALL):
+            if found["closer"]:
+                return text[: found.end()], text[found.end() :]
+        return text, ""
 
     def _read_calls(self, text: str, at: int, tools: list[Schema], calls: list[Call]) -> str:
         """Add the calls that follow an opener to the list, and return the text after them."""
@@ -188,6 +211,10 @@ class Syntax:
         string = f"{re.escape(self.quote)}(?P<string>.*?){re.escape(self.quote)}"
         key = r"(?<=[{,])\s*(?P<key>[\w .-]+)(?=:)"
         return re.sub(rf"{string}|{key}|\b(?P<word>True|False|None)\b", rewritten, text, flags=re.DOTALL)
+
+
+def _loosely(text: str) -> str:
+    return r"\s*".join(map(re.escape, re.findall(rf"{TAG.pattern}|\w+|\S", text)))
 
 
 def _next(choices: dict[str, re.Pattern[str]], text: str, at: int) -> tuple[str, re.Match[str]]:

@@ -11,19 +11,22 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from extras.methods import rewards, stopping, user_code
-from extras.methods.rewards import Question, Reward
+from extras.methods.rewards import Question
 from extras.methods.user_code import CodeError
-from extras.sampling import next_token, sampler
+from extras.sampling import next_token, sampler, slots
 from extras.sampling.sampler import Reply, Request
 from run import Interrupted, Run
 from support import UserError, log, ranks
+from support.models.families import Config
 from support.options import Options
 from support.rows.encoding import Sequence
 from support.rows.messages import Message
@@ -44,12 +47,13 @@ class Episode:
     longest: float  # the most tokens in a prompt and its reply
     index: int  # among those that are played together
     server: "Server" = field(init=False)
-    is_full: asyncio.Event = field(default_factory=asyncio.Event)
+    task: asyncio.Task[None] = field(init=False)
     times_asked: Counter[int] = field(default_factory=Counter)  # each prompt, by its hash
     calls: list[asyncio.Future[Reply]] = field(default_factory=list)
 
     ended: str = ""  # "too_long" or "timed_out", if it met a limit
-    was_cancelled: bool = False  # at that limit, so it has returned nothing
+    was_cancelled: bool = False  # at that limit. It may still return a score, but gets no more replies
+    is_stuck: asyncio.Event = field(default_factory=asyncio.Event)  # it has asked for one all the same
     returned: float = math.nan
 
     # These are filled in by extras/agents/.
@@ -66,16 +70,19 @@ class Episode:
     async def complete(self, prompt: list[int], limit: int, **more: Any) -> Reply:
         """Sample a reply to some ids. Where there is no room for one, the episode is cancelled."""
         room = int(min(limit, self.longest - len(prompt)))
-        if room < 1:
-            self.ended = self.ended or "too_long"
-            self.is_full.set()
-        if self.is_full.is_set():
+        if self.was_cancelled:
+            await asyncio.sleep(0)  # a call beside the one that met the limit is cancelled here
+            self.is_stuck.set()
+        elif room < 1:
+            self.cancel("too_long")
+        if self.was_cancelled:
             await asyncio.Future()
 
-        # A later call is known by its prompt, and not by its number, which may depend on which tool answered first.
+        # A call is known by its prompt, and not by its number, which may depend on which tool answered first.
         which = next_token.noise_key(*prompt)
         self.times_asked[which] += 1
-        noise = next_token.noise_key(self.noise, which, self.times_asked[which]) if self.calls else self.noise
+        is_the_rows_own = prompt == self.question.ids and self.times_asked[which] == 1
+        noise = self.noise if is_the_rows_own else next_token.noise_key(self.noise, which, self.times_asked[which])
 
         self.calls.append(call := asyncio.Future[Reply]())
         self.server.ask(self, Request(prompt, noise, room, **more), call)
@@ -84,16 +91,27 @@ class Episode:
             self.ended = "too_long"
         return reply
 
-    def sequences(self) -> list[Sequence]:
+    def cancel(self, why: str) -> None:
+        self.ended = why
+        self.was_cancelled = True
+        self.task.cancel()
+
+    def start_again(self) -> None:
+        fresh = Episode(self.question, self.noise, self.longest, self.index)
+        vars(self).update(vars(fresh), is_stuck=self.is_stuck)
+
+    def sequences(self, config: Config) -> list[Sequence]:
         """Return each call's prompt and its reply, which is the targets. One that goes on from another extends it."""
+        scalings = slots.scalings_by_length(config)  # with these, a longer sequence may have other frequencies
         found: list[Sequence] = []
         for reply in self.replies:
             prompt = np.array(reply.request.prompt, np.uint32)
             ids = np.append(prompt, np.array(reply.ids, np.uint32))
             weights = (np.arange(len(ids)) >= len(prompt)).astype(np.float32)
-            for index, earlier in enumerate(found):
-                if np.array_equal(prompt[: len(earlier.ids)], earlier.ids):
-                    weights[: len(earlier.ids)] = found.pop(index).weights
+            for index, (start, _, _) in enumerate(found):
+                is_alike = all(one.alike(len(start)) == one.alike(len(ids)) for one in scalings)
+                if is_alike and np.array_equal(prompt[: len(start)], start):
+                    weights[: len(start)] = found.pop(index).weights
                     break
             found.append(Sequence(ids, weights))
         return found
@@ -104,23 +122,24 @@ class Player(NamedTuple):
 
     name: str
     play: Callable[[Episode], Awaitable[Any]]  # it returns the episode's reward, or None
-    rewards: tuple[Reward, ...] = ()  # that it brings along
+    may_score: bool = False  # else it always returns None
+    asks_once: bool = False  # so it needs no limits, and no KV cache afterwards
 
 
 def one_reply(options: Options) -> Player:
     async def play(episode: Episode) -> None:
         await episode.complete(episode.question.ids, options.max_completion_length)
 
-    return Player("", play)
+    return Player("of one reply", play, asks_once=True)
 
 
 def play_all(run: Run, player: Player, episodes: list[Episode], sampling: Options) -> None:
     """Play this rank's episodes to their ends. Every rank must call it, and a failure on any is raised on all."""
-    at_once = (player.name and run.options.max_concurrent_episodes) or len(episodes)
-    timeout = run.options.episode_timeout if player.name else None
+    limits = Options() if player.asks_once else run.options
+    at_once = limits.max_concurrent_episodes or len(episodes)
     began = time.monotonic()
     with sampler.serving(run, sampling, bool(sampling.compile), min(at_once, len(episodes))) as scheduler:
-        server = Server(scheduler, player, episodes, at_once, timeout)
+        server = Server(scheduler, player, episodes, at_once, limits.episode_timeout)
         try:
             while True:
                 server.serve(0 if scheduler.is_sharded else _ROUND_SECONDS, run.signals)
@@ -148,7 +167,7 @@ class Server:
         self.player = player
         self.timeout = timeout
         self.failure: CodeError | None = None
-        self.inbox: SimpleQueue[tuple[Episode, Request | None, Any]] = SimpleQueue()  # no request: it has ended
+        self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # what the caller's thread is to do
         self.calls: dict[Reply, tuple[Episode, asyncio.Future[Reply]]] = {}  # those in the sampler
 
         self.seats = asyncio.Semaphore(at_once)
@@ -167,7 +186,7 @@ class Server:
         until = time.monotonic() + seconds
         while True:
             can_pass = self.scheduler.has_work() or self.scheduler.is_sharded
-            self._take_calls(patience=0 if can_pass or self.playing.done() else _IDLE_SECONDS)
+            self._empty_the_inbox(patience=0 if can_pass or self.playing.done() else _IDLE_SECONDS)
             finished = []
             if self.scheduler.has_work():
                 self.sampled_at = time.monotonic()
@@ -181,20 +200,18 @@ class Server:
             if self.playing.done() or self.failure or signals or time.monotonic() >= until:
                 return
 
-    def _take_calls(self, patience: float) -> None:
-        while True:
-            try:
-                episode, request, call = self.inbox.get(timeout=patience)
-            except Empty:
-                return
-            patience = 0
-            if not request:
-                self.scheduler.forget(episode)
-                continue
-            try:
-                self.calls[self.scheduler.add(request)] = episode, call
-            except UserError as error:
-                self.failure = CodeError(f"{str(error).rstrip('.')}, on {episode.question.place}.")
+    def _empty_the_inbox(self, patience: float) -> None:
+        """What comes meanwhile waits for the next time, so that plain tools in this thread cannot keep it here."""
+        with suppress(Empty):
+            self.inbox.get(timeout=patience)()
+        for _ in range(self.inbox.qsize()):
+            self.inbox.get()()
+
+    def _add(self, episode: Episode, request: Request, call: asyncio.Future[Reply]) -> None:
+        try:
+            self.calls[self.scheduler.add(request)] = episode, call
+        except UserError as error:
+            self.failure = CodeError(f"{str(error).rstrip('.')}, on {episode.question.place}.")
 
     def _send(self, finished: list[Any]) -> None:
         if self.handing_over.done():
@@ -220,8 +237,14 @@ class Server:
     # In the event loop's thread
 
     def ask(self, episode: Episode, request: Request, call: asyncio.Future[Reply]) -> None:
-        self.inbox.put((episode, request._replace(owner=episode if self.player.name else None), call))
+        owner = None if self.player.asks_once else episode
+        self.inbox.put(partial(self._add, episode, request._replace(owner=owner), call))
         self.awake.discard(episode)
+
+    async def in_the_callers_thread(self, function: Callable[[], Any]) -> Any:
+        job, future = user_code.job_for(function)
+        self.inbox.put(job)
+        return await asyncio.wrap_future(future)
 
     async def _hand_over(self, finished: list[Any]) -> None:
         """Give the episodes their replies, and a moment to ask again. So quick ones share a pass, in every run."""
@@ -244,42 +267,42 @@ class Server:
     async def _play_within_limits(self, episode: Episode) -> None:
         async with self.seats:
             episode.server = self
+            episode.task = asyncio.create_task(self._play(episode), name=episode.question.place)
             self.awake.add(episode)
             self.under_way.append(episode)
-            task = asyncio.create_task(self._play(episode), name=episode.question.place)
-            filling = asyncio.create_task(episode.is_full.wait())
+            ends = [episode.task, asyncio.create_task(episode.is_stuck.wait())]
+            wait_for_an_end = partial(asyncio.wait, ends, return_when=asyncio.FIRST_COMPLETED)
             try:
-                await asyncio.wait([task, filling], timeout=self.timeout, return_when=asyncio.FIRST_COMPLETED)
-                if not task.done():
-                    episode.ended = episode.ended if filling.done() else "timed_out"
-                    episode.was_cancelled = True
-                    episode.is_full.set()
-                    task.cancel()
-                    await asyncio.wait([task], timeout=_GRACE_SECONDS)
+                done, _ = await wait_for_an_end(timeout=self.timeout)
+                if not done:
+                    episode.cancel("timed_out")
+                    await wait_for_an_end(timeout=_GRACE_SECONDS)
             finally:
-                episode.is_full.set()
-                task.cancel()
+                for end in ends:
+                    end.cancel()
                 for call in episode.calls:
                     call.cancel()
                 self.under_way.remove(episode)
-                self.inbox.put((episode, None, None))
+                self.inbox.put(lambda: self.scheduler.forget(episode))
         await asyncio.sleep(0)  # the next episode takes the seat first
         self.awake.discard(episode)
 
     async def _play(self, episode: Episode) -> None:
-        cause = None
         try:
-            scores = rewards.as_numbers([await self.player.play(episode)])
-        except BaseException as error:  # a SystemExit would end the loop
-            if episode.is_full.is_set() and isinstance(error, asyncio.CancelledError):
-                return
-            scores = f"raised {user_code.described(error)}"
-            cause = error
+            returned = await self.player.play(episode)
+        except BaseException as error:
+            is_ours = episode.was_cancelled or episode not in self.under_way
+            if not (is_ours and isinstance(error, asyncio.CancelledError)):
+                self._fail(episode, f"raised {user_code.described(error)}", error)
+            return
 
-        if not isinstance(scores, str):
-            [episode.returned] = scores
-            episode.was_cancelled = False
-        elif not self.failure:
-            failure = CodeError(f"The episode {self.player.name} {scores}, on {episode.question.place}.")
-            failure.__cause__ = cause
-            self.failure = failure
+        numbers = rewards.as_numbers([returned])
+        if isinstance(numbers, str):
+            self._fail(episode, numbers)
+        else:
+            [episode.returned] = numbers
+
+    def _fail(self, episode: Episode, fault: str, cause: BaseException | None = None) -> None:
+        failure = CodeError(f"The episode {self.player.name} {fault}, on {episode.question.place}.")
+        failure.__cause__ = cause
+        self.failure = self.failure or failure

@@ -166,6 +166,8 @@ class Rollouts:
         groups = self.scorer.answer(run, run.dataset, _asked(run, step), options, metrics)
         seconds = time.monotonic() - began
 
+        answers = [answer for group in groups for answer in group]
+        self.scorer.settle(answers)
         scores = np.array([[answer.score for answer in group] for group in groups])
         advantages = advantages_of(scores, options.scale_rewards)
         last = step
@@ -174,13 +176,14 @@ class Rollouts:
         _log_rollouts(run, range(step + 1, last + 2), groups, advantages)
         self.watch.check(run, groups, advantages, last + 1)
 
-        answers = [answer for group in groups for answer in group]
         figures = _figures(self.scorer, answers, advantages, metrics) | {"sampling_seconds": seconds}
         targets = max(sum(answer.length for answer in answers if _counts(answer, options)), 1)
         rollout = Rollout(_totals(answers, targets, options, figures), targets)
         for index, (group, of_group) in enumerate(zip(groups, advantages.tolist())):
             for answer, advantage in zip(group, of_group):
-                for ids, is_target, _ in answer.sequences if _is_trained(run, answer, advantage) else ():
+                if not _is_trained(run, answer, advantage):
+                    continue
+                for ids, is_target, _ in answer.sequences:
                     weight = 1 / answer.length if options.loss_type == "grpo" else 1
                     rollout.groups.append(index)
                     rollout.sequences.append(Sequence(ids, is_target * np.float32(weight)))
@@ -275,16 +278,20 @@ class _Watch:
         answers = [answer for group in groups for answer in group]
         if run.step == run.plan.start and all(one.played and one.played.ended and not one.sequences for one in answers):
             problem = "Every episode of the first step met a limit before its first reply"
-            raise UserError(f"{problem}. Raise --max_seq_length ({run.options.max_seq_length}), or --episode_timeout.")
+            is_slow = any(one.played and one.played.ended == "timed_out" for one in answers)
+            limit = "episode_timeout" if is_slow else "max_seq_length"
+            raise UserError(f"{problem}. Raise --{limit}, which is {getattr(run.options, limit):g}.")
         if not run.objective.needs_reward:
             return
         self._require_scores(run, answers, len(groups), steps_after)
 
-        learns = any(value and _counts(answer, run.options) for answer, value in zip(answers, advantages.flat))
+        learns = any(
+            value and one.sequences and _counts(one, run.options) for one, value in zip(answers, advantages.flat)
+        )
         self.idle_rollouts = 0 if learns else self.idle_rollouts + 1
         if self.idle_rollouts == min(_IDLE_STEPS_TO_WARN, math.ceil(run.plan.steps / run.options.num_iterations)):
             steps = min(self.idle_rollouts * run.options.num_iterations, run.plan.steps)
-            log.warn(f"For {steps} steps nothing has been learned: {_why_idle(advantages)}.")
+            log.warn(f"For {steps} steps nothing has been learned: {_why_idle(answers, advantages)}.")
 
     def _require_scores(self, run: Run, answers: list[Answer], prompts: int, steps_after: int) -> None:
         # The built-in rewards were tried on every row before the run.
@@ -306,7 +313,9 @@ class _Watch:
             raise error(self.scorer.none_scored(functions, f"the replies to the last {self.unscored:,} prompts"))
 
 
-def _why_idle(advantages: np.ndarray) -> str:
+def _why_idle(answers: list[Answer], advantages: np.ndarray) -> str:
+    if not any(answer.sequences for answer in answers):
+        return "no episode has got a reply. Each needs an `await ask(...)`"
     if advantages.any():
         return "the replies are cut off, and masked. Raise --max_completion_length"
     return "no reply has beaten another to its prompt. Try a finer reward, an easier task, or more or longer replies"

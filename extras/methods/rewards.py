@@ -82,6 +82,7 @@ class Answer:
     entropy: float
     played: Played | None = None  # under --episode, --tools or --environment_factory
     environment: Any = None  # until it is scored
+    is_owed: list[str] = field(default_factory=list)  # the scores that a cancelled episode could not get
     score: float = math.nan  # the weighted sum
     scores: dict[str, float] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
@@ -93,7 +94,7 @@ class Answer:
 
     @property
     def ids(self) -> list[int]:
-        """As in TRL, those after the first prompt, with the tools' results. A branch adds its own."""
+        """As in TRL, those after the first prompt, with the tools' results unless the history was rewritten."""
         return [token for ids, weights, _ in self.sequences for token in ids[weights.argmax() :].tolist()]
 
     def line(self) -> dict[str, Any]:
@@ -293,11 +294,15 @@ def score(rewards: list[Reward], answers: list[Answer], state: object, metrics: 
         for answer, value in zip(answers, scores):
             answer.scores[reward.name] = value
 
-    weights = {reward.name: reward.weight for reward in rewards}
     for answer in answers:
-        parts = [weights.get(name, 1) * value for name, value in answer.scores.items()]
-        known = [part for part in parts if not math.isnan(part)]
-        answer.score = math.fsum(known) if known else math.nan
+        answer.score = total(answer.scores, rewards)
+
+
+def total(scores: dict[str, float], rewards: list[Reward]) -> float:
+    """What an episode returns has a weight of 1."""
+    weights = {reward.name: reward.weight for reward in rewards}
+    known = [weights.get(name, 1) * value for name, value in scores.items() if not math.isnan(value)]
+    return math.fsum(known) if known else math.nan
 
 
 def _with_its_row(fault: str, reward: Reward, answers: list[Answer], state: object) -> str:

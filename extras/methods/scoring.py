@@ -16,6 +16,7 @@ from extras.methods.user_code import CodeError
 from extras.sampling import next_token, reasoning, sampler
 from run import Interrupted, Run, short_names
 from support import UserError, extra, log, ranks
+from support.models.families import Config
 from support.options import Options
 from support.rows import corpus
 from support.rows.corpus import Source
@@ -44,16 +45,20 @@ class Scorer:
         self.rewards = rewards.load(options, self.loader)
         self.player = episodes.one_reply(options)
         self.has_episodes = options.has_episodes
+        self.has_environments = bool(options.environment_factory)
         if self.has_episodes:
             self.player = extra("extras.agents.players", "An episode").load(run, self.loader, self.splitter)
-            self.rewards += self.player.rewards
 
         # The names of what must give scores. Beside a --reward, an episode may return None.
-        self.names = [reward.name for reward in self.rewards] or ([self.player.name] if options.episode else [])
+        self.names = [reward.name for reward in self.rewards]
+        self.own_name = f"{self.player.name}_returned" if self.player.name in self.names else self.player.name
+        if self.player.may_score and not self.names:
+            self.names = [self.own_name]
         if not self.names:
             if run.objective.needs_reward:
                 choices = "exact, contains, number, math or FILE.py:NAME"
-                raise UserError(f"--objective {options.objective} needs a --reward: {choices}.")
+                way = ". Or give the environment a get_reward()" if self.has_environments else ""
+                raise UserError(f"--objective {options.objective} needs a --reward: {choices}{way}.")
             return
 
         self.evaluated = _rows_to_evaluate(run)
@@ -106,14 +111,15 @@ class Scorer:
             played.append([Episode(question, noise, one.longest, next(numbers)) for noise in one.noise])
         episodes.play_all(run, self.player, list(chain(*played)), options)
 
-        groups = list(map(self._answers_of, played))
+        groups = [[self._answer_of(episode, run.model.config) for episode in group] for group in played]
+        readable = [answer for answer in chain(*groups) if answer.environment is not None or not self.has_environments]
         logged: rewards.Metrics = {}
         failure = None
 
         def score() -> None:
             nonlocal failure
             try:
-                rewards.score(self.rewards, [answer for group in groups for answer in group], _state(run), logged)
+                rewards.score(self.rewards, readable, _state(run), logged)
             except CodeError as error:
                 failure = error
 
@@ -132,23 +138,34 @@ class Scorer:
         by_rank = [iter(theirs) for theirs in ranks.gather(groups)]
         return [next(by_rank[index % ranks.size()]) for index in range(len(asked))]
 
-    def _answers_of(self, group: list[Episode]) -> Group:
-        if not self.has_episodes:
-            return [_answer_of(episode, self.splitter) for episode in group]
+    def _answer_of(self, episode: Episode, config: Config) -> Answer:
+        if self.player.asks_once:
+            return _answer_of(episode, self.splitter, config)
+        answer = _whole_answer_of(episode, self.splitter, config)
+        if not math.isnan(episode.returned):
+            answer.scores[self.own_name] = episode.returned
+        elif episode.was_cancelled and self.player.may_score:
+            answer.is_owed = [self.own_name]
+        if self.has_environments and episode.environment is None:  # it timed out in `reset`, so no reward can read it
+            answer.is_owed += [reward.name for reward in self.rewards]
+        return answer
 
-        # An episode that was cancelled has returned nothing. It gets 0, but never more than one that ran to its end.
-        answers = [_whole_answer_of(episode, self.splitter) for episode in group]
-        returned = [episode.returned for episode in group if not math.isnan(episode.returned)]
-        name = f"{self.player.name}_returned" if self.player.name in self.names and self.rewards else self.player.name
-        for episode, answer in zip(group, answers) if returned or not self.rewards else ():
-            answer.scores[name] = min([0.0, *returned]) if episode.was_cancelled else episode.returned
-        return answers
+    def settle(self, answers: list[Answer]) -> None:
+        """Give a cancelled episode the scores that it lacks: 0, but never more than any of these answers has."""
+        weights = {reward.name: reward.weight for reward in self.rewards}
+        for name in dict.fromkeys(name for answer in answers for name in answer.is_owed):
+            known = [score for answer in answers if not math.isnan(score := answer.scores.get(name, math.nan))]
+            worst = max([0.0, *known]) if weights.get(name, 1) < 0 else min([0.0, *known])
+            for answer in answers:
+                if name in answer.is_owed and (known or name in self.names):
+                    answer.scores[name] = worst
+                    answer.score = rewards.total(answer.scores, self.rewards)
 
     def none_scored(self, names: list[str], which: str) -> str:
         """Return the message for replies of which none has a score."""
         problem = f"--reward {' and '.join(names)} gave None or NaN for all of {which}. Check the columns that it reads"
         if not self.rewards:
-            problem = f"--episode {names[0]} returned None or NaN for all of {which}, and there is no --reward"
+            problem = f"The episode {names[0]} returned None or NaN for all of {which}, and there is no --reward"
         return f"{problem}. A bad reply needs a low score, and not None."
 
     def figures(self, answers: list[Answer], metrics: rewards.Metrics) -> log.Metrics:
@@ -181,12 +198,13 @@ class Scorer:
                         raise Interrupted(f"after step {run.step}")
                     numbers = range(len(dataset))[start : start + at_a_time]
                     asked = [_held_out(index, number, longest or math.inf, options) for number in numbers]
-                    groups = self.answer(run, dataset, asked, sampling, metrics)
-                    for answer in chain(*groups):
-                        run.log.append("replies.jsonl", {"step": run.step} | answer.line())
-                    by_source[index] += groups
+                    by_source[index] += self.answer(run, dataset, asked, sampling, metrics)
                     bar.update(len(numbers))
 
+        answers = [answer for groups in by_source for group in groups for answer in group]
+        self.settle(answers)
+        for answer in answers:
+            run.log.append("replies.jsonl", {"step": run.step} | answer.line())
         figures = self._figures(by_source, metrics, options)
         rows = sum(map(len, by_source))
         if math.isnan(figures["reward"]) and (rows >= rewards.MOST_UNSCORED or not run.plan.steps):
@@ -217,7 +235,7 @@ def _held_out(source: int, number: int, longest: float, options: Options) -> Ask
     return Asked(number, noise, longest)
 
 
-def _answer_of(episode: Episode, splitter: reasoning.Splitter) -> Answer:
+def _answer_of(episode: Episode, splitter: reasoning.Splitter, config: Config) -> Answer:
     question = episode.question
     [reply] = episode.replies
     said = reply.ids[:-1] if reply.stopped else reply.ids
@@ -232,10 +250,10 @@ def _answer_of(episode: Episode, splitter: reasoning.Splitter) -> Answer:
         message["content"] = parts.content
         message |= {"reasoning_content": parts.reasoning} if parts.reasoning else {}
     completion = [message] if is_chat else message["content"]
-    return Answer(question, episode.sequences(), parts, completion, reply.stopped, reply.entropy)
+    return Answer(question, episode.sequences(config), parts, completion, reply.stopped, reply.entropy)
 
 
-def _whole_answer_of(episode: Episode, splitter: reasoning.Splitter) -> Answer:
+def _whole_answer_of(episode: Episode, splitter: reasoning.Splitter, config: Config) -> Answer:
     """The prompt is that of the episode's first call, and the built-in rewards grade its last reply."""
     replies = episode.replies
     messages = episode.messages or [{"role": "assistant", "content": ""}]  # it ended before its first reply
@@ -244,7 +262,7 @@ def _whole_answer_of(episode: Episode, splitter: reasoning.Splitter) -> Answer:
     whole = splitter.tok.decode(replies[-1].ids) if replies else ""
     return Answer(
         question=question,
-        sequences=episode.sequences(),
+        sequences=episode.sequences(config),
         parts=reasoning.Parts(whole, "", splitter.split_text(messages[-1]["content"]).content),
         completion=messages,
         stopped=all(reply.stopped for reply in replies),

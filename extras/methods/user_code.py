@@ -4,7 +4,6 @@ import asyncio
 import ctypes
 import importlib
 import importlib.util
-import inspect
 import os
 import sys
 import threading
@@ -12,6 +11,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -124,7 +124,13 @@ def event_loop() -> asyncio.AbstractEventLoop:
     """Return the one loop of all calls, since a function's client or lock belongs to the loop that first used it."""
     loop = asyncio.new_event_loop()
     loop.set_default_executor(_ThreadForEachCall())
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # a task that raises one of these also ends `run_forever`
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
     return loop
 
 
@@ -145,35 +151,36 @@ class Worker:
         self.jobs: SimpleQueue[Any] = SimpleQueue()
         self.thread = threading.Thread(target=_work, args=[self.jobs], daemon=True)
         self.thread.start()
-        self.was_interrupted = False
         weakref.finalize(self, self.jobs.put, None)
 
     def submit(self, function: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
-        self.jobs.put((function, future))
+        job, future = job_for(function)
+        self.jobs.put(job)
         return future
 
-    async def call(self, function: Callable[[], Any]) -> Any:
-        """Await a plain or an async function. If that is cancelled, SystemExit is raised in a plain one."""
-        if inspect.iscoroutinefunction(function):
-            return await function()
-        try:
-            result = await asyncio.wrap_future(self.submit(function))
-        except asyncio.CancelledError:  # an endless loop would else compete for the GIL for the rest of the run
-            self.was_interrupted = True
-            thread = ctypes.c_ulong(self.thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
-            raise
-        return await result if inspect.isawaitable(result) else result
+    def interrupt(self) -> None:
+        """Raise SystemExit in its function. An endless loop would else compete for the GIL for the rest of the run."""
+        thread = ctypes.c_ulong(self.thread.ident or 0)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
 
 
 def _work(jobs: SimpleQueue[Any]) -> None:
-    for function, future in iter(jobs.get, None):
+    for job in iter(jobs.get, None):
+        job()
+        del job
+
+
+def job_for(function: Callable[[], Any]) -> tuple[Callable[[], None], Future[Any]]:
+    """Return a job that any thread may run, and the future that then gets the function's result."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def job() -> None:
         try:
             future.set_result(function())
         except StopIteration as error:  # an asyncio future cannot hold one
             future.set_exception(RuntimeError(repr(error)))
         except BaseException as error:
             future.set_exception(error)
-        del function, future
+
+    return job, future

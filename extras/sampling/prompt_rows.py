@@ -103,10 +103,10 @@ def _generation_prompt(template: chat.Template, messages: list[Message], stop: i
     template.require_documents(context, variables)
     if has_reply or context[-1]["role"] != "assistant":
         return template.render(context, variables)
-    return left_open(template.render(context, variables, prompt=False), context[-1]["content"])
+    return _left_open(template.render(context, variables, prompt=False), context[-1]["content"])
 
 
-def left_open(whole: str, begun: str) -> str:
+def _left_open(whole: str, begun: str) -> str:
     """Cut a chat after its last message, which is the start of a reply that the model is to go on with."""
     for text in (begun, begun.strip()):  # some templates trim a message
         start = whole.rfind(text)

@@ -21,7 +21,7 @@ from support.rows.shapes import Dropped, Job, Shape
 from support.rows.tokenizer import Tokenizer
 
 # Only an episode or an environment knows what it will ask, so its rows may have any keys.
-WHOLE_ROWS = Shape("rows for episodes", "prompts", chat=True)
+WHOLE_ROWS = Shape("rows for episodes, which are shown and counted as JSON", "prompts", chat=True)
 _SHOWN = 200  # characters of such a row
 
 _CHATS = shapes.MESSAGES.split("|")

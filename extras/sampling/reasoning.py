@@ -29,7 +29,7 @@ class Markers(NamedTuple):
 
 
 # Some models think in these though their template never writes them, as R1's and some of Gemma 4's do not.
-_USUAL = [Markers("<think>", "</think>"), Markers("[THINK]", "[/THINK]"), Markers("<|channel>thought", "<channel|>")]
+USUAL = [Markers("<think>", "</think>"), Markers("[THINK]", "[/THINK]"), Markers("<|channel>thought", "<channel|>")]
 
 
 class Parts(NamedTuple):
@@ -45,7 +45,7 @@ class Splitter:
     def __init__(self, tok: Tokenizer) -> None:
         self.tok = tok
         self.head, learned = _learn(chat.template(tok)) if tok.template else ("", [])
-        self.patterns = [_pattern_for(markers) for markers in learned + _USUAL]
+        self.patterns = [_pattern_for(markers) for markers in learned + USUAL]
         self.own = learned[0] if learned else None  # the markers that the template writes
         self.header_tags = TAG.findall(self.own.header) if self.own else []
 

@@ -128,7 +128,7 @@ class Scheduler:
         self.compile = compile and not self.is_sharded
         self.workspace = workspace or Workspace()
         self.stops = torch.tensor(rule.stops, dtype=torch.int64, device=self.device)
-        self.rope_limits = [scaling.limit for scaling in scalings_by_length(model) if scaling.outdates_cache]
+        self.rope_limits = [scaling.limit for scaling in scalings_by_length(model.config) if scaling.outdates_cache]
 
         self.expected = expected
         self.longest = 2  # of the requests so far, if each reply runs to its limit
@@ -292,8 +292,6 @@ class Scheduler:
 
         slots = self.slots.part(row.start, row.stop, self.slots.tokens.shape[1])
         prefill(self.model, slots, list(map(self._next_stage, admitted)), self.rule, self.stops)
-        if any(reply.ids for reply in admitted):
-            slots.entropy.add_(torch.tensor([reply.entropy for reply in admitted], device=self.device))
         for reply in admitted:
             reply.cached = 0
 
@@ -340,7 +338,7 @@ class Scheduler:
 
         slots = self.slots.part(0, count, length)
         if self.compile:
-            hardware.mark_varying([slots.tokens], dimension=1)
+            hardware.mark_varying([slots.tokens, slots.entropy], dimension=1)
             hardware.mark_varying(slots.keys + slots.values, dimension=2)
         function = _compiled_decode() if self.compile else decode
         step: Callable[[], None] = partial(function, self.model, slots, self.rule, self.stops)
@@ -360,16 +358,16 @@ class Scheduler:
         count = len(running)
         tokens = self.slots.tokens[:count].cpu().numpy()
         positions = self.slots.position[:count].tolist()
-        entropies = self.slots.entropy[:count].tolist()
+        entropies = self.slots.entropy[:count].cpu().numpy()
         is_idle = self.slots.is_idle[:count].tolist()
         for slot, reply in running.items():
             request = reply.request
-            for token in tokens[slot, len(request.prompt) + len(reply.ids) : positions[slot] + 1].tolist():
-                reply.ids.append(token)
-                reply.stopped = token in self.rule.stops or request.is_complete(reply.ids)
+            for place in range(len(request.prompt) + len(reply.ids), positions[slot] + 1):
+                reply.ids.append(int(tokens[slot, place]))
+                reply.entropy += float(entropies[slot, place])
+                reply.stopped = reply.ids[-1] in self.rule.stops or request.is_complete(reply.ids)
                 if reply.stopped:
                     break
-            reply.entropy = entropies[slot]
 
             if reply.is_finished:
                 self.held[slot] = _Held(reply, tokens[slot, : positions[slot]].copy()) if request.owner else None

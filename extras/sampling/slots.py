@@ -19,7 +19,7 @@ import masks
 from extras.sampling import next_token
 from extras.sampling.next_token import Rule
 from model import Decoder, Table
-from support.models.families import Layer
+from support.models.families import Config, Layer
 
 _COPIES_OF_LOGITS = 8  # that choosing a token may hold, in fp32
 
@@ -29,7 +29,7 @@ class Slots(NamedTuple):
     position: Tensor  # (B,) of the newest token, which has no keys yet
     last: Tensor  # (B,) the position at which the reply is cut off
     noise: Tensor  # (B,)
-    entropy: Tensor  # (B,)
+    entropy: Tensor  # (B, L) of the distribution that each of the reply's tokens was drawn from
     is_idle: Tensor  # (B,) finished, or empty
     keys: list[Tensor]  # for each layer, (B, K, L, S)
     values: list[Tensor]
@@ -46,6 +46,7 @@ class Slots(NamedTuple):
         """Return a view of some slots. Detached, a slice is a tensor like any other to the compiler."""
         shorter = self._replace(
             tokens=self.tokens[:, :length],
+            entropy=self.entropy[:, :length],
             keys=[tensor[:, :, :length] for tensor in self.keys],
             values=[tensor[:, :, :length] for tensor in self.values],
         )
@@ -72,7 +73,7 @@ def empty_slots(model: Decoder, count: int, length: int, device: torch.device) -
         position=zeros(count, dtype=torch.int64),
         last=zeros(count, dtype=torch.int64),
         noise=zeros(count, dtype=torch.int64),
-        entropy=zeros(count),
+        entropy=zeros(count, length),
         is_idle=torch.ones(count, dtype=torch.bool, device=device),
         keys=[zeros(shape, dtype=model.dtype) for shape in shapes],
         values=[zeros(shape, dtype=model.dtype) for shape in shapes],
@@ -133,12 +134,11 @@ def _append(slots: Slots, logits: Tensor, rule: Rule, stops: Tensor) -> None:
     chosen, entropy = next_token.choose(logits, slots.tokens, slots.position, slots.noise, rule)
     is_live = ~slots.is_idle
     slots.position.add_(is_live.long())
-    slots.entropy.add_(torch.where(is_live, entropy, 0.0))
 
     # An idle slot writes its newest token again.
     place = slots.position[:, None]
-    newest = torch.where(is_live[:, None], chosen[:, None], slots.tokens.gather(1, place))
-    slots.tokens.scatter_(1, place, newest)
+    for kept, new in ((slots.tokens, chosen), (slots.entropy, entropy)):
+        kept.scatter_(1, place, torch.where(is_live[:, None], new[:, None], kept.gather(1, place)))
 
     has_stopped = (chosen[:, None] == stops).any(1)
     slots.is_idle.logical_or_(has_stopped | (slots.position >= slots.last))
@@ -156,13 +156,13 @@ class Start(NamedTuple):
     limit: int
 
 
-def scalings_by_length(model: Decoder) -> set[Any]:
+def scalings_by_length(config: Config) -> set[Any]:
     """LongRoPE and dynamic NTK give a sequence other frequencies once it is longer than their `limit`."""
-    return {layer.rope.beyond for layer in model.config.layers if layer.rope and layer.rope.beyond}
+    return {layer.rope.beyond for layer in config.layers if layer.rope and layer.rope.beyond}
 
 
 def has_usual_frequencies(model: Decoder, length: int) -> bool:
-    return all(length <= scaling.limit for scaling in scalings_by_length(model))
+    return all(length <= scaling.limit for scaling in scalings_by_length(model.config))
 
 
 def prefill(model: Decoder, slots: Slots, starts: list[Start], rule: Rule, stops: Tensor) -> None:
@@ -192,7 +192,6 @@ def prefill(model: Decoder, slots: Slots, starts: list[Start], rule: Rule, stops
     slots.position.copy_(to_device(lengths - 1))
     slots.last.copy_(to_device(lengths - 1 + limits))
     slots.noise.copy_(to_device(np.array([start.noise for start in starts])))
-    slots.entropy.zero_()
     slots.is_idle.zero_()
 
     if cached.any():

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from support import BadRow
@@ -34,7 +34,11 @@ def read(file: File, options: Options, notes: Counter[str]) -> Iterator[Row]:
         return
     top = io.StringIO(head, newline="").readlines()
     blank_lines = next(index for index, line in enumerate(top) if line.strip(_BLANK))
-    titles, delimiter = _find_header(top[: blank_lines + _HEADER_WITHIN], _known_names(options))
+    first_lines = top[: blank_lines + _HEADER_WITHIN]
+    known = _known_names(options)
+    if options.episode or options.environment_factory:  # their rows may have any keys
+        known |= _likely_names(first_lines, known)
+    titles, delimiter = _find_header(first_lines, known)
     dialect = _dialect(top[titles:], delimiter)
     for setting, value in dialect.items():
         if value not in (",", _NO_DELIMITER):
@@ -137,6 +141,21 @@ def _known_names(options: Options) -> set[str]:
     names += [column for yours in shapes.renames(options).values() for column in shapes.columns_in(yours)]
     names += shapes.FIELD.findall(options.data_formatter_template)
     return {name.lower() for name in names if name}
+
+
+def _likely_names(lines: list[str], known: set[str]) -> set[str]:
+    """Return the cells of the first line that has only names, as many as the line below has cells."""
+    filled = [line for line in lines if line.strip(_BLANK)]
+    for line, below in pairwise(filled):
+        for delimiter in _DELIMITERS:
+            names = _names(line, delimiter)
+            named = [name for name in names if re.fullmatch(r"[^\W\d][^,;\t|]*", name)]
+            is_header = len(named) == sum(map(bool, names)) > 1 and len(names) == len(_names(below, delimiter))
+            if is_header and not known.intersection(_names(below, delimiter)):
+                return set(named)
+    is_one_column = not any(delimiter in line for line in filled[:2] for delimiter in _DELIMITERS)
+    has_a_known_name = any(known.intersection(_names(line, _NO_DELIMITER)) for line in filled)
+    return set(_names(filled[0], _NO_DELIMITER)) if is_one_column and not has_a_known_name else set()
 
 
 def _names(line: str, delimiter: str) -> list[str]:

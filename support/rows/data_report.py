@@ -37,6 +37,7 @@ def summary(selection: Selection, tokenizer: Tokenizer, options: Options, show: 
     for source in selection.training or selection.evaluation:
         sides = _SIDES.get(source.shape.kind, ("", ""))
         what = "the model writes what follows" if source.shape.kind == "prompts" else "targets are marked"
+        what = "an episode starts from this" if options.has_episodes else what
         for index in source.kept[:show]:
             for sequence in source.prepared.example(index, options.max_seq_length or 0):
                 lines.append(f"--- {printable(source.place(index))}{sides[sequence.side]}; {what} ---")
