@@ -179,6 +179,7 @@ def their_grpo(job: Job) -> Job:
         torch_compile="compiled" in words,
         cache_implementation="static" if "static" in words else None,
         use_transformers_continuous_batching="continuous" in words,
+        transformers_continuous_batching_config={"max_memory_percent": 0.1} if device.type == "cpu" else None,
         max_tool_calling_iterations=of_a_tool.pop("max_tool_calling_iterations", None),
         max_completion_length=job["limit"],
         max_steps=job["steps"],

@@ -62,6 +62,23 @@ def test_any_pace_gives_the_replies_of_a_model_without_a_cache(tmp_path, case):
         assert [reply.entropy for reply in got] == pytest.approx(entropies, rel=1e-4)
 
 
+@pytest.mark.parametrize("case", ["llama", "gpt2", "window", "soft caps"])
+def test_replies_past_a_long_shared_prefix_are_those_of_a_model_without_a_cache(tmp_path, case, monkeypatch):
+    tiny.make_model(tmp_path, CASES[case][0], **CASES[case][1])
+    model, theirs, counts = tiny.loaded(tmp_path)[0], tiny.oracle(tmp_path), []
+    requests = [one._replace(prompt=list(range(150)) + one.prompt) for one in some_requests(prompts=3)]
+
+    def noted(*arguments, attend=fast_steps.attend_past_a_shared_prefix):
+        counts.append(arguments[-2])
+        return attend(*arguments)
+
+    monkeypatch.setattr(fast_steps, "attend_past_a_shared_prefix", noted)
+    wanted, entropies = zip(*[without_a_cache(theirs, request, RANDOM) for request in requests])
+    got = replies(model, requests)
+    assert [reply.ids for reply in got] == list(wanted) and (150 in counts or case in ("window", "soft caps"))
+    assert [reply.entropy for reply in got] == pytest.approx(entropies, rel=1e-4)
+
+
 def test_a_prompt_is_run_once_and_a_finished_reply_costs_nothing(llama):
     model, requests, passes = tiny.loaded(llama)[0], some_requests(prompts=9), []
     model.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[1]))

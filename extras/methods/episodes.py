@@ -175,6 +175,7 @@ class Server:
         self.under_way: list[Episode] = []
         self.loop = user_code.event_loop()
         self.playing = asyncio.run_coroutine_threadsafe(self._play_all(episodes), self.loop)
+        self.playing.add_done_callback(lambda _: self.inbox.put(lambda: None))  # it ends a wait for the inbox
         self.handing_over: Future[None] = asyncio.run_coroutine_threadsafe(self._hand_over([]), self.loop)
         self.handed_over_at = self.sampled_at = time.monotonic()
         wait([self.handing_over], _ROUND_SECONDS)

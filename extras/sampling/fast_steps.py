@@ -1,6 +1,6 @@
-"""What makes a decoding step fast: CUDA graphs on a GPU, and on a CPU matrices that are laid out beforehand.
+"""What makes a decoding step fast: CUDA graphs on a GPU, and on a CPU packed matrices and a shared prefix's keys.
 
-The second uses private operators of torch's. Where a later torch drops them, sampling goes on without that gain.
+Those for a CPU use private operators of torch's. Where a later torch drops them, sampling goes on without that gain.
 """
 
 from collections.abc import Callable
@@ -46,6 +46,28 @@ def replayed(step: Callable[[], None], pool: Any) -> Callable[[], None]:
 def groups_without_waiting(device: torch.device, dtype: torch.dtype) -> bool:
     """Say whether the experts' grouped matmul is one kernel. Elsewhere torch reads the sizes back, and loops."""
     return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+_ATTEND_WITH_LOG_SUM: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+
+
+def can_share_keys(device: torch.device) -> bool:
+    return device.type == "cpu" and _ATTEND_WITH_LOG_SUM is not None
+
+
+def attend_past_a_shared_prefix(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, shared: int, scale: float) -> Tensor:
+    """Decoding is bound by reading the KV cache, so the prefix that all slots share is read from the first alone.
+
+    q is (B, K, G, S), and k and v (B, K, L, S). The two parts' outputs are mixed by the log-sums of their softmaxes.
+    """
+    q = q.to(k.dtype)
+    all_queries = q.transpose(0, 1).flatten(1, 2)[None]  # (1, K, B * G, S)
+    of_prefix = _ATTEND_WITH_LOG_SUM(all_queries, k[:1, :, :shared], v[:1, :, :shared], scale=scale)
+    first, first_sum = (x[0].unflatten(1, (len(q), -1)).transpose(0, 1) for x in of_prefix)
+    own_mask = mask[..., shared:]
+    rest, rest_sum = _ATTEND_WITH_LOG_SUM(q, k[:, :, shared:], v[:, :, shared:], attn_mask=own_mask, scale=scale)
+    share_of_prefix = torch.sigmoid(first_sum - rest_sum)[..., None]
+    return torch.lerp(rest.float(), first.float(), share_of_prefix).to(q.dtype)
 
 
 class PackedMatrix:

@@ -38,6 +38,7 @@ from support.options import Options
 
 _PROMPT_TOKENS = 4096  # in one pass, unless a single prompt is longer
 _SHARE_OF_FREE_MEMORY = 0.7  # for the slots. The rest is for the passes
+_LONG_PREFIX = 128  # tokens
 _FEWEST_SLOTS = 8  # in a step on a GPU, where fewer would be no faster
 
 
@@ -325,12 +326,22 @@ class Scheduler:
         has_owners = any(held.reply.request.owner for held in self.held[:count] if held)
         firsts = [tensor[:count, :, 0] for tensor in self.slots.keys + self.slots.values if may_idle and has_owners]
         saved = [tensor.clone() for tensor in firsts]
+        if not may_idle and (shared := self._shared_prefix(list(running.values()), length)):
+            step = partial(step, shared=shared)
         for _ in range(tokens):
             step()
         for tensor, values in zip(firsts, saved):
             tensor.copy_(values)
 
-    def _step_for(self, count: int, length: int) -> Callable[[], None]:
+    def _shared_prefix(self, replies: list[Reply], length: int) -> int:
+        """Count the first tokens that all have in common, if it pays to read their keys only once."""
+        if len(replies) < 2 or self.compile or not fast_steps.can_share_keys(self.device):
+            return 0
+        prompts = [reply.request.prompt for reply in replies]
+        shared = masks.shared_length(np.array(min(prompts)), np.array(max(prompts)))
+        return shared if shared >= _LONG_PREFIX and has_usual_frequencies(self.model, length) else 0
+
+    def _step_for(self, count: int, length: int) -> Callable[..., None]:
         workspace = self.workspace
         key = count, length, self.rule, self.compile
         if key in workspace.steps:
@@ -341,7 +352,7 @@ class Scheduler:
             hardware.mark_varying([slots.tokens, slots.entropy], dimension=1)
             hardware.mark_varying(slots.keys + slots.values, dimension=2)
         function = _compiled_decode() if self.compile else decode
-        step: Callable[[], None] = partial(function, self.model, slots, self.rule, self.stops)
+        step: Callable[..., None] = partial(function, self.model, slots, self.rule, self.stops)
         if self._can_record():
             workspace.pool = workspace.pool or torch.cuda.graph_pool_handle()
             step = workspace.steps[key] = fast_steps.replayed(step, workspace.pool)

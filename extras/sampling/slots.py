@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 import masks
-from extras.sampling import next_token
+from extras.sampling import fast_steps, next_token
 from extras.sampling.next_token import Rule
 from model import Decoder, Table
 from support.models.families import Config, Layer
@@ -90,10 +90,11 @@ def bytes_of_a_slot(model: Decoder, length: int) -> int:
 # Decoding
 
 
-def decode(model: Decoder, slots: Slots, rule: Rule, stops: Tensor) -> None:
+def decode(model: Decoder, slots: Slots, rule: Rule, stops: Tensor, shared: int = 0) -> None:
     """Add one token to each slot that is not idle. `stops` are the rule's, on the device.
 
     An idle slot goes through the model too, at position 0. That overwrites its first key and value, and nothing else.
+    If none is idle, `shared` may count the first tokens that all of them have in common.
     """
     device = slots.tokens.device
     count, length = slots.tokens.shape
@@ -110,7 +111,12 @@ def decode(model: Decoder, slots: Slots, rule: Rule, stops: Tensor) -> None:
 
         # The heads that share a key head are passed as if they were its tokens, so the cache is read only once.
         grouped = q.unflatten(1, (k.shape[1], -1))  # (B, K, H / K, S)
-        return masks.attention(grouped, keys, values, mask_for[layer.window], layer).flatten(1, 2)
+        mask = mask_for[layer.window]
+        if shared and not (layer.window or layer.softcap or layer.has_sinks):
+            mixed = fast_steps.attend_past_a_shared_prefix(grouped, keys, values, mask, shared, layer.scale)
+        else:
+            mixed = masks.attention(grouped, keys, values, mask, layer)
+        return mixed.flatten(1, 2)
 
     states = [[*state, slots.is_idle] for state in slots.states]
     logits = model(slots.tokens[rows, position], position, rows, masks.Layout(attend, None, states), _logits)
