@@ -104,19 +104,22 @@ def compare(
         write_model(Path(folder), shape, torch.device(options["device"]))
         job = {"options": options | {"model": folder}, "rows": rows_for(Path(folder), prompts * steps, 1000)}
         job |= {"batch": prompts, "limit": 512, "steps": steps, "rounds_of_calls": TURNS - 1}
-        peers = {f"TRL, {setting}": {"setting": setting} for setting in settings}
-        return sampling.compare("episodes", job, {"plaintune": {}} | peers, keep)
+        runs: dict[str, Job] = {"plaintune": {}}
+        if options["device"] == "cpu":  # a GPU's default micro-batch holds the whole step already
+            runs = {"plaintune": {"changes": {"micro_batch_tokens": 12288}}, "plaintune, default micro-batches": {}}
+        runs |= {f"TRL, {setting}": {"setting": setting} for setting in settings}
+        return sampling.compare("episodes", job, runs, keep)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--layers", type=int, default=6)
-    parser.add_argument("--settings", nargs="*", default=["1"], help="TRL's")
+    parser.add_argument("--settings", nargs="*", default=["1 static"], help="TRL's")
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     parser.add_argument("--rounds", type=int, default=2, help="that are timed, after one that warms up")
     arguments = parser.parse_args()
     shape = SMOL | {"num_hidden_layers": arguments.layers, "vocab_size": 49152 * arguments.layers // 30}
-    options = {"device": "cpu", "precision": arguments.precision, "compile": False}
+    options = {"device": "cpu", "precision": arguments.precision, "compile": True}  # as in a long run
     sys.exit(0 if compare(shape, options, arguments.settings, 1 + arguments.rounds) else 1)
 
 
