@@ -567,6 +567,7 @@ def test_a_rows_question_is_asked_if_the_environment_says_nothing(fit):
             [{"id": "1", "city": "Oslo"}, {"id": "2", "city": "Rome"}],
         ),
         ("Cities,\nid,city\nx,Oslo\n", [{"id": "x", "city": "Oslo"}]),
+        ('Where,,What\nid,city,n\n1,"Os\nlo",2\n', [{"id": "1", "city": "Os\nlo", "n": "2"}]),
         ("seed\n7\n8\n", [{"seed": "7"}, {"seed": "8"}]),
         ("Sums, easy\nquestion,answer\n1+1,2\n", [{"question": "1+1", "answer": "2"}]),
     ],

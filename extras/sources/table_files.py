@@ -144,14 +144,15 @@ def _known_names(options: Options) -> set[str]:
 
 
 def _likely_names(lines: list[str], known: set[str]) -> set[str]:
-    """Return the cells of the first line that has only names, as many as the line below has cells."""
+    """Return the cells of the first line that has only names, as many as the row below has cells."""
     filled = [line for line in lines if line.strip(_BLANK)]
-    for line, below in pairwise(filled):
+    for line, below in pairwise([*filled, ""]):
         for delimiter in _DELIMITERS:
             names = _names(line, delimiter)
             named = [name for name in names if re.fullmatch(r"[^\W\d][^,;\t|]*", name)]
-            is_header = len(named) == sum(map(bool, names)) > 1 and len(names) == len(_names(below, delimiter))
-            if is_header and not known.intersection(_names(below, delimiter)):
+            has_only_names = len(named) == sum(map(bool, names)) > 1 and all(names[1 : len(named)])
+            is_as_wide = len(names) == len(_names(below, delimiter)) or below.count('"') % 2 or not below
+            if has_only_names and is_as_wide and not known.intersection(_names(below, delimiter)):
                 return set(named)
     is_one_column = not any(delimiter in line for line in filled[:2] for delimiter in _DELIMITERS)
     has_a_known_name = any(known.intersection(_names(line, _NO_DELIMITER)) for line in filled)
