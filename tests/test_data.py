@@ -70,7 +70,10 @@ def test_each_epoch_takes_each_example_as_often_as_asked(sources, size):
     firsts = np.cumsum([0, *(count for count, _ in sources)]).tolist()
     tokens = np.random.default_rng(0).integers(2, 40, firsts[-1])
     dataset = SimpleNamespace(
-        tokens=tokens, firsts=firsts, sources=[SimpleNamespace(repeat=repeat) for _, repeat in sources]
+        tokens=tokens,
+        firsts=firsts,
+        has_replies=True,
+        sources=[SimpleNamespace(repeat=repeat) for _, repeat in sources],
     )
     plan, again = (data.Plan(dataset, Options(num_train_epochs=2, **size)) for _ in range(2))
     steps = [plan.numbers(step).tolist() for step in range(plan.steps)]

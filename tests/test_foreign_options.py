@@ -79,7 +79,7 @@ def test_what_an_option_means(theirs, ours, monkeypatch):
         ("--optim adafactor", "can only be adamw_torch or"),
         ("--router_aux_loss_coef 0.001", "no balancing loss"),
         ("--use_rslora", "--lora_alpha"),
-        ("--num_iterations 2", "can only be 1"),
+        ("--top_entropy_quantile 0.2", "can only be 1"),
         ("--assistant_only_loss false", "--train_on_inputs"),
         ("--loss_type hinge", "not 'hinge'"),
         ("--loss_type sigmoid --objective orpo", "given twice"),
