@@ -1,6 +1,6 @@
 """A GRPO step on episodes with a tool, beside TRL's GRPOTrainer with `tools` and without vLLM, in one run.
 
-python bench/episodes.py [--layers 6] [--settings 1 2 "2 continuous" ...] [--precision bf16] [--rounds 2]
+python bench/episodes.py [--layers 6] [--settings 1 "1 static" ...] [--precision bf16] [--rounds 2]
 
 A step has 4 prompts x 8 episodes of 4 turns, after a system prompt and schemas of 1,000 tokens. A reply has 32 tokens,
 and so has a result. The model has SmolLM2-135M's widths, and --layers of its 30 layers with that share of its

@@ -1,15 +1,16 @@
 """Teach a small model to look people up. The answers are in no text, so only the right tool can give them.
 
-python examples/tool_use.py [--seed 1] [--output_dir runs/tool_use]
+python examples/tool_use.py [--seed 1] [--output_dir DIR]
 
-A short supervised start teaches only the form of a call, on rows that have one other tool each. GRPO then teaches
-the model to choose among three new ones. It is scored on people that neither stage has seen.
+A short supervised start shows the form of a call, with other tools, but in three of four rows the assistant gives up.
+GRPO then has to teach the model to call, and to choose among three new tools. It is scored on people that neither stage
+has seen.
 """
 
 import argparse
 import random
 import sys
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -53,21 +54,22 @@ QUESTIONS = {
     badge: "{} lost a badge. What was its number?",
 }
 TOOLS = list(QUESTIONS)
-OTHER_TOOLS = "age height score salary rank seat locker team floor desk car shift".split()  # noqa: SIM905
+OTHER_TOOLS = ["age", "height", "score", "salary", "rank", "seat", "locker", "team", "floor", "desk", "car", "shift"]
 
 
 def task_row(name: str, tool: Any) -> dict[str, Any]:
     return {"prompt": [{"role": "user", "content": QUESTIONS[tool].format(name)}], "answer": tool(name)}
 
 
-def example_of_a_call(name: str, tool: str, result: int) -> dict[str, Any]:
+def supervised_row(name: str, tool: str, result: int | None) -> dict[str, Any]:
+    """With no result, the assistant gives up and calls nothing."""
     call = {"type": "function", "function": {"name": tool, "arguments": {"name": name}}}
-    messages = [
-        {"role": "user", "content": f"Look up {name}."},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": str(result)},
-        {"role": "assistant", "content": str(result)},
-    ]
+    messages: list[dict[str, Any]] = [{"role": "user", "content": f"Look up {name}."}]
+    if result:
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "content": str(result)})
+    messages.append({"role": "assistant", "content": str(result or "I do not know.")})
+
     schema = schemas.of(room)
     schema["function"] |= {"name": tool, "description": f"Find a person's {tool}."}
     return {"messages": messages, "tools": [schema]}
@@ -77,24 +79,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--output_dir", type=Path, default=Path("runs/tool_use"))
+    parser.add_argument("--output_dir", type=Path, help="by default runs/tool_use-SEED")
     parser.add_argument("--max_steps", type=int, default=15)
     arguments = parser.parse_args()
+    folder = arguments.output_dir or Path(f"runs/tool_use-{arguments.seed}")
 
     rng = random.Random(arguments.seed)
     names = ["".join(parts).title() for parts in product("bdklmnrst", "aeiou", "dlmnrv", "aio")]  # made up
     rng.shuffle(names)
-    shown = [example_of_a_call(name, tool, rng.randrange(100, 1000)) for name, tool in zip(names, 6 * OTHER_TOOLS)]
+    results = [rng.randrange(100, 1000) for _ in range(60)] + 180 * [None]
+    shown = list(map(supervised_row, names, cycle(OTHER_TOOLS), results))
     tasks = [task_row(name, TOOLS[index % 3]) for index, name in enumerate(names[len(shown) :])]
 
     start = train.fit(
         model=arguments.model,
         chat_template="chatml",  # this model's own template has no tools
         data=shown,
-        batch_size=6,
+        batch_size=16,
         lr=2e-4,
         seed=arguments.seed,
-        output_dir=arguments.output_dir / "start",
+        output_dir=folder / "start",
     ).folder
     result = train.fit(
         model=start,
@@ -106,11 +110,11 @@ def main() -> None:
         max_completion_length=64,
         batch_size=6,
         max_steps=arguments.max_steps,
-        eval_steps=5,
+        eval_steps=15,
         logging_steps=5,
         lr=3e-5,
         seed=arguments.seed,
-        output_dir=arguments.output_dir / "grpo",
+        output_dir=folder / "grpo",
     )
     print("eval_reward:", *(f"{line['eval_reward']:.2f}" for line in result.metrics if "eval_reward" in line))
 

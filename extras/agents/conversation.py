@@ -129,12 +129,8 @@ class Conversation:
         respelled = []
         with suppress(BadRow):
             [escaped], _, _ = template.escape(language.for_the_template([said.message]), {})
-            turn = chat.find_turn(template, context, escaped, variables)
-            respelled = [turn.reply] if turn.prompt == prompt else []
-        if language.splitter.split_reasoning(prompt, text)[1] == text:  # only a last turn may get an empty block
-            respelled += [language.splitter.split_reasoning(prompt, one)[1] for one in respelled]
-        whole = [prompt + one for one in respelled]
-        self.past.append(_Past([*messages, said.message], ids + new, prompt + text, whole))
+            respelled = self._spellings(chat.find_turn(template, context, escaped, variables), prompt, text)
+        self.past.append(_Past([*messages, said.message], ids + new, prompt + text, respelled))
         return said
 
     # Messages to ids
@@ -153,6 +149,16 @@ class Conversation:
         if system and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": system})
         return messages
+
+    def _spellings(self, turn: chat.Turn, prompt: str, sampled: str) -> list[str]:
+        """Return how later prompts may start if they keep this turn. `turn` is how it is written as the last."""
+        if turn.prompt != prompt:
+            return []
+        split = self.language.splitter.split_reasoning
+        spellings = [turn.reply]
+        if split(prompt, sampled)[1] == sampled:  # it has no think block, and Qwen3 gives only a last turn an empty one
+            spellings.append(split(prompt, turn.reply)[1])
+        return [prompt + reply for reply in spellings]
 
     def _ids_of(self, prompt: str, messages: list[Message]) -> list[int]:
         start = ""
