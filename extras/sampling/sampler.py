@@ -32,7 +32,7 @@ from extras.sampling.slots import (
 )
 from model import Decoder
 from run import Run
-from support import UserError, budget, hardware, ranks
+from support import UserError, budget, hardware, process, ranks
 from support.models import model_files
 from support.options import Options
 
@@ -232,6 +232,8 @@ class Scheduler:
         workspace.slots = None
         workspace.steps = {}
         workspace.pool = None
+        if old_count:  # larger slots do not fit in the holes that these leave in the heap
+            process.return_freed_memory()
         room = _SHARE_OF_FREE_MEMORY * budget.free_bytes(self.device)
         if max(count, old_count) * bytes_of_a_slot(self.model, max(length, old_length)) <= room:
             count = max(count, old_count)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import model_utils
 from extras.sampling import fast_steps
 from model import Decoder, Linear, Table
-from support import budget, ranks
+from support import budget, process, ranks
 from support.models import weights
 from support.options import Options
 
@@ -64,6 +64,7 @@ def pack(model: Decoder, device: torch.device) -> None:
     """Make a frozen model's matmuls faster for a few rows. It is then only good for sampling."""
     for module in model.modules():
         _pack(module, model, device)
+    process.return_freed_memory()  # of the unpacked matrices
 
 
 def _plain_project(self: Table, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
