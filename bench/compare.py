@@ -1,300 +1,154 @@
-"""plaintune beside TRL, in one run, on the same model, rows, batch and precision.
+"""plaintune beside its peers' best settings on a CPU. It writes the manual's table and plot, and takes two hours.
 
-python bench/compare.py --data DIR [--workloads full lora ...] [--steps 7] [--settings ...]
+python bench/compare.py --data DIR [--workloads full lora ...] [--precision bf16] [--settings "2 grouped" ...]
 
-DIR holds gsm8k_train.jsonl, gsm8k_pairs.jsonl, tool_calls.jsonl and wikitext2_valid.txt under bench/, and
-templates/qwen2.5.jinja. Speed is the examples' own tokens over all steps but the first, which warms up. plaintune has
-the defaults of a long run, so it compiles. The two sides take turns, a step each.
+DIR holds the public files that docs/benchmarks.md lists. For each workload:
 
-A setting of TRL's is `default`, or a micro-batch size and any of these words: grouped (by length), packed (with no
-padding, and the same steps), compiled, checkpointed, looped (over experts) and halved (weights and Adam in bf16, which
-is another recipe). TRL always gets plaintune's malloc settings.
+1. The search times the peer's settings without compiling, a step each.
+2. The final times plaintune, as a long run has it, beside the fastest of those and beside compiled ones. The
+   published ratio is the lowest.
+3. The peer's leanest setting runs alone for its peak memory, and plaintune alone for its profile.
+
+With --model, --settings or --no-compile the table is only printed.
 """
 
 import argparse
-import gc
 import json
 import os
-import re
 import sys
 import tempfile
-from collections.abc import Callable
-from functools import partial
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from statistics import fmean, median
 
+import publish
+import torch
 import turns
 from turns import Job
+from workloads import WORKLOADS, Setup, Workload
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
-
-from support.command_line import parse  # noqa: E402
-
-WORKLOADS: dict[str, dict[str, Any]] = {  # with the likeliest settings of TRL's
-    "full": {"data": "bench/gsm8k_train.jsonl", "settings": "2 grouped compiled,4 grouped"},
-    "lora": {"data": "bench/gsm8k_train.jsonl", "lora_rank": 8, "settings": "2 grouped compiled,2 packed"},
-    "dpo": {"data": "bench/gsm8k_pairs.jsonl", "objective": "dpo", "settings": "1"},
-    "tools": {
-        "data": "bench/tool_calls.jsonl",
-        "chat_template": "templates/qwen2.5.jinja",
-        "batch_size": 4,
-        "settings": "1",
-    },
-    "text": {"data": "bench/wikitext2_valid.txt", "batch_size": 2, "max_seq_length": 1024, "settings": "1"},
-}
-PEERS_AT_ONCE = 2  # that wait in memory beside plaintune
-MATRICES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+OURS = "plaintune"
 
 
-def flags(options: dict[str, Any]) -> list[str]:
-    return [f"--{name}={value}" for name, value in options.items()]
+def run(workload: Workload, job: Job, names: list[str], warm: int, steps: int) -> dict[str, Job]:
+    """Run plaintune or settings of the peer's in turns, and return the results of those that did not fail."""
+    job = job | {"warm": warm, "steps": steps}
+    if "max_steps" in job["options"]:
+        job["options"] = job["options"] | {"max_steps": steps}
+    sides = workload.sides
+    contenders = {}
+    for name in names:
+        in_company = "compiled" in name and job["options"].get("objective") != "dpo"  # whose reference pass is timed
+        own = {"setting": name, "warms_in_company": in_company}
+        contenders[name] = (sides.our_role if name == OURS else sides.their_role, job | own)
+    return turns.run(sides.script, contenders, take_turns=True)
 
 
-def in_process(role: str, job: Job, script: str = __file__) -> Job:
-    """One measurement, in a process of its own."""
-    return turns.run(script, {role: (role, job)}, take_turns=False)[role]
+def search(workload: Workload, job: Job, settings: list[str]) -> dict[str, float]:
+    """Return each setting's speed, as a share of the fastest. Each heat has the best so far, since machines drift."""
+    warm = 0 if workload.has_long_steps else 1
+    shares: dict[str, float] = {}
+    while settings:
+        best = [max(shares, key=shares.__getitem__)] if shares else []
+        count = workload.at_once - len(best)
+        heat, settings = best + settings[:count], settings[count:]
+        results = run(workload, job, heat, warm, warm + 1)
+        speeds = {name: turns.speeds(result, warm)[0] for name, result in results.items()}
+        shares = {name: share * speeds[best[0]] for name, share in shares.items()} | speeds
+        shares = {name: speed / max(shares.values()) for name, speed in shares.items()}
+    return shares
 
 
-def survey(job: dict[str, Any]) -> dict[str, Any]:
-    """The rows of each step as plaintune encodes them. So both sides start from rows that are encoded already."""
-    import data
-    from support import hub
+def finalists(workload: Workload, shares: dict[str, float]) -> list[str]:
+    def fastest(settings: list[str]) -> str:
+        return max(settings, key=lambda name: shares.get(name, 0))
 
-    options = parse(flags(job["options"]))
-    origin = hub.locate(options, weights=True)
-    _, _, dataset, _, plan = data.prepare(hub.options_for(options, origin), origin)
-    steps = [dataset.take(plan.numbers(step)) for step in range(plan.steps)]
-    rows = [[{"input_ids": s.ids.tolist(), "labels": [int(i) if w else -100 for i, w in zip(s.ids, s.weights)]}
-             for example in step for s in example.sequences] for step in steps]  # fmt: skip
-    return {"rows": rows, "tokens": [dataset.totals(step).tokens for step in steps]}
+    return [fastest(list(shares)), *(f"{fastest(family)} compiled" for family in workload.families)]
 
 
-def ours(job: Job) -> Job:
-    gc.set_threshold(100_000)  # as the scripts do
-    import torch
+def final(workload: Workload, job: Job, settings: list[str], steps: int) -> dict[str, Job]:
+    """Return each setting's figures, beside those of the run of plaintune that it took turns with."""
+    figures = {}
+    size = workload.at_once - 1
+    for start in range(0, len(settings), size):
+        results = run(workload, job, [OURS, *settings[start : start + size]], 1, steps)
+        ours = results.pop(OURS, None) or sys.exit("plaintune failed; see above.")
+        for name, theirs in results.items():
+            gaps = [abs(a - b) for a, b in zip(ours.get("losses", []), theirs.get("losses", []))]
+            figures[name] = {
+                "ratios": turns.ratios(ours, theirs, 1),
+                "speeds": [fmean(turns.speeds(one, 1)) for one in (ours, theirs)],
+                "peaks": [ours["peak"], theirs["peak"]],
+                "loss_gap": max(gaps, default=None),
+            }
+    return figures
 
-    import train
-    from support import ranks
 
-    clock = turns.Clock(job)
-    flops = []
+def measure(workload: Workload, setup: Setup, given: list[str] | None) -> Job:
+    job = workload.make_job(setup)
+    settings = [name for family in workload.families for name in family] + workload.others
+    if setup.options["precision"] == "fp32":
+        settings = [name for name in settings if "halved" not in name]
+    shares = {} if given else search(workload, job, settings)
+    chosen = given or finalists(workload, shares)
+    figures = final(workload, job, chosen, setup.steps)
 
-    def timed_steps(planned: Any, run: train.Run, first: int) -> Any:
-        for step in planned(run, first):
-            flops.append(train.flops_of(run.model, step.batches))
-            yield step
-
-    def timed(*arguments: Any) -> Any:
-        clock.begin()
-        result = train_step(*arguments)
-        if result.grad_norm.is_cuda:
-            torch.cuda.synchronize()
-        clock.end()
-        return result
-
-    def customize(run: train.Run) -> None:
-        run.steps = partial(timed_steps, run.steps)
-
-    train_step = train.train_step
-    train.train_step = timed  # type: ignore[assignment]
-    own = {"output_dir": f"{job['folder']}/out", "logging_steps": 1, "merge": False, "save_strategy": "no"}
-    with ranks.together():
-        train.main(flags(job["options"] | job.get("changes", {}) | own), customize)
-        timed_flops = sum(ranks.gather(sum(flops[job["warm"] :])))
-    lines = [json.loads(line) for line in Path(job["folder"], "out", "metrics.jsonl").read_text().splitlines()]
-    steps = [line for line in lines if "loss" in line]
-    used = json.loads(Path(job["folder"], "out", "run.json").read_text())["options"]  # it may have fallen back
-
-    # Each step bears its own examples' share of the reference pass.
-    reference_seconds = lines[0].get("reference_seconds", 0)
-    shares = [reference_seconds * tokens / sum(job["tokens"]) for tokens in job["tokens"]]
+    # Adam's state is there from the second step.
+    leanest = run(workload, job, [workload.leanest], 1, 2)[workload.leanest]
+    profiled = run(workload, job | {"profiled": True}, [OURS], 1, 2)[OURS]
     return {
-        "seconds": [step + share for step, share in zip(clock.seconds, shares)],
-        "start": clock.start - reference_seconds,
-        "peak": steps[-1]["peak_memory_mib"],
-        "losses": [line["loss"] for line in steps],
-        "flops": timed_flops * (4 / 3 if reference_seconds else 1),
-        "kernels": f"{used['precision']}, {used['attention']} attention, {'compiled' if used['compile'] else 'eager'}",
+        "title": workload.title,
+        "peer": workload.sides.peer,
+        "machine": machine(setup.options["precision"]),
+        "search": shares,
+        "final": figures,
+        "failed": [name for name in (given or settings + chosen) if name not in shares | figures],
+        "best": min(figures, key=lambda name: median(figures[name]["ratios"])),
+        "leanest": {"setting": workload.leanest, "peak": leanest["peak"]},
+        "profile": profiled["shares"],
     }
 
 
-def peer(job: dict[str, Any]) -> dict[str, Any]:
-    """TRL, or where the job says so plain Trainer. It is handed its rows already encoded, but for DPO."""
-    options = job["options"]
-    words = job["setting"].split()
-    if "unsloth" in words:
-        import unsloth  # it must come before transformers
-
-    import torch
-    import transformers
-
-    from support.budget import peak_mib
-    from support.process import keep_freed_memory
-
-    if options["device"] == "cpu" and "RANK" not in os.environ:  # where plaintune does so itself
-        keep_freed_memory()
-
-    batch = options["batch_size"] // job.get("ranks", 1)
-    micro = batch if words == ["default"] else min(int(words[0]), batch)
-    recipe = {name: options[name] for name in ("max_steps", "learning_rate")}
-    recipe |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch // micro, "logging_steps": 1}
-    recipe |= {"bf16": options["precision"] == "bf16", "use_cpu": options["device"] == "cpu", "report_to": []}
-    recipe |= {"save_strategy": "no", "torch_compile": "compiled" in words, "output_dir": job["folder"]}
-    recipe |= {"use_liger_kernel": "liger" in words, "ddp_find_unused_parameters": False}
-    if words != ["default"] and "unsloth" not in words:
-        recipe["gradient_checkpointing"] = "checkpointed" in words
-
-    rank = options.get("lora_rank")
-    tok = transformers.AutoTokenizer.from_pretrained(options["model"], pad_token="<|endoftext|>")
-    if "unsloth" in words:
-        fast, checkpointing = unsloth.FastLanguageModel, "unsloth" if "checkpointed" in words else False
-        loading = {"max_seq_length": 4096, "dtype": torch.bfloat16, "load_in_4bit": bool(options.get("load_in_4bit"))}
-        model, _ = fast.from_pretrained(options["model"], **loading)
-        lora = {"r": rank, "lora_alpha": 2 * rank, "target_modules": MATRICES}
-        model = fast.get_peft_model(model, use_gradient_checkpointing=checkpointing, **lora)
-    else:
-        dtype = torch.bfloat16 if rank and recipe["bf16"] else torch.float32  # a frozen base, as plaintune keeps it
-        loading = {"dtype": torch.bfloat16 if "halved" in words else dtype}
-        if "looped" in words:
-            loading["experts_implementation"] = "eager"
-        if options.get("load_in_4bit"):
-            nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
-            loading["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
-        model = transformers.AutoModelForCausalLM.from_pretrained(options["model"], **loading)
-        if rank:
-            import peft
-
-            targets = options.get("target_modules", "all-linear")
-            targets = targets.split(",") if "," in targets else targets
-            config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, task_type="CAUSAL_LM")
-            model = peft.get_peft_model(model, config)
-    by_length = (lambda row: len(row["input_ids"])) if "grouped" in words else (lambda row: 0)
-    rows: Any = [row for step in job["rows"] for row in sorted(step, key=by_length)]
-    if job.get("plain_trainer"):
-        collator: Any = transformers.DataCollatorForSeq2Seq(tok)
-        if "packed" in words:
-            collator = transformers.DataCollatorWithFlattening()
-        model.config.use_cache = False  # with a cache, transformers does not keep packed rows apart
-        trainer = transformers.Trainer(model, transformers.TrainingArguments(**recipe), collator, rows)
-    else:
-        import datasets
-        import trl
-
-        if options.get("objective") == "dpo":
-            pairs = Path(options["data"]).read_text().splitlines()[: batch * options["max_steps"]]
-            rows, config = datasets.Dataset.from_list(list(map(json.loads, pairs))), trl.DPOConfig(**recipe)
-            trainer = trl.DPOTrainer(model, args=config, train_dataset=rows, processing_class=tok)
-        else:
-            rows, config = (
-                datasets.Dataset.from_list(rows),
-                trl.SFTConfig(max_length=None, padding_free="packed" in words, **recipe),
-            )
-            trainer = trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tok)
-
-    clock = turns.Clock(job)
-
-    class Timing(transformers.TrainerCallback):
-        def on_step_begin(self, *arguments: Any, **settings: Any) -> None:
-            clock.begin()
-
-        def on_log(self, *arguments: Any, **settings: Any) -> None:  # logging has waited for the device
-            clock.end()
-
-    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(rows)
-    trainer.add_callback(Timing)
-    trainer.train()
-    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    return {"seconds": clock.seconds, "start": clock.start, "peak": peak_mib(model.device), "losses": losses}
-
-
-def compare(
-    name: str,
-    job: Job,
-    settings: list[str],
-    rate: float = 0,
-    variants: dict[str, Job] | None = None,
-    keep: Callable[[Job], None] = lambda figures: None,
-) -> bool:
-    """Print one table, and say whether every line of it ran. `keep` gets each line's figures as they come.
-
-    `variants` are more runs of plaintune, with some options changed. `rate` is the devices' most FLOPs, if it is known.
-    """
-    peer_name = "Trainer" if job.get("plain_trainer") else "TRL"
-    others = {f"{peer_name}, {setting}": ("peer", {"setting": setting}) for setting in settings}
-    others |= {f"plaintune, {title}": ("ours", {"changes": changes}) for title, changes in (variants or {}).items()}
-
-    # A GPU is not shared, and has no room for contenders that wait.
-    on_a_cpu = job["options"]["device"] == "cpu" and job.get("ranks", 1) == 1
-    size = job.get("peers_at_once", PEERS_AT_ONCE) if on_a_cpu else 1
-    titles = list(others)
-    groups = [titles[start : start + size] for start in range(0, len(titles), size)]
-
-    print(f"\n| {name} | tokens/s | plaintune is | peak MiB | s to first step | first, last loss |\n|{'---|' * 6}")
-    passed = True
-    mine = None
-    with tempfile.TemporaryDirectory() as cache:
-        job["options"]["cache_dir"] = cache
-        job |= in_process("survey", job)
-        for group in groups or [[]]:
-            runs = {"plaintune": ("ours", job)} if on_a_cpu or not mine else {}
-            runs |= {title: (others[title][0], job | others[title][1]) for title in group}
-            results = turns.run(__file__, runs, take_turns=on_a_cpu)
-            mine = results.get("plaintune", mine)
-            passed = passed and len(results) == len(runs)
-            for title in runs:
-                about = {"workload": name, "run": title, "tokens": job["tokens"], "warm": job["warm"], "rate": rate}
-                keep(about | results.get(title, {"failed": True}))
-                cells = _cells(results[title], mine, job, rate) if title in results else ["failed; see above"]
-                print("|", " | ".join([title, *cells]), "|", flush=True)
-    return passed
-
-
-def _cells(result: Job, mine: Job | None, job: Job, rate: float) -> list[str]:
-    timed = slice(job["warm"], None)
-
-    def speeds(one: Job) -> list[float]:
-        return [tokens / seconds for tokens, seconds in zip(job["tokens"][timed], one["seconds"][timed])]
-
-    seconds = sum(result["seconds"][timed])
-    speed = f"{sum(job['tokens'][timed]) / seconds:,.0f}"
-    losses = f"{result['losses'][0]:.4f}, {result['losses'][-1]:.4f}"
-    beside = result.get("kernels", "")
-    if mine and result is not mine:
-        beside = turns.ratio(speeds(mine), speeds(result))
-        tolerance = 2e-3 if job["options"]["precision"] == "fp32" else 0.03  # LoRA's first adapters differ
-        if any(abs(a - b) >= tolerance for a, b in zip(result["losses"], mine["losses"])):
-            losses += " DIFFERS"
-    if mine and rate:
-        speed += f" ({mine['flops'] / seconds / rate:.0%} MFU)"  # only the FLOPs that are needed count
-    return [speed, beside, f"{result['peak']:,.0f}", f"{result['start']:.1f}", losses]
+def machine(precision: str) -> str:
+    cpu = torch.cpu.get_capabilities()
+    bf16 = "AMX" if cpu.get("amx_bf16") else "native bf16" if cpu.get("avx512_bf16") else "no native bf16"
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl", "peft"))
+    return f"in {precision} on {torch.get_num_threads()} cores of an {cpu['cpu_name']} with {bf16} ({versions})"
 
 
 def main() -> None:
-    turns.serve({"survey": survey, "ours": ours, "peer": peer})
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
-    parser.add_argument("--settings", nargs="*", help="TRL's; by default the likeliest")
-    parser.add_argument("--quick", action="store_true", help=argparse.SUPPRESS)  # that is the default
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--settings", nargs="+", help="the peer's, in place of a search")
+    parser.add_argument("--steps", type=int, help="of the final, whose first only warms up; by default 3 or 4")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="plaintune's")
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     arguments = parser.parse_args()
-    if arguments.steps < 2:
+    if arguments.steps is not None and arguments.steps < 2:
         parser.error("--steps must be 2 or more: one to warm up, and one to time")
-    ran = []
+    if not (arguments.data / "bench").is_dir():
+        parser.error(f"{arguments.data} has no folder bench/. docs/benchmarks.md lists the files.")
+
+    os.environ["TQDM_DISABLE"] = "1"
+    options = {"model": arguments.model, "device": "cpu", "precision": arguments.precision}
+    options["compile"] = arguments.compile
+    is_published = arguments.model == MODEL and arguments.compile and not arguments.settings
+    records = {}
     for name in arguments.workloads:
-        options = {"model": arguments.model, "batch_size": 8, "max_steps": arguments.steps, "learning_rate": 2e-5}
-        options |= {"shuffle": False, "device": "cpu", "precision": arguments.precision, "show": 0} | WORKLOADS[name]
-        options |= {key: str(arguments.data / options[key]) for key in ("data", "chat_template") if key in options}
-        options["compile"] = arguments.compile
-        settings = options.pop("settings").split(",")
-        settings = settings if arguments.settings is None else arguments.settings
-        settings = dict.fromkeys(re.sub(" (grouped|packed)", "", one) if name == "dpo" else one for one in settings)
-        ran.append(compare(name, {"options": options, "warm": 1}, list(settings)))
-    sys.exit(0 if all(ran) else 1)
+        steps = arguments.steps or (3 if WORKLOADS[name].has_long_steps else 4)
+        with tempfile.TemporaryDirectory() as folder:
+            setup = Setup(arguments.data.resolve(), Path(folder), options, steps)
+            records[name] = measure(WORKLOADS[name], setup, arguments.settings)
+        print(json.dumps(records[name]), flush=True)
+        if is_published:
+            publish.add(name, records[name], order=list(WORKLOADS))
+
+    print(f"\n{publish.table(records)}")
+    failed = [f"{name}: {setting}" for name, record in records.items() for setting in record["failed"]]
+    sys.exit(f"These settings failed: {'; '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

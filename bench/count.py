@@ -21,8 +21,8 @@ from typing import Any
 
 import torch
 import turns
-from compare import ROOT, flags
 from random_models import LLAMA, SHAPES, write_run
+from training import ROOT, flags
 from turns import Job
 
 sys.path.append(str(ROOT / "tests"))

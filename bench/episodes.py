@@ -1,18 +1,11 @@
-"""A GRPO step on episodes with a tool, beside TRL's GRPOTrainer with `tools` and without vLLM, in one run.
-
-python bench/episodes.py [--layers 6] [--settings 1 "1 static" ...] [--precision bf16] [--rounds 2]
+"""A model and rows for timing GRPO on episodes with a tool, beside TRL's GRPOTrainer with `tools`.
 
 A step has 4 prompts x 8 episodes of 4 turns, after a system prompt and schemas of 1,000 tokens. A reply has 32 tokens,
-and so has a result. The model has SmolLM2-135M's widths, and --layers of its 30 layers with that share of its
-vocabulary. Its blocks are random, but its embedding and its head make every reply a call with a random argument. So
-both sides do the same work, which a real model's replies would not promise. See sampling.py for TRL's settings.
+and so has a result. The model's blocks are random, but its embedding and its head make every reply a call with a random
+argument. So both sides do the same work, which a real model's replies would not promise.
 """
 
-import argparse
 import json
-import sys
-import tempfile
-from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -30,7 +23,6 @@ from support import write_json
 from support.options import Options
 from support.rows import chat, tokenizer
 
-SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 PROMPTS = 4
 TURNS = 4
 CHOICES = 4  # for each word of a call's argument
@@ -92,36 +84,7 @@ def rows_for(folder: Path, count: int, system_tokens: int) -> list[dict[str, Any
     return [{"prompt": [system, {"role": "user", "content": f"{number:03} " * 8}]} for number in range(count)]
 
 
-def compare(
-    shape: dict[str, Any],
-    options: dict[str, Any],
-    settings: list[str],
-    steps: int,
-    keep: Callable[[Job], None] = lambda figures: None,
-    prompts: int = PROMPTS,
-) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder), shape, torch.device(options["device"]))
-        job = {"options": options | {"model": folder}, "rows": rows_for(Path(folder), prompts * steps, 1000)}
-        job |= {"batch": prompts, "limit": 512, "steps": steps, "rounds_of_calls": TURNS - 1}
-        runs: dict[str, Job] = {"plaintune": {}}
-        if options["device"] == "cpu":  # a GPU's default micro-batch holds the whole step already
-            runs = {"plaintune": {"changes": {"micro_batch_tokens": 12288}}, "plaintune, default micro-batches": {}}
-        runs |= {f"TRL, {setting}": {"setting": setting} for setting in settings}
-        return sampling.compare("episodes", job, runs, keep)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--layers", type=int, default=6)
-    parser.add_argument("--settings", nargs="*", default=["1 static"], help="TRL's")
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
-    parser.add_argument("--rounds", type=int, default=2, help="that are timed, after one that warms up")
-    arguments = parser.parse_args()
-    shape = SMOL | {"num_hidden_layers": arguments.layers, "vocab_size": 49152 * arguments.layers // 30}
-    options = {"device": "cpu", "precision": arguments.precision, "compile": True}  # as in a long run
-    sys.exit(0 if compare(shape, options, arguments.settings, 1 + arguments.rounds) else 1)
-
-
-if __name__ == "__main__":
-    main()
+def job_for(folder: Path, shape: dict[str, Any], options: dict[str, Any], steps: int, prompts: int = PROMPTS) -> Job:
+    write_model(folder, shape, torch.device(options["device"]))
+    job = {"options": options | {"model": str(folder)}, "rows": rows_for(folder, prompts * steps, 1000)}
+    return job | {"batch": prompts, "limit": 512, "longest": 1400, "steps": steps, "rounds_of_calls": TURNS - 1}

@@ -22,8 +22,8 @@ from typing import Any
 
 import memory
 import torch
-from compare import ROOT, flags
 from random_models import SHAPES, write_run
+from training import ROOT, flags
 
 import data
 import losses

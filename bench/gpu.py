@@ -29,8 +29,8 @@ import gpu_table
 import numpy as np
 import sampling
 import torch
-from compare import ROOT, compare
 from random_models import LLAMA, SHAPES, uneven_lengths, write_run
+from training import ROOT, compare
 
 import masks
 from support import budget, first_line, hardware, write_json
@@ -162,7 +162,8 @@ def rollouts(part: str, device: torch.device, length: int, keep: Keep) -> bool:
         job |= {"batch": count, "steps": 3}
         runs: dict[str, Any] = {"plaintune": {}, "plaintune, not compiled": {"changes": {"compile": False}}}
         if part == "sampling":
-            runs["generate"] = {}
+            settings = ["dynamic", "static compiled" if is_real else "static", "continuous"]
+            runs |= {f"generate, {setting}": {"setting": setting} for setting in settings}
         elif find_spec("trl"):
             runs |= {f"TRL, {setting}": {"setting": setting} for setting in ("8 checkpointed", "16")}
         return sampling.compare(part, job, runs, keep)
@@ -170,11 +171,15 @@ def rollouts(part: str, device: torch.device, length: int, keep: Keep) -> bool:
 
 def with_a_tool(device: torch.device, keep: Keep) -> bool:
     """The episodes of episodes.py, with a Qwen3 0.6B shape on one device."""
-    if device.type == "cuda":
-        options = {"device": "cuda", "precision": "bf16", "compile": True}
-        return episodes.compare(SHAPES["short"], options, ["4", "8 checkpointed"] if find_spec("trl") else [], 3, keep)
-    options = {"device": "cpu", "precision": "fp32", "compile": False}
-    return episodes.compare(SHAPES["short"] | TINY, options, ["8"] if find_spec("trl") else [], 2, keep, prompts=1)
+    is_real = device.type == "cuda"
+    options = {"device": device.type, "precision": "bf16" if is_real else "fp32", "compile": is_real}
+    runs: dict[str, Any] = {"plaintune": {}}
+    if find_spec("trl"):
+        runs |= {f"TRL, {setting}": {"setting": setting} for setting in ("4", "8 checkpointed")}
+    with tempfile.TemporaryDirectory() as folder:
+        shape = SHAPES["short"] | ({} if is_real else TINY)
+        job = episodes.job_for(Path(folder), shape, options, 3, episodes.PROMPTS if is_real else 1)
+        return sampling.compare("episodes", job, runs, keep)
 
 
 def run_part(name: str, arguments: argparse.Namespace, keep: Keep) -> bool:

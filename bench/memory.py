@@ -2,6 +2,7 @@
 
 python bench/memory.py measure    # 500M random weights on 4 CPU ranks: load, step, save, resume, export
 python bench/memory.py growth     # a small model, then with ten times the vocabulary, and ten times the length
+python bench/memory.py lengths    # a delta net and a mixture of experts, at a length and at five and ten times that
 python bench/memory.py export     # export.py on 500M random weights, and on three times as many
 python bench/memory.py calculate  # 8B and 70B on 8 to 64 GPUs
 """
@@ -10,13 +11,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from compare import flags
-from random_models import LLAMA, SHAPES, write_run
+from random_models import LLAMA, SHAPES, SLICES, write_run
+from training import flags
 
 import model_utils
 from support import budget, log, ranks
@@ -78,6 +80,15 @@ def growth() -> None:
         print(f"| {vocab:,} | {length:,} | {peak:,} |", " | ".join(f"{x:+,.0f}" for x in now - first), "|", flush=True)
 
 
+def lengths() -> None:
+    print("| shape | length | estimate, MiB | peak, MiB |\n|---|---|---|---|")
+    for name, length in product(("delta", "experts"), (1024, 5120, 10240)):
+        with tempfile.TemporaryDirectory() as folder:
+            options = random_run(Path(folder), SLICES[name], 2, length) | {"precision": "auto", "max_steps": 2}
+            _, estimate, peak = figures(options | {"batch_size": 1, "gradient_checkpointing": False, "compile": False})
+        print(f"| {name} | {length:,} | {estimate:,} | {peak:,} |", flush=True)
+
+
 def one_export() -> None:
     import export
 
@@ -117,6 +128,6 @@ def calculate() -> None:
 
 
 if __name__ == "__main__":
-    jobs = {"measure": measure, "growth": growth, "export": exports, "calculate": calculate}
+    jobs = {"measure": measure, "growth": growth, "lengths": lengths, "export": exports, "calculate": calculate}
     jobs |= {"rank": lambda: ranks.launch(one_rank), "one export": one_export}
     jobs[sys.argv.pop(1)]() if sys.argv[1:2] and sys.argv[1] in jobs else sys.exit(__doc__)

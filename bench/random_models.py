@@ -35,6 +35,13 @@ SHAPES: dict[str, dict[str, Any]] = {  # Qwen3 0.6B, Llama 3.2 1B, and Llama 3.1
     "lora": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
 SHAPES |= {"4bit": SHAPES["lora"], "delta": DELTA, "experts": EXPERTS}
+# What a CPU can train: the first layers of those two and of SmolLM2-135M, with that share of the vocabulary.
+SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+SLICES: dict[str, dict[str, Any]] = {
+    "delta": DELTA | {"num_hidden_layers": 4, "vocab_size": 41000},
+    "experts": EXPERTS | {"num_hidden_layers": 2, "vocab_size": 6330},
+    "episodes": SMOL | {"num_hidden_layers": 3, "vocab_size": 4915},
+}
 
 
 def uneven_lengths(count: int, longest: int) -> list[int]:

@@ -1,25 +1,20 @@
-"""The sampler beside transformers' `generate`, and a GRPO step beside TRL's GRPOTrainer without vLLM, in one run.
+"""The contenders at sampling and at GRPO, which compare.py and gpu.py run: plaintune, transformers, and TRL.
 
-python bench/sampling.py --data DIR [--parts sampling grpo] [--precision bf16] [--rounds 4]
-
-DIR holds bench/gsm8k_train.jsonl, whose questions are the prompts. Both sides sample at temperature 1 with no cut, so
-replies end where the model ends them. Speed counts the replies' own tokens. The peer gets plaintune's malloc settings.
-Under GRPO plaintune has the defaults of a long run, so it compiles, and the first step is not timed. On a CPU the
-contenders take turns.
+All sample at temperature 1 with no cut, so replies end where the model ends them. Speed counts the replies' own tokens.
+A peer's setting has any of these words: static (cache), continuous (batching), compiled, and those of training.py that
+apply. Under GRPO it starts with a micro-batch size, and TRL compiles only its training passes.
 """
 
-import argparse
 import gc
-import json
-import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import turns
-from compare import flags
+from training import flags
 from turns import Job
 
 from support.command_line import parse
@@ -74,45 +69,78 @@ def our_sampling(job: Job) -> Job:
             )
             clock.end()
             tokens.append(sum(len(reply.ids) for reply in replies))
-        return {"seconds": clock.seconds, "tokens": tokens, "peak": budget.peak_mib(device)}
+        return {"seconds": clock.seconds, "tokens": tokens, "peak": budget.peak_mib(device), "shares": clock.shares}
 
 
 def _limits(job: Job) -> list[int]:
-    """Of the replies in each round. The first only warms up."""
-    return [4] + [job["limit"]] * (job["steps"] - 1)
+    """Return the most tokens of a reply in each round. A few are enough to warm up."""
+    return [4] * job["warm"] + [job["limit"]] * (job["steps"] - job["warm"])
+
+
+def _memory_as_set(job: Job, device: Any) -> AbstractContextManager[None]:
+    from support import process
+
+    return nullcontext() if "frugal" in job["setting"] else process.keeping_freed_memory(device)
 
 
 def their_sampling(job: Job) -> Job:
     import torch
     import transformers
 
-    from support import budget, process
+    from support import budget
     from support.models import weights
 
     options = job["options"]
+    words = job["setting"].split()
     device = torch.device(options["device"])
-    with process.keeping_freed_memory(device):
+    prompts = [prompt for prompt in job["prompts"] for _ in range(REPLIES)]
+    width = max(map(len, prompts))
+
+    def in_one_batch(limit: int) -> list[list[int]]:
+        """A static cache has one length in all rounds, so that nothing is compiled again."""
+        ids = torch.tensor([[stops[0]] * (width - len(one)) + one for one in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(one)) + [1] * len(one) for one in prompts], device=device)
+        enough = transformers.StoppingCriteriaList([lambda ids, scores: ids.shape[1] >= width + limit])
+        rows = model.generate(ids, config, attention_mask=mask, stopping_criteria=enough)
+        return rows[:, width:].tolist()
+
+    def continuously(limit: int) -> list[list[int]]:
+        config.max_new_tokens = limit
+        batching = transformers.ContinuousBatchingConfig(**_paging(device, len(prompts), width + job["limit"]))
+        return [reply.generated_tokens for reply in model.generate_batch(prompts, config, batching).values()]
+
+    with _memory_as_set(job, device):
         dtype = weights.DTYPES[options["precision"]]
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(options["model"], dtype=dtype)
         model.to(device)
         given = model.generation_config.eos_token_id
         stops = given if isinstance(given, list) else [given]
-        stop = stops[0]
-        width = max(map(len, job["prompts"]))
-        ids = torch.tensor([[stop] * (width - len(one)) + one for one in job["prompts"]], device=device)
-        mask = torch.tensor([[0] * (width - len(one)) + [1] * len(one) for one in job["prompts"]], device=device)
-        settings = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": REPLIES}
-        settings |= {"pad_token_id": stop, "eos_token_id": stops, "attention_mask": mask}
+        config = transformers.GenerationConfig(do_sample=True, temperature=1.0, top_k=0, top_p=1.0)
+        config.update(max_new_tokens=job["limit"], pad_token_id=stops[0], eos_token_id=stops)
+        config.disable_compile = "compiled" not in words
+        if "static" in words:
+            config.cache_implementation = "static"
+        if "compiled" in words:
+            config.compile_config = transformers.CompileConfig()
+            config.compile_config._compile_all_devices = True  # else a CPU is left out
+
         torch.manual_seed(0)
         clock = turns.Clock(job)
         tokens = []
         ends = set(stops)
         for limit in _limits(job):
             clock.begin()
-            rows = model.generate(ids, max_new_tokens=limit, **settings)[:, width:].tolist()
+            rows = continuously(limit) if "continuous" in words else in_one_batch(limit)
             clock.end()
             tokens.append(sum(next((n for n, token in enumerate(row, 1) if token in ends), len(row)) for row in rows))
         return {"seconds": clock.seconds, "tokens": tokens, "peak": budget.peak_mib(device)}
+
+
+def _paging(device: Any, replies: int, length: int) -> dict[str, int]:
+    """Give continuous batching just the KV cache that it needs. On a CPU it would take most of the memory."""
+    if device.type != "cpu":
+        return {}
+    return {"page_size": 32, "num_blocks": replies * (length // 32 + 2), "max_batch_tokens": 256}
 
 
 def our_grpo(job: Job) -> Job:
@@ -152,20 +180,17 @@ def our_grpo(job: Job) -> Job:
         train.tune(command_line.options_from(options), customize)
     lines = [line for line in log.read_metrics(Path(options["output_dir"])) if "loss" in line]
     tokens = [line["completion_length"] * REPLIES * job["batch"] for line in lines]
-    return {"seconds": clock.seconds, "tokens": tokens, "peak": lines[-1]["peak_memory_mib"]}
+    return {"seconds": clock.seconds, "tokens": tokens, "peak": lines[-1]["peak_memory_mib"], "shares": clock.shares}
 
 
 def their_grpo(job: Job) -> Job:
-    """A setting is a micro-batch size, and any of: checkpointed, compiled, static (cache) and continuous (batching).
-
-    TRL's default is "8 checkpointed".
-    """
+    """TRL's default is "8 checkpointed". It samples in the weights' type, which is fp32 unless they are halved."""
     import datasets
     import torch
     import transformers
     import trl
 
-    from support import budget, process
+    from support import budget
 
     options = job["options"]
     micro, *words = job["setting"].split()
@@ -179,7 +204,7 @@ def their_grpo(job: Job) -> Job:
         torch_compile="compiled" in words,
         cache_implementation="static" if "static" in words else None,
         use_transformers_continuous_batching="continuous" in words,
-        transformers_continuous_batching_config={"max_memory_percent": 0.1} if device.type == "cpu" else None,
+        transformers_continuous_batching_config=_paging(device, REPLIES * job["batch"], job.get("longest", 0)),
         max_tool_calling_iterations=of_a_tool.pop("max_tool_calling_iterations", None),
         max_completion_length=job["limit"],
         max_steps=job["steps"],
@@ -199,8 +224,9 @@ def their_grpo(job: Job) -> Job:
         def on_log(self, *arguments: Any, **settings: Any) -> None:  # logging has waited for the device
             clock.end()
 
-    with process.keeping_freed_memory(device):
-        model = transformers.AutoModelForCausalLM.from_pretrained(options["model"], dtype=torch.float32)
+    with _memory_as_set(job, device):
+        dtype = torch.bfloat16 if "halved" in words else torch.float32
+        model = transformers.AutoModelForCausalLM.from_pretrained(options["model"], dtype=dtype)
         tok = transformers.AutoTokenizer.from_pretrained(options["model"], padding_side="left")
         rows = datasets.Dataset.from_list(job["rows"])
         trainer = trl.GRPOTrainer(model, arbitrary, config, rows, processing_class=tok, callbacks=[Timing], **of_a_tool)
@@ -214,16 +240,14 @@ ROLES = {role.__name__: role for role in (our_sampling, their_sampling, our_grpo
 ROLES |= {"our_episodes": our_grpo, "their_episodes": their_grpo}
 
 
-def compare(part: str, job: Job, runs: dict[str, Job], keep: Callable[[Job], None] = lambda figures: None) -> bool:
-    """Print one table, and say whether every line of it ran."""
+def compare(part: str, job: Job, runs: dict[str, Job], keep: Callable[[Job], None]) -> bool:
+    """Print one table for a GPU, and say whether every line of it ran."""
+    job = job | {"warm": 1}
     contenders = {}
     for title, more in runs.items():
         role = f"our_{part}" if title.startswith("plaintune") else f"their_{part}"
         contenders[title] = (role, job | more)
-    results = turns.run(__file__, contenders, take_turns=job["options"]["device"] == "cpu")
-
-    def speeds(title: str) -> list[float]:
-        return [tokens / seconds for tokens, seconds in zip(results[title]["tokens"], results[title]["seconds"])][1:]
+    results = turns.run(__file__, contenders, take_turns=False)
 
     print(f"\n| {part} | seconds a round | its reply tokens | tokens/s | plaintune is | peak MiB |\n|{'---|' * 6}")
     for title in runs:
@@ -232,44 +256,11 @@ def compare(part: str, job: Job, runs: dict[str, Job], keep: Callable[[Job], Non
             seconds = fmean(results[title]["seconds"][1:])
             tokens = fmean(results[title]["tokens"][1:])
             is_compared = title != "plaintune" and "plaintune" in results
-            ratio = turns.ratio(speeds("plaintune"), speeds(title)) if is_compared else ""
+            ratio = turns.spread(turns.ratios(results["plaintune"], results[title], 1)) if is_compared else ""
             figures = f"{seconds:.1f} | {tokens:,.0f} | {tokens / seconds:,.0f}"
             print(f"| {title} | {figures} | {ratio} | {results[title]['peak']:,.0f} |", flush=True)
     return len(results) == len(runs)
 
 
-def main() -> None:
-    turns.serve(ROLES)
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--parts", nargs="+", default=["sampling", "grpo"], choices=["sampling", "grpo"])
-    parser.add_argument("--settings", nargs="*", default=["2"], help="TRL's")
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
-    parser.add_argument("--rounds", type=int, default=4, help="that are timed, after one that warms up")
-    arguments = parser.parse_args()
-    steps = 1 + arguments.rounds
-
-    from transformers import AutoTokenizer
-
-    lines = (arguments.data / "bench/gsm8k_train.jsonl").read_text().splitlines()[: 4 * steps + 8]
-    questions = [f"Question: {json.loads(line)['prompt']}\nAnswer:" for line in lines]
-    tok = AutoTokenizer.from_pretrained(arguments.model)
-    prompts = [tok.encode(question) for question in questions[:8]]
-    options = {"model": arguments.model, "device": "cpu", "precision": arguments.precision, "compile": False}
-
-    passed = []
-    if "sampling" in arguments.parts:
-        runs: dict[str, Job] = {"plaintune": {}, "generate": {}}
-        job = {"options": options, "prompts": prompts, "limit": 256, "steps": steps}
-        passed.append(compare("sampling", job, runs))
-    if "grpo" in arguments.parts:
-        job = {"options": options | {"compile": True}, "rows": [{"prompt": question} for question in questions]}
-        job |= {"batch": 4, "limit": 128, "steps": steps}
-        peers = {f"TRL, {setting}": {"setting": setting} for setting in arguments.settings}
-        passed.append(compare("grpo", job, {"plaintune": {}} | peers))
-    sys.exit(0 if all(passed) else 1)
-
-
 if __name__ == "__main__":
-    main()
+    turns.serve(ROLES)
