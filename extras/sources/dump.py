@@ -1,4 +1,8 @@
-"""--dump: write each sequence's ids and labels, as `transformers` takes them."""
+"""--dump: write each sequence's ids and labels, as `transformers` takes them.
+
+The lines are the examples before packing and before SOURCE::N repeats them. A label is its own token's id, or -100
+where the weight is 0. "row" counts from 0 in each source, the dropped rows included.
+"""
 
 import json
 import os

@@ -3,6 +3,9 @@
 Most templates write each message from only that one, its neighbours and the chat's first few. With such a template, a
 turn can be found from a short excerpt of the chat. Each result is checked against one render of the whole chat, so
 this file adds only speed.
+
+ChatML and the templates of SmolLM2, Llama 2 and 3.1, Qwen2.5, Gemma 2 and 3, Phi and Granite are of this kind. Even
+with those, the time is quadratic from the first turn that fails the check, or that needs thinking switched.
 """
 
 from contextlib import suppress

@@ -1,4 +1,8 @@
-"""Download the files of a URL into the cache, once for each of their versions."""
+"""Download the files of a URL into the cache, once for each of their versions.
+
+It has been run only against servers on loopback: plain HTTP, moto for S3, and a stand-in with the routes that
+`huggingface_hub` 2.8 calls. gs:// and az:// share the code of s3://, and have never been run.
+"""
 
 import glob
 import hashlib

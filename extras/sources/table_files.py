@@ -115,7 +115,8 @@ def _lines_vouched_for(lines: list[str], dialect: dict[str, Any]) -> float:
     """Return how many lines that are like rows a cell may have. The first of `lines` is the header.
 
     Two stray quotes and a cell of several lines are written alike. A quoted header shows that a program quoted the
-    cells, and so does each cell of several lines that cannot be rows.
+    cells, and so does each cell of several lines that cannot be rows. In a table of one column, stray quotes cannot be
+    detected at all.
     """
     if lines[0].rstrip().endswith('"'):
         return math.inf

@@ -2,7 +2,7 @@
 
 No worker is made by `multiprocessing`. To fork is unsafe where torch or the tokenizer has threads, and to spawn would
 run the user's script again. A worker is a plain `python` that reads arguments from a pipe and writes results to
-another, so it ends by itself when the run does, however that ends.
+another, so it ends by itself when the run does, however that ends. Each takes about 100 MiB.
 """
 
 import gc
