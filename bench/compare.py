@@ -9,7 +9,7 @@ DIR holds the public files that docs/benchmarks.md lists. For each workload:
    published ratio is the lowest.
 3. The peer's leanest setting runs alone for its peak memory, and plaintune alone for its profile.
 
-With --model, --settings or --no-compile the table is only printed.
+With --model, --settings, --steps or --no-compile the table is only printed.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import json
 import os
 import sys
 import tempfile
+import traceback
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean, median
@@ -45,10 +46,14 @@ def run(workload: Workload, job: Job, names: list[str], warm: int, steps: int) -
     return turns.run(sides.script, contenders, take_turns=True)
 
 
-def search(workload: Workload, job: Job, settings: list[str]) -> dict[str, float]:
-    """Return each setting's speed, as a share of the fastest. Each heat has the best so far, since machines drift."""
+def search(workload: Workload, job: Job, settings: list[str]) -> tuple[dict[str, float], dict[str, float]]:
+    """Return each setting's speed, as a share of the fastest, and its peak memory.
+
+    Each heat has the best setting so far, since machines drift.
+    """
     warm = 0 if workload.has_long_steps else 1
     shares: dict[str, float] = {}
+    peaks = {}
     while settings:
         best = [max(shares, key=shares.__getitem__)] if shares else []
         count = workload.at_once - len(best)
@@ -57,14 +62,15 @@ def search(workload: Workload, job: Job, settings: list[str]) -> dict[str, float
         speeds = {name: turns.speeds(result, warm)[0] for name, result in results.items()}
         shares = {name: share * speeds[best[0]] for name, share in shares.items()} | speeds
         shares = {name: speed / max(shares.values()) for name, speed in shares.items()}
-    return shares
+        peaks |= {name: result["peak"] for name, result in results.items()}
+    return shares, peaks
 
 
-def finalists(workload: Workload, shares: dict[str, float]) -> list[str]:
+def finalists(families: list[list[str]], shares: dict[str, float]) -> list[str]:
     def fastest(settings: list[str]) -> str:
         return max(settings, key=lambda name: shares.get(name, 0))
 
-    return [fastest(list(shares)), *(f"{fastest(family)} compiled" for family in workload.families)]
+    return [fastest(list(shares)), *(f"{fastest(family)} compiled" for family in families)]
 
 
 def final(workload: Workload, job: Job, settings: list[str], steps: int) -> dict[str, Job]:
@@ -73,7 +79,7 @@ def final(workload: Workload, job: Job, settings: list[str], steps: int) -> dict
     size = workload.at_once - 1
     for start in range(0, len(settings), size):
         results = run(workload, job, [OURS, *settings[start : start + size]], 1, steps)
-        ours = results.pop(OURS, None) or sys.exit("plaintune failed; see above.")
+        ours = results.pop(OURS)
         for name, theirs in results.items():
             gaps = [abs(a - b) for a, b in zip(ours.get("losses", []), theirs.get("losses", []))]
             figures[name] = {
@@ -87,25 +93,26 @@ def final(workload: Workload, job: Job, settings: list[str], steps: int) -> dict
 
 def measure(workload: Workload, setup: Setup, given: list[str] | None) -> Job:
     job = workload.make_job(setup)
-    settings = [name for family in workload.families for name in family] + workload.others
-    if setup.options["precision"] == "fp32":
-        settings = [name for name in settings if "halved" not in name]
-    shares = {} if given else search(workload, job, settings)
-    chosen = given or finalists(workload, shares)
+    precision = setup.options["precision"]
+    families = [family for family in workload.families if precision == "bf16" or "halved" not in family[0]]
+    settings = [] if given else [name for family in families for name in family] + workload.others
+    shares, peaks = search(workload, job, settings)
+    chosen = given or finalists(families, shares)
     figures = final(workload, job, chosen, setup.steps)
 
     # Adam's state is there from the second step.
-    leanest = run(workload, job, [workload.leanest], 1, 2)[workload.leanest]
+    peaks[workload.leanest] = run(workload, job, [workload.leanest], 1, 2)[workload.leanest]["peak"]
+    leanest = min(peaks, key=peaks.__getitem__)
     profiled = run(workload, job | {"profiled": True}, [OURS], 1, 2)[OURS]
     return {
         "title": workload.title,
         "peer": workload.sides.peer,
-        "machine": machine(setup.options["precision"]),
+        "machine": machine(precision),
         "search": shares,
         "final": figures,
-        "failed": [name for name in (given or settings + chosen) if name not in shares | figures],
+        "failed": [name for name in settings if name not in shares] + [name for name in chosen if name not in figures],
         "best": min(figures, key=lambda name: median(figures[name]["ratios"])),
-        "leanest": {"setting": workload.leanest, "peak": leanest["peak"]},
+        "leanest": {"setting": leanest, "peak": peaks[leanest]},
         "profile": profiled["shares"],
     }
 
@@ -135,20 +142,24 @@ def main() -> None:
     os.environ["TQDM_DISABLE"] = "1"
     options = {"model": arguments.model, "device": "cpu", "precision": arguments.precision}
     options["compile"] = arguments.compile
-    is_published = arguments.model == MODEL and arguments.compile and not arguments.settings
+    is_published = arguments.model == MODEL and arguments.compile and not (arguments.settings or arguments.steps)
     records = {}
     for name in arguments.workloads:
         steps = arguments.steps or (3 if WORKLOADS[name].has_long_steps else 4)
-        with tempfile.TemporaryDirectory() as folder:
-            setup = Setup(arguments.data.resolve(), Path(folder), options, steps)
-            records[name] = measure(WORKLOADS[name], setup, arguments.settings)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                setup = Setup(arguments.data.resolve(), Path(folder), options, steps)
+                records[name] = measure(WORKLOADS[name], setup, arguments.settings)
+        except Exception:  # a run that it needs has failed. The other workloads still have their turn
+            traceback.print_exc()
+            continue
         print(json.dumps(records[name]), flush=True)
         if is_published:
             publish.add(name, records[name], order=list(WORKLOADS))
 
     print(f"\n{publish.table(records)}")
-    failed = [f"{name}: {setting}" for name, record in records.items() for setting in record["failed"]]
-    sys.exit(f"These settings failed: {'; '.join(failed)}" if failed else 0)
+    failed = [name for name in arguments.workloads if name not in records]
+    sys.exit(f"These workloads failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

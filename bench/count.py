@@ -5,6 +5,7 @@ python bench/count.py [--only loss unpack 8b ...] [--card H100] [--verbose] [-- 
 train.py itself runs, as the first of its ranks, on the tests' stand-in for CUDA, with tensors that have only shapes.
 What torch.compile makes is counted as the Triton kernels that Inductor writes for the card, so it needs `triton`.
 A kernel moves each of its tensors once. The figures are those of the second step, which does not log.
+A peak is the sum of the live tensors. A card also needs its context, cuBLAS's workspace and room for fragmentation.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 A step has 4 prompts x 8 episodes of 4 turns, after a system prompt and schemas of 1,000 tokens. A reply has 32 tokens,
 and so has a result. The model's blocks are random, but its embedding and its head make every reply a call with a random
 argument. So both sides do the same work, which a real model's replies would not promise.
+A CPU times only a few layers. plaintune's memory grows faster with the depth than TRL's, so it may take more on many.
 """
 
 import json

@@ -1,5 +1,7 @@
 """How much of a gentle run's fall in loss its bf16 export keeps. transformers works out every loss, in fp32.
 
+The run is SmolLM2-135M on 64 short sums, for 8 steps at the default rates, with LoRA and in full.
+
 python bench/export_loss.py
 """
 

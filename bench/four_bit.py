@@ -5,7 +5,8 @@ python bench/four_bit.py speed              # a pass of 2,048 tokens; also with 
 python bench/four_bit.py memory             # the estimate against the peak, on a Llama 3.2 1B shape
 python bench/four_bit.py gsm8k --data DIR   # tune with and without the flag, and score each way to merge
 
-DIR holds bench/gsm8k_train.jsonl and bench/gsm8k_test.jsonl.
+DIR holds bench/gsm8k_train.jsonl and bench/gsm8k_test.jsonl. The GSM8K runs are LoRA of rank 8 for 40 steps, on one
+seed. The speed is the median of 5 rounds, on a few layers.
 """
 
 import argparse

@@ -5,8 +5,9 @@ python bench/gpu.py [--only tests full lora ...] [--ranks 8] [--out DIR] [--rehe
 Each part has a process of its own, which is stopped before ten minutes are up. A part that fails does not stop the
 rest. Each figure is appended to gpu.jsonl in --out as it comes, and gpu.md there is the manual's table of all of them.
 
-The weights are random. The peer is Trainer with peft; with Liger, and unsloth, where they are installed. --rehearse
-runs this script's own code on a CPU, with a tiny model.
+The weights are random. The peer is Trainer with peft; with Liger, and unsloth, where they are installed, though those
+two have never been run. There is no time for a search, so its settings are a fixed few. --rehearse runs this script's
+own code on a CPU, with a tiny model.
 """
 
 import argparse
@@ -45,13 +46,13 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "short": {
         "options": {"batch_size": 64, "lora_rank": 8},
         "variants": {"not compiled": {"compile": False}},
-        "peers": ["8 grouped", "16 grouped liger", "16 grouped unsloth"],
+        "peers": ["8 grouped", "16 packed compiled", "16 grouped liger", "16 grouped unsloth"],
     },
     "full": {"options": {"batch_size": 8}, "variants": {}, "peers": ["2", "2 compiled", "4 liger"]},
     "lora": {
         "options": {"batch_size": 4, "lora_rank": 8},
         "variants": {"checkpointed": {"micro_batch_tokens": 4096, "gradient_checkpointing": True}},
-        "peers": ["1", "1 checkpointed", "1 liger", "1 unsloth"],
+        "peers": ["1", "1 compiled", "1 checkpointed", "1 liger", "1 unsloth"],
     },
     "delta": {"options": {"batch_size": 8}, "variants": {"not compiled": {"compile": False}}, "peers": ["1", "2"]},
     "experts": {"options": {"batch_size": 8}, "variants": {}, "peers": ["2", "2 halved", "2 looped"]},

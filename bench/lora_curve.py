@@ -6,6 +6,9 @@ All sides start from one adapter. `peft+cast` is what Trainer does under --bf16:
 in autocast, and casts its output to float. `peft` has the same autocast, and no cast. `peft+fused` is `peft`, but adds
 the adapter's output inside the frozen matmul, as plaintune does. --emulate is for a precision that the CPU has no
 matmul for, where torch's stand-in is tens of times slower than this script's.
+
+In bf16 peft falls behind: it rounds a frozen layer's output, adds the adapter's and rounds again, so a small update
+vanishes. The cast changes no loss, since the loss upcasts the logits anyway. The 20 rows are model-written.
 """
 
 import argparse

@@ -4,6 +4,7 @@ python bench/publish.py
 """
 
 import json
+import math
 import re
 from pathlib import Path
 from statistics import median
@@ -49,8 +50,11 @@ def table(records: Records) -> str:
     text = f"Measured {_machines(records)}."
     gaps = [_best(record)["loss_gap"] for record in records.values() if _best(record)["loss_gap"] is not None]
     if gaps:
-        text += f" Where both sides train on the same rows, their losses differ by at most {max(gaps):.1g}."
-    return "\n".join([*(f"|{'|'.join(cells)}|" for cells in lines), "", text])
+        text += f" Where both sides train on the same rows, their losses differ by at most {math.ceil(max(gaps) * 1e4) / 1e4:.4f}."
+    failed = [f"{name} ({record['title']})" for record in records.values() for name in record["failed"]]
+    if failed:
+        text += f" These settings of the peer's failed: {', '.join(failed)}."
+    return "\n".join([*(f"| {' | '.join(cells)} |" for cells in lines), "", text])
 
 
 def headline(records: Records) -> str:

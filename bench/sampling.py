@@ -107,7 +107,9 @@ def their_sampling(job: Job) -> Job:
     def continuously(limit: int) -> list[list[int]]:
         config.max_new_tokens = limit
         batching = transformers.ContinuousBatchingConfig(**_paging(device, len(prompts), width + job["limit"]))
-        return [reply.generated_tokens for reply in model.generate_batch(prompts, config, batching).values()]
+        replies = model.generate_batch(prompts, config, batching).values()
+        assert len(replies) == len(prompts) and not any(reply.error for reply in replies)  # it only logs a failure
+        return [reply.generated_tokens for reply in replies]
 
     with _memory_as_set(job, device):
         dtype = weights.DTYPES[options["precision"]]
@@ -184,7 +186,7 @@ def our_grpo(job: Job) -> Job:
 
 
 def their_grpo(job: Job) -> Job:
-    """TRL's default is "8 checkpointed". It samples in the weights' type, which is fp32 unless they are halved."""
+    """TRL's default is "8 checkpointed". In bf16, continuous batching halves its weights too."""
     import datasets
     import torch
     import transformers
@@ -237,20 +239,17 @@ def their_grpo(job: Job) -> Job:
 
 
 ROLES = {role.__name__: role for role in (our_sampling, their_sampling, our_grpo, their_grpo)}
-ROLES |= {"our_episodes": our_grpo, "their_episodes": their_grpo}
 
 
 def compare(part: str, job: Job, runs: dict[str, Job], keep: Callable[[Job], None]) -> bool:
     """Print one table for a GPU, and say whether every line of it ran."""
     job = job | {"warm": 1}
-    contenders = {}
-    for title, more in runs.items():
-        role = f"our_{part}" if title.startswith("plaintune") else f"their_{part}"
-        contenders[title] = (role, job | more)
-    results = turns.run(__file__, contenders, take_turns=False)
-
+    kind = "sampling" if part == "sampling" else "grpo"
+    results: dict[str, Job] = {}
     print(f"\n| {part} | seconds a round | its reply tokens | tokens/s | plaintune is | peak MiB |\n|{'---|' * 6}")
-    for title in runs:
+    for title, more in runs.items():
+        role = f"our_{kind}" if title.startswith("plaintune") else f"their_{kind}"
+        results |= turns.run(__file__, {title: (role, job | more)}, take_turns=False)
         keep({"workload": part, "run": title, "warm": 1} | results.get(title, {"failed": True}))
         if title in results:
             seconds = fmean(results[title]["seconds"][1:])

@@ -4,6 +4,9 @@ A peer's setting is a micro-batch size and any of these words: grouped (by lengt
 same steps), compiled, checkpointed, precomputed (DPO's reference pass), looped (over experts), halved (weights and Adam
 in bf16, which is another recipe) and frugal (malloc's own settings). Without the last it gets plaintune's, which keep
 freed memory and are faster.
+
+With fp32 weights, transformers multiplies experts in fp32 even under autocast, so in bf16 that ratio depends on how
+much faster the hardware is in bf16. Its fast delta net, `fla`, needs a GPU.
 """
 
 import gc
@@ -176,10 +179,11 @@ def peer(job: dict[str, Any]) -> dict[str, Any]:
         if options.get("objective") == "dpo":
 
             class TimedDPO(trl.DPOTrainer):
-                def _precompute_ref_logps(self, *arguments: Any) -> Any:
+                def _precompute_ref_logps(self, dataset: Any, *arguments: Any) -> Any:
                     nonlocal reference_seconds
+                    super()._precompute_ref_logps(dataset.select(range(2)), *arguments)  # to warm up, as ours does
                     began = time.perf_counter()
-                    scored = super()._precompute_ref_logps(*arguments)
+                    scored = super()._precompute_ref_logps(dataset, *arguments)
                     reference_seconds = time.perf_counter() - began
                     return scored
 

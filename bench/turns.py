@@ -2,7 +2,7 @@
 
 Each has a process of its own, so its start-up time and its peak memory are its own. A *round* is one step of each. A
 ratio is taken within a round, where both sides met much the same machine, and its spread over the rounds is shown.
-A job's first `warm` steps are not timed.
+A job's first `warm` steps are not timed, and neither is compiling, which a new shape may bring in a later step.
 """
 
 import json
@@ -45,16 +45,23 @@ class Clock:
 
             self.profiler = profile()
             self.profiler.start()
-        self.began = time.perf_counter()
+        self.began = _now()
 
     def end(self) -> None:
         if self.began is not None:
-            self.seconds.append(time.perf_counter() - self.began)
+            self.seconds.append(_now() - self.began)
         self.began = None
         if self.profiler:
             self.profiler.stop()
             self.shares = _shares(self.profiler, self.seconds[-1])
             self.profiler = None
+
+
+def _now() -> float:
+    """Read a clock that stands still while torch compiles."""
+    from torch._dynamo.utils import calculate_time_spent
+
+    return time.perf_counter() - calculate_time_spent()["total_wall_time"]
 
 
 def _shares(profiler: Any, seconds: float) -> dict[str, float]:

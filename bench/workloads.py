@@ -52,7 +52,7 @@ def _on_a_file(setup: Setup, **own: Any) -> Job:
 def _on_random_weights(name: str, setup: Setup) -> Job:
     lengths = np.random.default_rng(0).lognormal(np.log(200), 0.6, 8 * setup.steps).astype(int)
     write_run(setup.folder, SLICES[name], lengths.tolist(), torch.device("cpu"))
-    job = _on_a_file(setup, data=setup.folder / "rows.jsonl", model=str(setup.folder), save_dtype="bf16")
+    job = _on_a_file(setup, data=setup.folder / "rows.jsonl", model=str(setup.folder))
     return job | {"plain_trainer": True}
 
 
@@ -94,32 +94,43 @@ WORKLOADS = {
     "full": Workload("full fine-tune", TRL, _GSM8K, _LEAN, _UNEVEN),
     "lora": Workload("LoRA", TRL, partial(_GSM8K, lora_rank=8), _LEAN, _UNEVEN),
     "tools": Workload("tool calls", TRL, _TOOLS, _LEAN, [["1", "2", "4"], ["2 packed"]]),
-    # TRL does not pack pairs, blocks of text have no padding, and a delta net's packed rows would see each other.
+    # TRL does not pack pairs, and precomputes before it compiles.
     "dpo": Workload(
         "DPO",
         TRL,
         _PAIRS,
         f"{_LEAN} precomputed",
-        [["1", "1 precomputed", "2 grouped precomputed"]],
+        [["1", "2 grouped"]],
+        ["1 precomputed", "2 grouped precomputed"],
         at_once=3,
         has_long_steps=True,
     ),
-    "text": Workload("plain text", TRL, _TEXT, _LEAN, [["1", "2"]]),
+    "text": Workload("plain text", TRL, _TEXT, _LEAN, [["1", "2"]]),  # its blocks have no padding
+    "sampling": Workload(
+        "sampling", GENERATE, _sampling, "dynamic frugal", [["static"]], ["dynamic", "continuous"], has_long_steps=True
+    ),
+    "grpo": Workload(
+        "GRPO",
+        GRPO,
+        _grpo,
+        _LEAN,
+        [["2", "2 static", "8"], ["2 halved", "2 static halved"]],
+        ["2 continuous"],
+        at_once=3,
+        has_long_steps=True,
+    ),
+    "episodes": Workload(
+        "GRPO with a tool", GRPO, _episodes, _LEAN, [["1", "1 static", "4"]], ["1 continuous"], has_long_steps=True
+    ),
+    # In transformers, a delta net's packed rows would see each other.
     "delta": Workload("Qwen3.5 shape", TRAINER, partial(_on_random_weights, "delta"), _LEAN, _UNEVEN[:1], at_once=3),
     "experts": Workload(
         "64 experts",
         TRAINER,
         partial(_on_random_weights, "experts"),
         _LEAN,
-        [["4 packed", "8 packed", "4 grouped"]],
-        ["4 packed halved"],
+        [["4 packed", "8 packed", "4 grouped"], ["4 packed halved"]],
+        ["4 packed looped"],
         at_once=3,
     ),
-    "sampling": Workload(
-        "sampling", GENERATE, _sampling, "dynamic frugal", [["static"]], ["dynamic", "continuous"], has_long_steps=True
-    ),
-    "grpo": Workload(
-        "GRPO", GRPO, _grpo, _LEAN, [["2", "4 static"]], ["2 continuous", "2 halved"], at_once=3, has_long_steps=True
-    ),
-    "episodes": Workload("GRPO with a tool", GRPO, _episodes, _LEAN, [["1", "4 static"]], has_long_steps=True),
 }
