@@ -132,7 +132,10 @@ def items_of(value: Any) -> list[Any]:
 
 
 def convert(name: str, kind: Any, value: Any) -> Any:
-    """Return a value as the type `kind`. It goes by way of text, so that flags, files and Python all read alike."""
+    """Return a value as the type `kind`. It goes by way of text, so that flags, files and Python all read alike.
+
+    An option's type is str, int, float, bool, one of those `| None`, or tuple[str, ...].
+    """
     if name == "chat_template_kwargs" and isinstance(value, dict):
         return json.dumps(value, default=str)
     if any(isinstance(item, dict | list) for item in items_of(value)):

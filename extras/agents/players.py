@@ -65,7 +65,10 @@ class _WrongThread(BaseException):
 
 
 class _ToolLoop:
-    """Ask, run the calls, and ask again, until a reply has none."""
+    """Ask, run the calls, and ask again, until a reply has none.
+
+    Episodes run side by side, but the calls of one reply run in order. If any of them is malformed, none is run.
+    """
 
     def __init__(self, language: Language, loader: Loader) -> None:
         options = language.options

@@ -105,7 +105,10 @@ def is_formula(reference: str) -> bool:
 
 
 def for_math_verify(text: str) -> str:
-    """Put a bare answer in a box. math-verify looks for mathematics in prose, and in 3x^2 + 1 it would find 1."""
+    """Put a bare answer in a box. math-verify looks for mathematics in prose, and in 3x^2 + 1 it would find 1.
+
+    In prose with no box, math-verify picks the answer. It finds none that touches Chinese or Japanese text.
+    """
     marked = _last_marked(text)
     if has_box(text) or (_is_prose(text) and not marked):
         return text

@@ -135,7 +135,7 @@ def _mismatched(dataset: data.Dataset, numbers: np.ndarray) -> Example:
 
 
 def _score_mismatched(scores: Tensors, run: Run) -> None:
-    """Add the starting policy's mean for each planned step, and for each held-out source."""
+    """Add the starting policy's mean for each held-out source and each planned step. So its cost grows with epochs."""
     datasets = [run.dataset, *run.with_targets]
     for index, dataset in enumerate(datasets):
         count = run.plan.steps if dataset is run.dataset else 1

@@ -73,7 +73,7 @@ class RewardModel:
         return [score for group in groups for score in self._scores(group)]
 
     def _ids(self, prompt: Any, completion: Any) -> np.ndarray:
-        """Write a chat with the reward model's own template, and give plain text its end token."""
+        """Write a chat with the reward model's own template and no tools, and give plain text its end token."""
         tok = self.frozen.tok
         if isinstance(prompt, str):
             ids = [*tok.encode(prompt + completion), tok.eos_id]

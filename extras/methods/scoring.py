@@ -24,6 +24,7 @@ from support.rows.corpus import Source
 Group = list[Answer]  # of one row
 
 _NOT_ASKED = {"empty", "bad row", "too short", "weight 0"}  # these rows are no prompts, or the user has left them out
+# An evaluation plays this many episodes for each slot at once: about 200 environments on a CPU, and 800 on a GPU.
 _ROWS_FOR_A_SLOT = 3  # of the sampler, in one round of scoring. With fewer, most slots would wait for the longest reply
 
 

@@ -3,6 +3,9 @@
 The function runs in the main thread, since many use `signal.alarm`. A stop signal raises an exception in it, as Ctrl-C
 does in any program. Meanwhile a thread watches for what a signal handler cannot see: a signal to another rank, and one
 that comes while the main thread is inside C code, such as `os.system`.
+
+The step in hand is given up, and the one before it is saved. SIGKILL is still needed for a loop that catches
+`BaseException` for ever, and for C code that never checks for signals.
 """
 
 import multiprocessing

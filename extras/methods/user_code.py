@@ -159,7 +159,10 @@ class Worker:
         return future
 
     def interrupt(self) -> None:
-        """Raise SystemExit in its function. An endless loop would else compete for the GIL for the rest of the run."""
+        """Raise SystemExit in its function. An endless loop would else compete for the GIL for the rest of the run.
+
+        Processes that the function has started are not killed.
+        """
         thread = ctypes.c_ulong(self.thread.ident or 0)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
 
