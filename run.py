@@ -68,7 +68,8 @@ class Run:
     held_out: list[data.Dataset]  # one for each source
     plan: data.Plan
 
-    # The seams.
+    # The seams. Re-evaluating a finished run calls only checks, before_training, evaluators and after_training.
+    # A `support.Stop` that `steps` or an evaluator raises on all ranks saves the finished steps first.
     make_optimizer: Callable[[dict[str, Tensor], Options], Optimizer | list[Optimizer]]
     steps: Callable[["Run", int], Steps] = planned_steps
     loss: losses.Loss = losses.objective
@@ -92,7 +93,7 @@ class Run:
     model: Any = field(init=False)  # a Decoder, which FSDP gives more methods
     bare_model: Any = field(init=False)  # a copy of it from before it had memory, for the sampler to copy
     record: dict[str, Any] = field(init=False)  # what run.json holds
-    resumed: Path | None = None  # the checkpoint that this start goes on from
+    resumed: Path | None = None  # the checkpoint that this start goes on from; in a finished run it may be the export
     keeps_gathered: bool = False  # under FSDP, the weights stay whole throughout a step
     spare_bytes: float = 0  # that training leaves free on each rank
 

@@ -3,6 +3,9 @@
 It keeps the weights, the optimizer's state and the step count. Its --model is the first run's, so that stays the
 reference model. The parent's folder is only read. A branch's run.json has all that it needs of the parent, under
 "parent", so once it has a checkpoint of its own the parent may be deleted.
+
+On the same data, another --data_seed orders only the later epochs. The best model may be one of the parent's, if the
+held-out rows and the metric are the same.
 """
 
 from bisect import bisect_right

@@ -1,6 +1,7 @@
 """Extend a run in its own folder, so that it ends as if it had been that long from the start.
 
-An unfinished run may be shortened in the same way, down to the steps that it has taken.
+An unfinished run may be shortened in the same way, down to the steps that it has taken. If no checkpoint has the last
+step, the steps since the newest one are taken again. DPO, IPO and KTO repeat their reference pass.
 """
 
 import json

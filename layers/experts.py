@@ -322,6 +322,7 @@ class BesideMlp(Experts):
 def load_figures(model: Decoder) -> dict[str, Tensor]:
     """Return how evenly all ranks visited the experts, as means over the layers. Every rank must call it.
 
+    Only computed tokens count, so a shared prefix counts once, and the figures vary a little with the layout.
     The ranks' figures are summed later, so each gives its share.
     """
     counters = [block.visits for block in model.blocks if isinstance(block, Experts)]

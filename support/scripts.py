@@ -1,6 +1,10 @@
 """Call a script's `customize`, and carry its changes into the weights, the batches and what a resume compares.
 
 A change that would be lost in silence is refused. Only a run that has such a script imports this.
+
+A new module keeps the values that it was made with, and is trained and saved under LoRA too. Loading and sharding
+replace every parameter, so a script must reach one through its module. Under FSDP a block's weights are shards while
+the loss runs. The optimizer is not a field of `Run`: a script that needs it keeps it in its own `make_optimizer`.
 """
 
 from collections.abc import Callable
@@ -86,7 +90,10 @@ def _adopt_tensors(run: Any) -> None:
 
 
 def _make_room_for_hooks(run: Any) -> None:
-    """A hook expects to see every token of every sequence. The batches, and the sampler, must know of it now."""
+    """A hook expects to see every token of every sequence. The batches, and the sampler, must know of it now.
+
+    It sees them in the order of `batch.tokens`, with any fillers and pads. It also runs in the sampler.
+    """
     count = _count_hooks(run.model)
     if count:
         run.options = replace(run.options, output_hidden_states=True, share_prefixes=False)

@@ -1,4 +1,9 @@
-"""`batch.states`: every layer's state at every token. Only a run with --output_hidden_states imports this."""
+"""`batch.states`: every layer's state at every token. Only a run with --output_hidden_states imports this.
+
+A script sets that option with `run.options = replace(run.options, output_hidden_states=True)`. Without it, the end
+token is not fed, and the last block skips the tokens that predict no target. With it, a shared prefix is still computed
+once, and each sequence gets its states.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

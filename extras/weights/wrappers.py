@@ -1,7 +1,10 @@
 """Checkpoints of a larger model, which also sees or hears. Their language model lies inside `text_config`.
 
 Only the language model is loaded and trained. Each save copies the other tensors, such as a vision tower's, so that it
-is a whole model of the same class.
+is a whole model of the same class. Each rank keeps those tensors in the host's memory.
+
+An adapter has the keys that peft gives that class. peft's AutoPeftModelForCausalLM builds another class for Qwen3.5,
+and so fails to load it.
 """
 
 from collections.abc import Iterator

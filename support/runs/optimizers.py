@@ -90,7 +90,10 @@ def summary(optimizer: Optimizer) -> Summary:
 
 
 def tensors(optimizer: Optimizer, parameters: Parameters) -> Tensors:
-    """Return the optimizer's state under the names PARAMETER.KEY, so that any number of ranks can read it back."""
+    """Return the optimizer's state under the names PARAMETER.KEY, so that any number of ranks can read it back.
+
+    Under FSDP a plain tensor must be equal on all ranks. It comes back plain only if it was saved under FSDP too.
+    """
     _refuse_hidden_state(optimizer)
     found = {}
     for name, parameter in parameters.items():

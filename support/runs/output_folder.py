@@ -18,6 +18,8 @@ from support.runs import manifest
 Record = dict[str, Any]  # what run.json holds: see `checkpoint.record_of`
 Writer = Callable[[Path], list[str] | None]  # it fills a folder, and returns the files that all the ranks were to write
 
+# Format 2 lacks the checksums of the export, the starting weights, the data files and the rewards. Format 1 also lacks
+# the manifest, source.json, best/ and the code's hash. Every version must resume the stopped runs in tests/stored/.
 FORMAT_VERSION = 3  # of run.json and of a checkpoint's state.json
 _LOCK = ".lock"
 

@@ -1,7 +1,14 @@
-"""Eight imaginary GPUs for a CPU-only torch. docs/hacking.md says what they can and cannot show.
+"""Eight imaginary GPUs for a CPU-only torch. `CARDS` lists their kinds.
 
 A tensor on one has torch's real CUDA dispatch key. So CUDA's autocast, FSDP and every `is_cuda` branch run as on a
 card, while the CPU's kernels compute the values. `install` cannot be undone, so it needs a process of its own.
+
+A tensor on the wrong device, a wrong type for a kernel, a wait while a graph is recorded, or more memory than the card
+has, fails as on a card. tests/test_stand_in.py plants each of these.
+
+It times nothing. It cannot see NCCL (gloo takes its place), races between streams, fragmentation, a real kernel's
+rounding, or which kernel SDPA would choose. Attention and CUDA graphs are imitations. Compiled functions are traced
+and then run operator by operator; or else Triton builds their kernels, which are never run.
 """
 
 import ctypes
