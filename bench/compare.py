@@ -2,7 +2,12 @@
 
 python bench/compare.py --data DIR [--workloads full lora ...] [--precision bf16] [--settings "2 grouped" ...]
 
-DIR holds the public files that docs/benchmarks.md lists. For each workload:
+DIR holds public files. Under bench/: gsm8k_train.jsonl and gsm8k_test.jsonl, the first 2,000 and 200 problems of
+OpenAI's GSM8K as prompt and completion; gsm8k_pairs.jsonl, 500 rows of a prompt with a right (chosen) and a wrong
+(rejected) solution from that release's example_model_solutions.jsonl; tool_calls.jsonl, 86 chats with tools from
+microsoft-foundry/fine-tuning; and wikitext2_valid.txt, by Merity et al. Under templates/: qwen2.5.jinja, from TRL.
+
+For each workload:
 
 1. The search times the peer's settings without compiling, a step each.
 2. The final times plaintune, as a long run has it, beside the fastest of those and beside compiled ones. The
@@ -137,7 +142,7 @@ def main() -> None:
     if arguments.steps is not None and arguments.steps < 2:
         parser.error("--steps must be 2 or more: one to warm up, and one to time")
     if not (arguments.data / "bench").is_dir():
-        parser.error(f"{arguments.data} has no folder bench/. docs/benchmarks.md lists the files.")
+        parser.error(f"{arguments.data} has no folder bench/. --help lists the files.")
 
     os.environ["TQDM_DISABLE"] = "1"
     options = {"model": arguments.model, "device": "cpu", "precision": arguments.precision}

@@ -50,7 +50,8 @@ def table(records: Records) -> str:
     text = f"Measured {_machines(records)}."
     gaps = [_best(record)["loss_gap"] for record in records.values() if _best(record)["loss_gap"] is not None]
     if gaps:
-        text += f" Where both sides train on the same rows, their losses differ by at most {math.ceil(max(gaps) * 1e4) / 1e4:.4f}."
+        rounded_up = math.ceil(max(gaps) * 1e4) / 1e4
+        text += f" Where both sides train on the same rows, their losses differ by at most {rounded_up:.4f}."
     failed = [f"{name} ({record['title']})" for record in records.values() for name in record["failed"]]
     if failed:
         text += f" These settings of the peer's failed: {', '.join(failed)}."

@@ -312,8 +312,8 @@ class Options:
     num_generations: int = recipe(8, "How many replies grpo samples for each prompt.", low=1, heading="GRPO")
     loss_type: str = recipe(
         "dapo",
-        "What grpo divides its loss by: the step's reply tokens (dapo), the most that there could be (dr_grpo), or "
-        "each reply's own length (grpo).",
+        "What grpo divides its loss by: the step's reply tokens (dapo), its replies times --max_completion_length "
+        "(dr_grpo), or each reply's own length (grpo).",
         choices="dapo dr_grpo grpo",
     )
     scale_rewards: str = recipe(

@@ -1,11 +1,13 @@
 """The manual against the product: its links, its commands, and the tests that its promises name."""
 
+import json
 import re
 import shlex
 
 import pytest
 
 import tiny
+from bench import publish
 from support.command_line import parse
 
 DOCS = sorted(tiny.ROOT.glob("docs/**/*.md"))
@@ -41,3 +43,15 @@ def test_each_promise_names_a_test():
     _header, _rule, *promises = re.findall(r"(?m)^\|.*\|(.*)\|$", table)
     tests = "".join(path.read_text() for path in tiny.ROOT.glob("tests/**/test_*.py"))
     assert tests and promises and all(f"def {cell.strip(' `')}(" in tests for cell in promises)
+
+
+def test_the_manual_can_be_read_in_an_afternoon():
+    without_option_tables = [page.read_text().partition("<!-- From here on")[0] for page in [PAGES[0], *DOCS]]
+    assert len(" ".join(without_option_tables).split()) <= 12_000
+
+
+def test_the_published_speeds_are_the_recorded_ones():
+    records = json.loads(publish.RECORDS.read_text())
+    assert set(publish.HEADLINE) <= set(records)
+    for page, text in publish.pages(records).items():
+        assert page.read_text() == text, f"{page} is out of date. Run: python bench/publish.py"

@@ -34,7 +34,7 @@ _OUR_FIGURES = """
     peak_memory_mib accuracy reward reward_std completion_length frac_cut_off frac_unscored frac_reward_zero_std entropy
     sampling_seconds reward_accuracy reward_margin chosen_reward rejected_reward chosen_logp rejected_logp
     pass_at_k reward_stderr frac_tokens_saved clip_ratio/region_mean turns tools/call_frequency tools/failure_frequency
-    frac_too_long frac_timed_out
+    frac_too_long frac_timed_out expert_imbalance idle_experts
 """
 _OUR_KEYS = ("step", "group", "advantage", "content", "scores")  # of some lines. `log_extra` takes the place of none
 
