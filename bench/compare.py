@@ -1,4 +1,4 @@
-"""plaintune beside its peers' best settings on a CPU. It writes the manual's table and plot, and takes two hours.
+"""plaintune beside its peers' best settings on a CPU. It writes the manual's table and plot, in over two hours.
 
 python bench/compare.py --data DIR [--workloads full lora ...] [--precision bf16] [--settings "2 grouped" ...]
 
@@ -51,14 +51,10 @@ def run(workload: Workload, job: Job, names: list[str], warm: int, steps: int) -
     return turns.run(sides.script, contenders, take_turns=True)
 
 
-def search(workload: Workload, job: Job, settings: list[str]) -> tuple[dict[str, float], dict[str, float]]:
-    """Return each setting's speed, as a share of the fastest, and its peak memory.
-
-    Each heat has the best setting so far, since machines drift.
-    """
+def search(workload: Workload, job: Job, settings: list[str]) -> dict[str, float]:
+    """Return each setting's speed, as a share of the fastest. Each heat has the best so far, since machines drift."""
     warm = 0 if workload.has_long_steps else 1
     shares: dict[str, float] = {}
-    peaks = {}
     while settings:
         best = [max(shares, key=shares.__getitem__)] if shares else []
         count = workload.at_once - len(best)
@@ -67,8 +63,7 @@ def search(workload: Workload, job: Job, settings: list[str]) -> tuple[dict[str,
         speeds = {name: turns.speeds(result, warm)[0] for name, result in results.items()}
         shares = {name: share * speeds[best[0]] for name, share in shares.items()} | speeds
         shares = {name: speed / max(shares.values()) for name, speed in shares.items()}
-        peaks |= {name: result["peak"] for name, result in results.items()}
-    return shares, peaks
+    return shares
 
 
 def finalists(families: list[list[str]], shares: dict[str, float]) -> list[str]:
@@ -101,11 +96,12 @@ def measure(workload: Workload, setup: Setup, given: list[str] | None) -> Job:
     precision = setup.options["precision"]
     families = [family for family in workload.families if precision == "bf16" or "halved" not in family[0]]
     settings = [] if given else [name for family in families for name in family] + workload.others
-    shares, peaks = search(workload, job, settings)
+    shares = search(workload, job, settings)
     chosen = given or finalists(families, shares)
     figures = final(workload, job, chosen, setup.steps)
 
-    # Adam's state is there from the second step.
+    # Adam's state is there from the second step, so the search's peaks would be too low.
+    peaks = {name: one["peaks"][1] for name, one in figures.items()}
     peaks[workload.leanest] = run(workload, job, [workload.leanest], 1, 2)[workload.leanest]["peak"]
     leanest = min(peaks, key=peaks.__getitem__)
     profiled = run(workload, job | {"profiled": True}, [OURS], 1, 2)[OURS]

@@ -93,7 +93,7 @@ _UNEVEN = [["1", "2 grouped", "4 grouped"], ["2 packed", "4 packed"]]
 WORKLOADS = {
     "full": Workload("full fine-tune", TRL, _GSM8K, _LEAN, _UNEVEN),
     "lora": Workload("LoRA", TRL, partial(_GSM8K, lora_rank=8), _LEAN, _UNEVEN),
-    "tools": Workload("tool calls", TRL, _TOOLS, _LEAN, [["1", "2", "4"], ["2 packed"]]),
+    "tools": Workload("tool calls", TRL, _TOOLS, _LEAN, [["1", "2", "4"], ["2 packed"]], at_once=3),
     # TRL does not pack pairs, and precomputes before it compiles.
     "dpo": Workload(
         "DPO",
