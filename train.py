@@ -536,7 +536,7 @@ def _describe(run: Run) -> None:
     if run.objective.takes == "prompts":
         size = f"{options.batch_size} prompts with {options.num_generations} replies each"
     rate = f"learning rate {options.learning_rate:g} ({options.lr_scheduler_type})"
-    log.say(f"Recipe: {options.objective}, {size} a step, {rate}")
+    log.say(f"Recipe: {options.objective}, {size} a step, {rate}" if run.plan.steps else "Recipe: no training steps")
     rates = (learning_rate(step, run.plan.steps, options, peak=1) for step in range(run.plan.steps))
     if options.lr_scheduler_type == "warmup_stable_decay" and max(rates, default=1) < 1:
         log.warn("The warm-up and --decay_steps are longer than the run, so the learning rate never reaches its peak.")

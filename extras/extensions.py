@@ -48,7 +48,7 @@ def extend(run: Run, earlier: Record, schedule: Schedule) -> Record:
             _refuse(run, earlier, problem, _to_branch_from(saved, step, run.options))
 
     def begin(run: Run) -> None:
-        log.say(f"The run in {run.folder} had {old_plan.steps:,} steps, and now has {run.plan.steps:,}.")
+        log.say(f"The run in {run.folder} will end after {run.plan.steps:,} steps, instead of {old_plan.steps:,}.")
         if last_saved < taken:
             log.say(f"Its last step has no checkpoint, so the steps from {last_saved + 1} to {taken} are taken again.")
         if earlier["finished"] or output_folder.models_in(run.folder):

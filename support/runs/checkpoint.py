@@ -213,7 +213,7 @@ def find_resume_point(record: Record, earlier: Record, options: Options) -> tupl
         if record["finished"]:
             return record, None
         if exports := set(output_folder.models_in(folder)) & {folder, folder / "adapter"}:
-            log.say(f"The trained model in {min(exports)} is whole. It stays until this unfinished run replaces it.")
+            log.say(f"The trained model in {min(exports)} is whole. It stays until this run exports a new one.")
     elif options.max_steps and options.num_train_epochs and not options.overwrite_output_dir:
         # A run that saved nothing may write its own logs again, but not another's, nor those of an evaluation.
         unsaved = output_folder.record_in(folder)
