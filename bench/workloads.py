@@ -66,7 +66,8 @@ def _sampling(setup: Setup) -> Job:
 
     tok = AutoTokenizer.from_pretrained(setup.options["model"])
     prompts = [tok.encode(question) for question in _questions(setup, 8)]
-    return {"options": setup.options | {"compile": False}, "prompts": prompts, "limit": 256}  # generate.py's default
+    options = setup.options | {"compile": False}  # generate.py's default
+    return {"options": options, "prompts": prompts, "limit": 256}
 
 
 def _grpo(setup: Setup) -> Job:
